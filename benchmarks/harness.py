@@ -1,0 +1,55 @@
+"""How every comparison is timed."""
+
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+
+Row = dict[str, Any]
+
+
+class Timing(NamedTuple):
+    first: float  # the first call, which compiles
+    seconds: float  # the median of the later calls
+    value: Any
+
+
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    value = jax.block_until_ready(function())
+    return time.perf_counter() - start, value
+
+
+def interleave(functions: dict[str, Callable[[], Any]], rounds: int = 7) -> dict[str, Timing]:
+    """Time the functions in turn, round after round, so that drift hits them all alike."""
+    first = {name: timed(function) for name, function in functions.items()}
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            burst = [timed(function)[0]]
+            while sum(burst) < 0.05:  # short calls are repeated, as they would be in use
+                burst.append(timed(function)[0])
+            samples[name].append(statistics.median(burst))
+    return {name: Timing(t, statistics.median(samples[name]), v) for name, (t, v) in first.items()}
+
+
+def _measured(function: Callable[..., Row], *args: Any) -> Row:
+    jax.config.update("jax_enable_x64", True)
+    row = function(*args)
+    try:  # on Linux, ru_maxrss would include the parent's peak
+        with open("/proc/self/status") as status:
+            peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+    except FileNotFoundError:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return row | {"peak_gb": peak / 1e9}
+
+
+def isolated(function: Callable[..., Row], *args: Any) -> Row:
+    """Run in a fresh process, with nothing compiled, and add that process's peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, function, *args).result()

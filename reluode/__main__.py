@@ -1,0 +1,3 @@
+from reluode.cli import app
+
+app(prog_name="reluode")

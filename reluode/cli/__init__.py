@@ -1,0 +1,21 @@
+"""The `reluode` command. Heavy imports wait inside the commands, so that `--help` is instant."""
+
+import typer
+
+from reluode.cli import classification, demo
+from reluode.cli.terminal import command
+
+app = typer.Typer(
+    help="Learning as simultaneous control: one control steers all the data.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for function in (
+    demo.demo,
+    classification.classify,
+    classification.predict,
+    classification.certify,
+):
+    app.command()(command(function))

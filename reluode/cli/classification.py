@@ -1,0 +1,109 @@
+"""The commands `classify`, `predict` and `certify`."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+import typer
+
+import reluode
+from reluode.cli import options
+from reluode.cli.terminal import note, report
+from reluode.errors import ReluodeError
+
+
+def classify(
+    data: options.Data,
+    out: options.Out,
+    label: options.Label = None,
+    columns: options.Columns = None,
+    method: Annotated[
+        Literal["auto", "shear", "runs"], typer.Option(help="auto takes the fewest layers.")
+    ] = "auto",
+    width: options.Width = 1,
+    horizon: options.Horizon = 1.0,
+    angle: Annotated[
+        float | None, typer.Option(help="Heights along (sin φ, cos φ), in degrees.")
+    ] = None,
+    knots: Annotated[
+        Literal["previous", "midpoint"], typer.Option(help="The knot rule of shear.")
+    ] = "previous",
+    added_dimensions: options.Added = 0,
+    seed: options.Seed = 0,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Construct and verify a control that classifies a table."""
+    from reluode.cli import inputs
+
+    inputs.require_output(out, data)
+    table = inputs.open_table(data, header, decimal)
+    x, y, names = inputs.labelled(table, label, columns)
+    with inputs.rows_of(table):
+        result = reluode.classify(
+            x,
+            y,
+            method,
+            width=width,
+            horizon=horizon,
+            angle=angle,
+            knots=knots,
+            added_dimensions=added_dimensions,
+            seed=seed,
+        )
+    if len(result.labels) > max(20, len(x) / 2):
+        note(
+            f"warning: {len(result.labels)} labels for {len(x)} points; is --label the right column?"
+        )
+    reluode.save(out, dataclasses.replace(result, columns=names))
+    figures = ("method", "layers", "switches", "margin", "sup_cost", "l1_cost")
+    sizes = {"points": len(x), "dimension": x.shape[1], "classes": len(result.labels)}
+    report(sizes | {name: getattr(result, name) for name in figures}, as_json)
+
+
+def predict(
+    control: options.Saved,
+    data: options.Data,
+    columns: options.Columns = None,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the label of each row. Columns are matched by name."""
+    from reluode.cli import inputs
+
+    model = inputs.load_classifier(control)
+    table = inputs.open_table(data, header, decimal)
+    with inputs.rows_of(table):
+        labels = model.predict(table.points(inputs.matched(model, table, columns))).tolist()
+    if as_json:
+        report({"labels": labels}, True)
+    else:
+        typer.echo("\n".join(map(str, labels)))
+
+
+def certify(
+    control: options.Saved,
+    data: options.Data,
+    label: options.Label = None,
+    columns: options.Columns = None,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Prove in ball arithmetic that a control classifies a table."""
+    from reluode.cli import inputs
+
+    model = inputs.load_classifier(control)
+    table = inputs.open_table(data, header, decimal)
+    with inputs.rows_of(table):
+        proof = reluode.certify(model, *inputs.matched_labelled(model, table, label, columns))
+    rows = {
+        f"rows_{kind}": table.lines[list(getattr(proof, kind))].tolist()
+        for kind in ("wrong", "in_doubt")
+    }
+    report({"proved": proof.proved, "margin": proof.margin, "bits": proof.bits} | rows, as_json)
+    if not proof.proved:
+        raise ReluodeError(
+            f"not proved: {len(proof.wrong)} rows are misclassified and {len(proof.in_doubt)} in doubt"
+        )

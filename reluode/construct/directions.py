@@ -1,0 +1,174 @@
+"""The search for a direction along which the label changes seldom. It runs on the host."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from reluode.floats import EPS
+
+RESOLVED = 64 * EPS  # a gap below this share of the heights' size counts as a tie
+TILT = 1e-3  # the least weight of the other coordinates beside x¹
+SEARCH_BUDGET = 2_000_000  # heights sorted in all
+FIT_BUDGET = 1e9  # N·d² in one step of a linear fit
+
+
+class Projection(NamedTuple):
+    """A direction, its label changes, and the narrowest gap that a construction must resolve."""
+
+    direction: np.ndarray
+    changes: int
+    condition: float  # the size of the heights over that gap; infinite at a tie
+    closest: tuple[int, int]  # the rows on either side of it
+
+
+def spreads(x: np.ndarray) -> np.ndarray:
+    """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
+    size = np.maximum(np.abs(x).max(0), np.finfo(float).tiny)
+    return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
+
+
+def project(x: np.ndarray, keys: np.ndarray, direction: np.ndarray) -> Projection:
+    """Sort along a direction. Neighbours with different keys are a change, and need a gap."""
+    h = x @ direction
+    order = np.argsort(h)
+    changes = np.flatnonzero(np.diff(keys[order]))
+    if not len(changes):
+        return Projection(direction, 0, 1.0, (0, 0))
+    gaps = np.diff(h[order])[changes]
+    i, size = changes[gaps.argmin()], (np.abs(x) @ np.abs(direction)).max()
+    condition = size / gaps.min() if gaps.min() > RESOLVED * size else np.inf
+    return Projection(
+        direction, len(changes), condition, (min(order[i : i + 2]), max(order[i : i + 2]))
+    )
+
+
+def fewest_changes(
+    x: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+) -> list[Projection]:
+    """Promising directions, best first: fewest changes, then nearest to Fisher's discriminant.
+
+    Many directions usually tie on changes. The tie-break decides how well the classifier
+    generalises, as the discriminant uses every point and the count only a few.
+    """
+    n, d = x.shape
+    scale = spreads(x)
+    z = (x - x.mean(0)) / scale
+    fit = (
+        rng.permutation(n)[: max(int(FIT_BUDGET / d**2), 500)]
+        if n * d**2 > FIT_BUDGET
+        else slice(None)
+    )
+    fitted = list(_linear_fits(z[fit], classes[fit], rng))
+    found: list[tuple[tuple[bool, int, float], np.ndarray, Projection]] = []
+
+    def consider(candidates: np.ndarray) -> None:
+        for v in candidates:
+            v = _tilted(v / np.linalg.norm(v))
+            p = project(x, classes, v / scale)
+            found.append(((p.condition == np.inf, p.changes, -abs(v @ fitted[0])), v, p))
+        found.sort(key=lambda entry: entry[0])
+        del found[8:]
+
+    budget = max(SEARCH_BUDGET // (n * (1 + d // 16)), 2)
+    consider(np.array(fitted[:1] + fitted[1:][-budget + 1 :]))
+    consider(np.eye(min(d - 1, budget // 8, 64), d, 1))
+    if found[0][0][0]:  # every direction so far has a tie, which a random one has not
+        consider(rng.normal(size=(2, d)))
+    for _ in range(min(budget // 32, 12)):
+        (tied, changes, nearness), best, _ = found[0]
+        if not tied and changes <= classes.max():  # one run a class: only the tie-break can gain
+            consider(
+                best
+                + np.linspace(0, 1, 17)[1:, None] * (np.sign(best @ fitted[0]) * fitted[0] - best)
+            )
+            break
+        steps = np.exp(rng.uniform(np.log(0.01), np.log(2), (32, 1)))
+        consider(best + steps * rng.normal(size=(32, d)) / np.sqrt(d))
+    return [projection for _, _, projection in found]
+
+
+def widest_gaps(x: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> list[Projection]:
+    """Directions that leave x¹ out, and so need no lift, if any will do; best resolved first."""
+    (n, d), scale = x.shape, spreads(x)
+    count = min(max(SEARCH_BUDGET // (8 * n), 1), 8)
+    across = np.eye(1, d, 1) if d == 2 else rng.normal(size=(count, d)) * (np.arange(d) > 0)
+    found = [project(x, keys, v / scale) for v in across]
+    # Random heights have a condition near N².
+    if min(p.condition for p in found) > 1e3 * n**2:
+        found += [project(x, keys, _tilted(v) / scale) for v in rng.normal(size=(count, d))]
+    return sorted(found, key=lambda p: p.condition)
+
+
+def nearby(
+    x: np.ndarray, keys: np.ndarray, direction: np.ndarray, rng: np.random.Generator
+) -> Iterator[Projection]:
+    """The direction itself, then ever larger random turns of it, to part tied heights."""
+    yield project(x, keys, direction)
+    scale = spreads(x)
+    v = direction * scale / np.abs(direction * scale).max()
+    for turn in np.geomspace(1e-3, 10, 13):
+        yield project(x, keys, _tilted(v + turn * rng.normal(size=len(v))) / scale)
+
+
+def _tilted(v: np.ndarray) -> np.ndarray:
+    """A direction that is not x¹ alone, along which no shear could move x¹."""
+    if np.abs(v[1:]).max() >= TILT * abs(v[0]):
+        return v
+    return np.concatenate([v[:1], [TILT * v[0]], v[2:]])
+
+
+def _linear_fits(
+    z: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Fisher's unit discriminant, then ordinal support vector fits with ever harder margins."""
+    n, d = z.shape
+    basis = np.linalg.svd(z, full_matrices=False)[2] if d > n else np.eye(d)
+    z = z @ basis.T
+    _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    means = np.stack([np.bincount(classes, column) for column in z.T], 1) / counts[:, None]
+    within = z - means[classes]
+    scatter = within.T @ within / n
+    # Shrinking towards a sphere steadies the estimate where points are few.
+    identity, share = np.eye(len(scatter)), min(1.0, 4 * len(scatter) / n)
+    scatter = (1 - share) * scatter + (share * np.trace(scatter) / len(scatter) + 1e-9) * identity
+    whiten = np.linalg.inv(np.linalg.cholesky(scatter))
+    between = (means - z.mean(0)) @ whiten.T * np.sqrt(counts)[:, None]
+    v = whiten.T @ np.linalg.svd(between, full_matrices=False)[2][0]
+    if np.ptp(z @ v) == 0:
+        v = rng.normal(size=len(v))
+    yield basis.T @ v / np.linalg.norm(v)
+
+    centres = np.sort(means @ v)
+    rank = np.argsort(np.argsort(means @ v))[classes]
+    cuts = (centres[1:] + centres[:-1]) / 2
+    # Harder margins pay only where hyperplanes come close to sorting the classes.
+    if 1 < len(counts) <= 32 and np.mean(np.searchsorted(cuts, z @ v) != rank) < 0.35:
+        for w in _ordinal_path(z, rank, len(counts)):
+            if w.any():
+                yield basis.T @ w
+
+
+def _ordinal_path(z: np.ndarray, rank: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Newton's method on Σ (1 − margin)₊² + λ|w|², for parallel cuts between ranks, as λ falls."""
+    above, below = rank > 0, rank < count - 1
+    cut = np.eye(count - 1)
+    rows = np.block([[z[above], -cut[rank[above] - 1]], [-z[below], cut[rank[below]]]])
+    theta = np.zeros(rows.shape[1])
+    for ridge in 10.0 ** np.arange(1, -10, -1):
+        penalty = ridge * np.where(np.arange(len(theta)) < z.shape[1], 1, 1e-3)
+
+        def loss(theta: np.ndarray, penalty: np.ndarray = penalty) -> float:
+            return np.square(np.maximum(1 - rows @ theta, 0)).sum() + penalty @ theta**2
+
+        before = theta
+        for _ in range(30):
+            active, value = rows[rows @ theta < 1], loss(theta)
+            step = np.linalg.solve(active.T @ active + np.diag(penalty), active.sum(0)) - theta
+            length = next((t for t in 0.5 ** np.arange(20) if loss(theta + t * step) < value), 0)
+            theta = theta + length * step
+            if loss(theta) > (1 - 1e-6) * value:
+                break
+        yield theta[: z.shape[1]]
+        if (rows @ theta > 0).all() or np.allclose(theta, before, rtol=1e-2):
+            return

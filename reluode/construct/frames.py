@@ -1,0 +1,61 @@
+"""Frames: a normal that measures heights, and a direction of motion exactly orthogonal to it."""
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reluode.errors import ReluodeError
+from reluode.floats import round_bits
+
+RATIO_BITS = 20  # a ratio of two such integers matches a direction to about 1e-12
+
+
+class Frame(NamedTuple):
+    """Shears along `u` with heights a·x. For v of at most `bits` bits, a·(v·u) is exactly 0.
+
+    `lift`, if any, is the preliminary shear x ↦ x + lift·x¹ that must come first.
+    """
+
+    a: Any
+    u: Any
+    bits: Any
+    lift: Any = None
+
+
+def unit(direction: np.ndarray) -> np.ndarray:
+    direction = direction / np.abs(direction).max()
+    return direction / np.linalg.norm(direction)
+
+
+def frame(direction: Any, spread: Any = 1.0, *, lifted: bool = False) -> Frame:
+    """The frame whose heights are direction·x, for coordinates of the given spreads.
+
+    A direction that involves x¹ needs oblique motion, which is shared between x¹ and the
+    coordinate that weighs most. With `lifted`, one more layer first adds x¹ to that coordinate,
+    and all later motion is along x¹ alone: the same classifier, immune to rounding.
+    """
+    direction = np.asarray(direction, np.float64)
+    if direction.ndim != 1 or not np.isfinite(direction).all():
+        raise ReluodeError(f"a direction must be a finite vector, not {direction}")
+    weight = np.abs(direction * spread)
+    if not (weight[1:] > 1e-14 * weight[0]).any():
+        raise ReluodeError(
+            "heights along x¹ alone (φ = 90°) leave no orthogonal motion that changes x¹; "
+            "choose another direction"
+        )
+    j, a, u = 1 + weight[1:].argmax(), unit(direction), np.eye(1, len(direction))[0]
+    if a[0] == 0:
+        return Frame(a, u, 53)
+    if lifted:
+        lift = np.zeros_like(a)
+        lift[j], a[0] = a[0] / a[j], 0
+        return Frame(a, u, 53, lift)
+    mantissa, exponent = math.frexp(a[0] / a[j])
+    ratio = Fraction(mantissa).limit_denominator(2**RATIO_BITS)
+    p, q = math.ldexp(ratio.numerator, exponent), ratio.denominator
+    bits = 53 - (max(abs(ratio.numerator), q) - 1).bit_length()
+    scale = round_bits(a[j] / q, bits)
+    a[0], a[j], u[0], u[j] = scale * p, scale * q, q, -p
+    return Frame(a, u, bits)

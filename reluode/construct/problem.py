@@ -1,0 +1,59 @@
+"""A validated classification problem, and the verification that every construction must pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reluode.checks import as_points, column_names, first_equal_row, require_count, require_size
+from reluode.classifier import lift
+from reluode.control import Control
+from reluode.errors import RowError
+from reluode.flows.ridges import enclose
+from reluode.targets import encode, margins
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Distinct points with their classes. `rows` are their places in the user's data."""
+
+    x: np.ndarray
+    classes: np.ndarray
+    rows: np.ndarray
+    labels: tuple[Any, ...]
+    columns: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, x: Any, y: Any, added_dimensions: int = 0) -> "Problem":
+        points = as_points(x)
+        require_count(added_dimensions, "added_dimensions", 0)
+        require_size(len(points) * (points.shape[1] + added_dimensions), "the lifted points")
+        classes, labels = encode(y, len(points))
+        first = first_equal_row(points)
+        if (clashes := np.flatnonzero(classes != classes[first])).size:
+            i, j = first[clashes[0]], clashes[0]
+            raise RowError(
+                [i, j],
+                f"the same point has the labels {labels[classes[i]]!r} and {labels[classes[j]]!r}, "
+                "and no control can separate a point from itself",
+            )
+        rows = np.flatnonzero(first == np.arange(len(points)))
+        return cls(
+            lift(points[rows], added_dimensions), classes[rows], rows, labels, column_names(x)
+        )
+
+    def margins(self, control: Control) -> np.ndarray:
+        """A lower bound on each point's margin under the true flow; NaN counts as a miss."""
+        centre, radius = enclose(control, self.x)
+        with np.errstate(invalid="ignore"):
+            least = margins(centre[:, 0], self.classes, len(self.labels)) - radius[:, 0]
+        return np.where(np.isfinite(centre).all(1) & ~np.isnan(least), least, -np.inf)
+
+
+def padded(*arrays: np.ndarray) -> list[np.ndarray]:
+    """The last row repeated up to a standard size, so that kernels compile for few shapes."""
+    n = len(arrays[0])
+    size = max(256, 1 << (n - 1).bit_length())
+    if n > 2**14:
+        size = -(-n // (size // 16)) * (size // 16)
+    return [array[np.minimum(np.arange(size), n - 1)] for array in arrays]

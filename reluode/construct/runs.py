@@ -1,0 +1,108 @@
+"""Classification into regions, with layers in proportion to the label changes along the heights."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from reluode.checks import require_float64
+from reluode.construct import profiles
+from reluode.construct.frames import Frame
+from reluode.construct.profiles import REACH, Draft
+from reluode.floats import snap
+
+SETTLED = 0.05  # a run this deep in its region need not move
+STEEPNESS = 4  # times the least slope, so that x¹ hardly shifts the boundary inside a gap
+SQUEEZED = 0.05  # the range of x¹ under a staircase, against a strip's width of 1
+TREAD = 0.45  # the share of a gap that each neighbouring step of a staircase covers
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def triangle_kernel(
+    x: Float[Array, "N d"],
+    classes: Int[Array, " N"],
+    frame: Frame,
+    horizon: Any = 1.0,
+    *,
+    width: int = 1,
+) -> Draft:
+    """Two classes: a triangle wave that crosses zero in every gap where the label changes.
+
+    It takes one shear a change, and one more unless the run at either end is already in place.
+    """
+    require_float64("A construction")
+    opening, x = profiles.open_with(x.astype(float), frame)
+    side = 2.0 * classes - 1
+    h, side, depth = jax.lax.sort(
+        (profiles.heights(x, frame), side, side * (x[:, 0] - 1)), num_keys=1
+    )
+
+    # The lowest run is the frozen one, so turn the heights over if only the highest is in place.
+    run = jnp.cumsum(jnp.diff(side, prepend=side[:1]) != 0)
+    low, high = (jnp.where(run == end, depth, jnp.inf).min() >= SETTLED for end in (0, run[-1]))
+    turn, settled = high & ~low, high | low
+    h, side = jnp.where(turn, -h[::-1], h), jnp.where(turn, side[::-1], side)
+
+    # An unsettled run gets a crossing of its own, far below the data.
+    length = profiles.extent(h)
+    wanted = jnp.append(~settled, jnp.diff(side) != 0)
+    crossings = jnp.append(h[0] - REACH * length, (h[:-1] + h[1:]) / 2)
+    # On a grid the peaks between crossings are exact, so no error builds up along the wave.
+    fixed = jax.lax.stop_gradient(crossings)
+    crossings += snap(fixed, 2 * jnp.abs(fixed).max()) - fixed
+    room = jnp.minimum(h - crossings, crossings - jnp.append(-jnp.inf, h[:-1]))
+    room = jnp.where(wanted, room, jnp.inf).min()
+    count, (crossings, above) = profiles.pack(wanted, crossings, side)
+
+    duration = profiles.layer_duration(count, width, horizon, opening)
+    slope = (0.5 + STEEPNESS * jnp.abs(depth).max()) / room
+    speed = profiles.shorten(slope / (duration * frame.u[0]), frame.bits)
+    v = (2 * speed * above).at[0].set(speed * above[0])
+    knots = jnp.append(crossings[0], (crossings[:-1] + crossings[1:]) / 2)
+    a = jnp.where(turn, -frame.a, frame.a)
+    control = profiles.assemble(v[:, None] * frame.u, a, knots, count, width, duration, opening)
+    return profiles.draft(control, room > 0)
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def staircase_kernel(
+    x: Float[Array, "N d"],
+    classes: Int[Array, " N"],
+    frame: Frame,
+    horizon: Any = 1.0,
+    *,
+    width: int = 1,
+) -> Draft:
+    """Any number of classes: squeeze x¹, then lift each run of equal labels to its strip.
+
+    It takes one layer to squeeze, two shears a run, and only one for a run of a single height.
+    The frame must move along x¹ alone: lift it if its direction involves x¹.
+    """
+    require_float64("A construction")
+    opening, x = profiles.open_with(x.astype(float), frame, SQUEEZED)
+    centre = (x[:, 0].min() + x[:, 0].max()) / 2
+    h, level = jax.lax.sort((profiles.heights(x, frame), classes + 0.5), num_keys=1)
+    gap, change = jnp.diff(h), jnp.diff(level) != 0
+    begins, ends = jnp.append(True, change), jnp.append(change, True)
+    bottom = jax.lax.cummax(jnp.where(begins, h, -jnp.inf))
+    single = bottom == jax.lax.cummin(jnp.where(ends, h, jnp.inf), reverse=True)
+    length = profiles.extent(h)
+    spare = jnp.pad(TREAD * gap, 1, constant_values=REACH * length)
+
+    # Corners of the profile, in order: each point offers the one before it and the one after.
+    corners = jnp.stack([h - spare[:-1], h + jnp.where(single, 0, spare[1:])], 1).ravel()
+    wanted = jnp.stack([begins & ~single, ends], 1).ravel()
+    count, packed = profiles.pack(wanted, corners, jnp.repeat(level - centre, 2))
+    corners, goals = (
+        values[: len(h)] for values in packed
+    )  # a run has no more corners than points
+
+    knots = jnp.append(corners[0] - length, corners[:-1])
+    duration = profiles.layer_duration(count, width, horizon, opening)
+    v, knots = profiles.solve_profile(corners, knots, goals / duration, count, frame.bits)
+    control = profiles.assemble(
+        v[:, None] * frame.u, frame.a, knots, count, width, duration, opening
+    )
+    return profiles.draft(control, ((gap > 0) | ~change).all() & (frame.a[0] == 0))

@@ -1,0 +1,75 @@
+"""Fields: maps from one layer's parameters and a state to a velocity.
+
+States are stored with the points last, x[d, N], which keeps the long axis contiguous.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from reluode.checks import require_choice
+
+Params = dict[str, Array]
+State = Float[Array, "d N"]
+Activation = Callable[[Array], Array]
+
+# jax.nn.relu has slope 0 at 0, as the closed side of the hyperplane is frozen.
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+}
+UNROLLED = 8  # a contraction this short is faster as fused multiply-adds than as a matmul
+
+
+class Field(Protocol):
+    """A hashable velocity field, linear in the parameter that `amplitude` names."""
+
+    amplitude: ClassVar[str]
+
+    def __call__(self, params: Params, x: State) -> State: ...
+
+    def dimension(self, params: Params) -> int: ...
+
+
+def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array, "m N"]:
+    """matrix @ x at full precision; GPUs would otherwise round the factors to TF32."""
+    if len(x) > UNROLLED:
+        return jnp.matmul(matrix, x, precision="highest")
+    return sum((matrix[:, i, None] * x[i] for i in range(1, len(x))), matrix[:, 0, None] * x[0])
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """x′ = Σ_p w_p σ(a_p·x + b_p). The activation is a name or an elementwise callable."""
+
+    activation: str | Activation = "relu"
+    amplitude: ClassVar[str] = "w"
+
+    def __post_init__(self) -> None:
+        for name, sigma in ACTIVATIONS.items():
+            if self.activation is sigma:
+                object.__setattr__(self, "activation", name)
+        if not callable(self.activation):
+            require_choice(self.activation, "a named activation", ACTIVATIONS)
+
+    @property
+    def sigma(self) -> Activation:
+        return self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+
+    def __call__(self, params: Params, x: State) -> State:
+        return contract(params["w"].T, self.sigma(contract(params["a"], x) + params["b"][:, None]))
+
+    def dimension(self, params: Params) -> int:
+        return params["w"].shape[-1]
+
+    def __str__(self) -> str:
+        return str(getattr(self.activation, "__name__", self.activation))
+
+
+RELU = Neurons("relu")

@@ -1,0 +1,17 @@
+"""The flow of a control, and the three integrators behind it."""
+
+from reluode.flows.driver import Integrator, default_integrator, flow, flow_and_log_det
+from reluode.flows.euler import Euler
+from reluode.flows.exact import Exact, exprel
+from reluode.flows.solver import Diffrax
+
+__all__ = [
+    "Diffrax",
+    "Euler",
+    "Exact",
+    "Integrator",
+    "default_integrator",
+    "exprel",
+    "flow",
+    "flow_and_log_det",
+]

@@ -1,0 +1,107 @@
+"""The closed-form flow of ReLU neurons."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+from reluode.commutation import layers_commute
+from reluode.control import Control
+from reluode.errors import ReluodeError
+from reluode.fields import RELU, Field, Params, State, contract
+from reluode.floats import accurate_dot, backend, is_traced
+
+
+def exprel(z: Any) -> Any:
+    """(eᶻ − 1)/z, with accurate derivatives of every low order on the whole line.
+
+    Near 0, where every shear sits, a series carries the derivatives. Elsewhere `exp` does:
+    the derivative of `expm1` is computed as expm1 + 1, which is 0 below −37.
+    """
+    xp, z = backend(z)
+    near = xp.abs(z) < 1
+    small, large = xp.where(near, z, 0), xp.where(near, 1, z)
+    series = xp.zeros_like(small)
+    for n in range(20, 0, -1):
+        series = series * small + 1 / math.factorial(n)
+    return xp.where(near, series, (xp.exp(large) - 1) / large)
+
+
+@jax.custom_jvp
+def rate(a: Array, w: Array) -> Array:
+    """c = a·w. In a large oblique neuron a plain dot product would be all rounding."""
+    return accurate_dot(a, w)[0]
+
+
+@rate.defjvp
+def _rate_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, w), (da, dw) = primals, tangents
+    return rate(a, w), (da * w + a * dw).sum(-1)
+
+
+@jax.custom_jvp
+def _commuting(w: Array, a: Array) -> tuple[Array, Array]:
+    """The identity, refusing derivatives that would leave the set where the formula holds."""
+    return w, a
+
+
+def _commuting_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> Any:
+    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents):
+        raise ReluodeError(
+            "a wide layer has a closed form only while a_i·w_j = 0, so that form has no "
+            "derivative in w or a; use Diffrax(), or regroup the control to width 1"
+        )
+    return primals, tangents
+
+
+_commuting.defjvp(_commuting_jvp, symbolic_zeros=True)
+
+
+def obstacle(control: Control) -> str | None:
+    """Why the closed form does not hold, as far as the control's values are known."""
+    if control.field != RELU:
+        return f"the field {control.field} has no closed-form flow"
+    if not is_traced(control.w, control.a, control.durations):
+        layer = control.coupled_layer()
+        if layer is not None:
+            return f"layer {layer} has no closed form, as its neurons do not commute (a_i·w_j ≠ 0)"
+    return None
+
+
+@dataclass(frozen=True)
+class Exact:
+    """x ↦ x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p), for ReLU layers whose neurons commute.
+
+    On any other layer `flow` raises, or, where a trace hides the values, returns NaN.
+    `checked` says that the caller has established commutation.
+    """
+
+    checked: bool = False
+
+    def prepare(self, control: Control) -> Params:
+        w, a, t = control.w, control.a, control.durations[:, None]
+        holds: Any = True
+        if control.width > 1:
+            w, a = _commuting(w, a)
+            if not self.checked:
+                holds = layers_commute(*jax.lax.stop_gradient((w, a)))[:, None] | (t == 0)
+        z = rate(a, w) * t
+        # An overflowing gain must not reach frozen points, nor their gradients, as 0·∞.
+        overflow = z > math.log(jnp.finfo(z.dtype).max) - 1
+        gain = jnp.where(holds, t * exprel(jnp.where(overflow, 0, z)), jnp.nan)
+        return {"w": w, "a": a, "b": control.b, "z": z, "gain": gain, "overflow": overflow}
+
+    def step(self, field: Field, layer: Params, x: State) -> State:
+        s = contract(layer["a"], x) + layer["b"][:, None]
+        reach = layer["gain"][:, None] * jax.nn.relu(s)
+        return x + contract(
+            layer["w"].T, jnp.where(layer["overflow"][:, None] & (s > 0), jnp.inf, reach)
+        )
+
+    def log_det(self, layer: Params, x: State) -> Array:
+        s = contract(layer["a"], x) + layer["b"][:, None]
+        return jnp.where(s > 0, layer["z"][:, None], 0 * layer["gain"][:, None]).sum(0)

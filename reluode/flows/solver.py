@@ -1,0 +1,67 @@
+"""Adaptive integration by diffrax."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from reluode.control import Control
+from reluode.fields import Field, Params, State
+
+
+@dataclass(frozen=True)
+class Diffrax:
+    """Any diffrax solver and adjoint; by default Tsit5 and `DirectAdjoint`.
+
+    `DirectAdjoint` is the one that allows both forward and reverse mode. Tolerances default to
+    1e-10 in float64 and 1e-5 in float32. `steps` asks for that many equal steps a layer in place
+    of adaptive ones. A point whose solve fails comes back as NaN and spoils no other.
+    """
+
+    solver: Any = None
+    adjoint: Any = None
+    rtol: float | None = None
+    atol: float | None = None
+    max_steps: int = 4096
+    steps: int | None = None
+
+    def __hash__(self) -> int:
+        # `flow` keys its compilations on the integrator, and some adjoints hold a dict.
+        return hash((type(self.solver), type(self.adjoint), self.rtol, self.atol, self.steps))
+
+    def prepare(self, control: Control) -> Params:
+        return {**control.params, "duration": control.durations}
+
+    def step(self, field: Field, layer: Params, x: State) -> State:
+        import diffrax  # slow to import, and most work needs no solver
+
+        default = 1e-10 if x.dtype == jnp.float64 else 1e-5
+        rtol, atol = (default if tol is None else tol for tol in (self.rtol, self.atol))
+        adaptive = self.steps is None
+
+        # Each layer is its own problem, so no step straddles a switch. It runs on unit time,
+        # which makes the duration an argument that every adjoint can differentiate, even at 0.
+        def velocity(_: Any, point: Array, layer: Params) -> Array:
+            return layer["duration"] * field(layer, point[:, None])[:, 0]
+
+        def solve(point: Array) -> Array:
+            solution = diffrax.diffeqsolve(
+                diffrax.ODETerm(velocity),
+                self.solver or diffrax.Tsit5(),
+                t0=jnp.zeros((), x.dtype),
+                t1=jnp.ones((), x.dtype),
+                dt0=None if self.steps is None else 1 / self.steps,
+                y0=point,
+                args=layer,
+                stepsize_controller=(
+                    diffrax.PIDController(rtol, atol) if adaptive else diffrax.ConstantStepSize()
+                ),
+                adjoint=self.adjoint or diffrax.DirectAdjoint(),
+                max_steps=self.steps or self.max_steps,
+                throw=False,
+            )
+            return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys[0], jnp.nan)
+
+        return jax.vmap(solve, in_axes=1, out_axes=1)(x)

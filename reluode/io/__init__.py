@@ -1,0 +1,1 @@
+"""Files: saved controls and tables of points."""

@@ -1,0 +1,31 @@
+"""Reading .npz archives without pickle and within the size limit."""
+
+import os
+import zipfile
+import zlib
+
+import numpy as np
+
+from reluode.checks import MAX_ENTRIES, require_size
+from reluode.errors import ReluodeError
+
+
+def read_archive(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            require_size(sum(m.file_size for m in members) / 8, str(path), 3 * MAX_ENTRIES)
+            return {m.filename[:-4]: np.lib.format.read_array(archive.open(m)) for m in members}
+    except ReluodeError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        MemoryError,
+        RuntimeError,
+    ) as error:
+        raise ReluodeError(
+            f"{path} is truncated, or is not a plain .npz archive ({error})"
+        ) from error

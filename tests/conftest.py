@@ -1,0 +1,24 @@
+import json
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_enable_x64", True)
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=40)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """Reference values of the course laboratory, computed by the course's own NumPy code."""
+    return json.loads((Path(__file__).parent / "data" / "expected.json").read_text())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Commands and scripts under test keep their compilation cache out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
