@@ -43,7 +43,7 @@ class Certificate:
 
     def __repr__(self) -> str:
         return (
-            f"Certificate(proved={self.proved}, margin={self.margin:.6g}, points={len(self.lower)}, "
+            f"Certificate(proved={self.proved}, margin={self.margin:.6g}, "
             f"wrong={len(self.wrong)}, in_doubt={len(self.in_doubt)}, bits={self.bits})"
         )
 

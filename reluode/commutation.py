@@ -18,7 +18,8 @@ def orthogonal(a: np.ndarray, w: np.ndarray) -> np.ndarray:
     # Disjoint supports settle most pairs, and a plain product most of the others.
     products = a * w
     close = ~result & (np.abs(products.sum(-1)) <= a.shape[-1] * EPS * np.abs(products).sum(-1))
-    result[close] = accurate_dot(a[close], w[close])[1]
+    if close.any():
+        result[close] = accurate_dot(a[close], w[close])[1]
     return result
 
 

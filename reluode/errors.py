@@ -1,6 +1,7 @@
 """The exceptions by which reluode refuses an input or reports an unmet goal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class ReluodeError(ValueError):
@@ -10,7 +11,7 @@ class ReluodeError(ValueError):
 class RowError(ReluodeError):
     """A refusal caused by particular rows of the data, which `rows` counts from 0."""
 
-    def __init__(self, rows: Sequence[int], cause: str) -> None:
+    def __init__(self, rows: Iterable[Any], cause: str) -> None:
         super().__init__(rows, cause)
         self.rows, self.cause = tuple(int(row) for row in rows), cause
 

@@ -65,13 +65,14 @@ def test_exact_against_euler(expected):
 
 
 def test_angles(expected):
+    """An exactly orthogonal frame turns φ by 1e-12, and close heights magnify that in the costs."""
     x, y = datasets.cloud()
     for row in expected["phi_table"]:
         result = classify(x, y, "shear", knots="midpoint", angle=row["phi_deg"])
         assert (result.layers, result.accuracy(x, y)) == (row["n_layers"], row["train_accuracy"])
         assert result.accuracy(*datasets.cloud("validation")) == row["validation_accuracy"]
         assert_allclose(
-            [result.sup_cost, result.l1_cost], [row["max_speed"], row["l1_in_time"]], rtol=1e-8
+            [result.sup_cost, result.l1_cost], [row["max_speed"], row["l1_in_time"]], rtol=1e-7
         )
         for final in (precise(result.control, x), flow(result.control, x)):
             assert abs(final[:, 0] - y - 0.5).max() <= row["landing_error"]

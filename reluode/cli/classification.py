@@ -7,7 +7,7 @@ import typer
 
 import reluode
 from reluode.cli import options
-from reluode.cli.terminal import note, report
+from reluode.cli.terminal import report
 from reluode.errors import ReluodeError
 
 
@@ -50,10 +50,6 @@ def classify(
             knots=knots,
             added_dimensions=added_dimensions,
             seed=seed,
-        )
-    if len(result.labels) > max(20, len(x) / 2):
-        note(
-            f"warning: {len(result.labels)} labels for {len(x)} points; is --label the right column?"
         )
     reluode.save(out, dataclasses.replace(result, columns=names))
     figures = ("method", "layers", "switches", "margin", "sup_cost", "l1_cost")
@@ -105,5 +101,5 @@ def certify(
     report({"proved": proof.proved, "margin": proof.margin, "bits": proof.bits} | rows, as_json)
     if not proof.proved:
         raise ReluodeError(
-            f"not proved: {len(proof.wrong)} rows are misclassified and {len(proof.in_doubt)} in doubt"
+            f"not proved: {len(proof.wrong)} rows are wrong and {len(proof.in_doubt)} in doubt"
         )

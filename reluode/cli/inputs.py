@@ -56,7 +56,14 @@ def labelled(
     """Points, labels and coordinate names of a training table."""
     j = len(table.cells) - 1 if label is None else table.position(label)
     positions = chosen(table, columns, j)
-    return table.points(positions), table.labels(j), names_of(table, positions)
+    x, y = table.points(positions), table.labels(j)
+    count = len(np.unique(y))
+    if label is None and (count == 1 or count > max(5, len(y) / 2)):
+        note(
+            f"warning: the last column has {count} distinct values in {len(y)} rows; "
+            "if it is not the label, name that with --label"
+        )
+    return x, y, names_of(table, positions)
 
 
 def matched(

@@ -175,7 +175,7 @@ class _Job:
     def result(self, added_dimensions: int) -> Classification:
         problem = self.problem
         if self.best:
-            known = {"labels": problem.labels, "columns": problem.columns}
+            known: dict[str, Any] = {"labels": problem.labels, "columns": problem.columns}
             return Classification(**self.best, **known, added_dimensions=added_dimensions)
         if self.widest is not None:
             pair = list(self.widest.closest)

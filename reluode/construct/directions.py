@@ -1,14 +1,17 @@
 """The search for a direction along which the label changes seldom. It runs on the host."""
 
-from collections.abc import Iterator
+import bisect
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
 from reluode.floats import EPS
 
 RESOLVED = 64 * EPS  # a gap below this share of the heights' size counts as a tie
 TILT = 1e-3  # the least weight of the other coordinates beside x¹
+SHRINKAGE = 8  # points for each coordinate below which the covariance is taken as a sphere
 SEARCH_BUDGET = 2_000_000  # heights sorted in all
 FIT_BUDGET = 1e9  # N·d² in one step of a linear fit
 
@@ -20,6 +23,8 @@ class Projection(NamedTuple):
     changes: int
     condition: float  # the size of the heights over that gap; infinite at a tie
     closest: tuple[int, int]  # the rows on either side of it
+    cuts: np.ndarray  # the middle of each change's gap
+    keys: np.ndarray  # the key of each run
 
 
 def spreads(x: np.ndarray) -> np.ndarray:
@@ -32,59 +37,81 @@ def project(x: np.ndarray, keys: np.ndarray, direction: np.ndarray) -> Projectio
     """Sort along a direction. Neighbours with different keys are a change, and need a gap."""
     h = x @ direction
     order = np.argsort(h)
-    changes = np.flatnonzero(np.diff(keys[order]))
+    h, keys = h[order], keys[order]
+    changes = np.flatnonzero(keys[1:] != keys[:-1])
+    gaps = h[changes + 1] - h[changes]
+    runs = (h[changes] + gaps / 2, np.append(keys[changes], keys[-1]))
     if not len(changes):
-        return Projection(direction, 0, 1.0, (0, 0))
-    gaps = np.diff(h[order])[changes]
+        return Projection(direction, 0, 1.0, (0, 0), *runs)
     i, size = changes[gaps.argmin()], (np.abs(x) @ np.abs(direction)).max()
     condition = size / gaps.min() if gaps.min() > RESOLVED * size else np.inf
-    return Projection(
-        direction, len(changes), condition, (min(order[i : i + 2]), max(order[i : i + 2]))
-    )
+    return Projection(direction, len(changes), condition, tuple(sorted(order[i : i + 2])), *runs)
+
+
+class _Gaussians(NamedTuple):
+    """The classes of standardised points as Gaussians with one covariance."""
+
+    counts: np.ndarray
+    means: np.ndarray
+    within: np.ndarray  # each point less its class's mean
+    share: float  # of the covariance that is replaced by a sphere, which steadies small samples
+    sphere: float
+
+    @classmethod
+    def of(cls, z: np.ndarray, classes: np.ndarray, count: int) -> "_Gaussians":
+        counts = np.bincount(classes, minlength=count)
+        sums = np.stack([np.bincount(classes, column, count) for column in z.T], 1)
+        means = sums / np.maximum(counts, 1)[:, None]
+        within, share = z - means[classes], min(1.0, SHRINKAGE * z.shape[1] / len(z))
+        return cls(counts, means, within, share, share * np.mean(within**2) + 1e-9)
+
+    def accuracy(self, v: np.ndarray, cuts: np.ndarray, classes: np.ndarray) -> float:
+        """The chance that a fresh point falls, along the unit v, in a run of its own class."""
+        deviation = np.sqrt((1 - self.share) * np.mean((self.within @ v) ** 2) + self.sphere)
+        centres, edges = (self.means @ v)[classes], np.concatenate([[-np.inf], cuts, [np.inf]])
+        mass = ndtr((edges[1:] - centres) / deviation) - ndtr((edges[:-1] - centres) / deviation)
+        return self.counts[classes] @ mass / self.counts.sum()
 
 
 def fewest_changes(
     x: np.ndarray, classes: np.ndarray, rng: np.random.Generator
 ) -> list[Projection]:
-    """Promising directions, best first: fewest changes, then nearest to Fisher's discriminant.
+    """Promising directions, best first: fewest changes, then the likeliest to generalise.
 
-    Many directions usually tie on changes. The tie-break decides how well the classifier
-    generalises, as the discriminant uses every point and the count only a few.
+    Many directions usually tie on changes. The tie-break matters, because a Gaussian model of
+    the classes uses every point and the count only a few.
     """
     n, d = x.shape
-    scale = spreads(x)
-    z = (x - x.mean(0)) / scale
-    fit = (
-        rng.permutation(n)[: max(int(FIT_BUDGET / d**2), 500)]
-        if n * d**2 > FIT_BUDGET
-        else slice(None)
-    )
-    fitted = list(_linear_fits(z[fit], classes[fit], rng))
+    scale, centre = spreads(x), x.mean(0)
+    affordable = max(int(FIT_BUDGET / d**2), 500)
+    rows = rng.permutation(n)[:affordable] if n > affordable else slice(None)
+    z = (x[rows] - centre) / scale
+    model = _Gaussians.of(z, classes[rows], classes.max() + 1)
+    fisher, *harder = _linear_fits(z, classes[rows], model, rng)
     found: list[tuple[tuple[bool, int, float], np.ndarray, Projection]] = []
 
-    def consider(candidates: np.ndarray) -> None:
+    def consider(candidates: Iterable[np.ndarray]) -> None:
         for v in candidates:
             v = _tilted(v / np.linalg.norm(v))
             p = project(x, classes, v / scale)
-            found.append(((p.condition == np.inf, p.changes, -abs(v @ fitted[0])), v, p))
-        found.sort(key=lambda entry: entry[0])
-        del found[8:]
+            rank = (p.condition == np.inf, p.changes)
+            leads = not found or rank <= found[0][0][:2]
+            accuracy = model.accuracy(v, p.cuts - centre @ p.direction, p.keys) if leads else 0
+            bisect.insort(found, ((*rank, -accuracy), v, p), key=lambda entry: entry[0])
+            del found[8:]
 
-    budget = max(SEARCH_BUDGET // (n * (1 + d // 16)), 2)
-    consider(np.array(fitted[:1] + fitted[1:][-budget + 1 :]))
-    consider(np.eye(min(d - 1, budget // 8, 64), d, 1))
+    budget = min(max(SEARCH_BUDGET // (n * (1 + d // 16)), 2), 256)
+    consider([fisher, *harder[-budget + 1 :]])
+    consider(np.eye(min(d - 1, budget // 8), d, 1))
     if found[0][0][0]:  # every direction so far has a tie, which a random one has not
         consider(rng.normal(size=(2, d)))
-    for _ in range(min(budget // 32, 12)):
-        (tied, changes, nearness), best, _ = found[0]
-        if not tied and changes <= classes.max():  # one run a class: only the tie-break can gain
-            consider(
-                best
-                + np.linspace(0, 1, 17)[1:, None] * (np.sign(best @ fitted[0]) * fitted[0] - best)
-            )
-            break
+    for _ in range(budget // 32):
+        (tied, changes, _), best, _ = found[0]
         steps = np.exp(rng.uniform(np.log(0.01), np.log(2), (32, 1)))
         consider(best + steps * rng.normal(size=(32, d)) / np.sqrt(d))
+        if not tied and changes <= classes.max():  # one run a class: only the tie-break can gain
+            consider(np.linspace(best, np.copysign(1, best @ fisher) * fisher, 9)[1:-1])
+            break
     return [projection for _, _, projection in found]
 
 
@@ -119,21 +146,15 @@ def _tilted(v: np.ndarray) -> np.ndarray:
 
 
 def _linear_fits(
-    z: np.ndarray, classes: np.ndarray, rng: np.random.Generator
+    z: np.ndarray, classes: np.ndarray, model: _Gaussians, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
     """Fisher's unit discriminant, then ordinal support vector fits with ever harder margins."""
     n, d = z.shape
     basis = np.linalg.svd(z, full_matrices=False)[2] if d > n else np.eye(d)
-    z = z @ basis.T
-    _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
-    means = np.stack([np.bincount(classes, column) for column in z.T], 1) / counts[:, None]
-    within = z - means[classes]
-    scatter = within.T @ within / n
-    # Shrinking towards a sphere steadies the estimate where points are few.
-    identity, share = np.eye(len(scatter)), min(1.0, 4 * len(scatter) / n)
-    scatter = (1 - share) * scatter + (share * np.trace(scatter) / len(scatter) + 1e-9) * identity
-    whiten = np.linalg.inv(np.linalg.cholesky(scatter))
-    between = (means - z.mean(0)) @ whiten.T * np.sqrt(counts)[:, None]
+    z, means, within = (rows @ basis.T for rows in (z, model.means, model.within))
+    covariance = (1 - model.share) * within.T @ within / n + model.sphere * np.eye(len(basis))
+    whiten = np.linalg.inv(np.linalg.cholesky(covariance))
+    between = (means - z.mean(0)) @ whiten.T * np.sqrt(model.counts)[:, None]
     v = whiten.T @ np.linalg.svd(between, full_matrices=False)[2][0]
     if np.ptp(z @ v) == 0:
         v = rng.normal(size=len(v))
@@ -143,10 +164,8 @@ def _linear_fits(
     rank = np.argsort(np.argsort(means @ v))[classes]
     cuts = (centres[1:] + centres[:-1]) / 2
     # Harder margins pay only where hyperplanes come close to sorting the classes.
-    if 1 < len(counts) <= 32 and np.mean(np.searchsorted(cuts, z @ v) != rank) < 0.35:
-        for w in _ordinal_path(z, rank, len(counts)):
-            if w.any():
-                yield basis.T @ w
+    if 1 < len(means) <= 32 and np.mean(np.searchsorted(cuts, z @ v) != rank) < 0.35:
+        yield from (basis.T @ w for w in _ordinal_path(z, rank, len(means)) if w.any())
 
 
 def _ordinal_path(z: np.ndarray, rank: np.ndarray, count: int) -> Iterator[np.ndarray]:

@@ -62,7 +62,7 @@ def _as_states(control: Control, x: Any) -> Any:
         x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
     if x.shape[-1:] != (control.dimension,):
         raise ReluodeError(
-            f"the control acts in dimension {control.dimension}, but the points have shape {x.shape}"
+            f"the control has dimension {control.dimension}, but the points have shape {x.shape}"
         )
     return x
 
@@ -83,6 +83,9 @@ def _mostly_runs(control: Control, x: Any) -> bool:
     """Whether to take the ridge maps. They hide the parameters, so never under their trace."""
     if control.field != RELU or is_traced(control) or control.b.size < LONG_RUN:
         return False
+    normals = np.asarray(control.a)[:, 0]
+    if LONG_RUN * np.count_nonzero((normals[1:] != normals[:-1]).any(1)) > 4 * control.b.size:
+        return False  # the usual case, settled in microseconds
     if jnp.result_type(control.w, x) != np.float64:
         return False
     w, a, _, _ = control.moving_neurons()

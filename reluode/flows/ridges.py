@@ -67,14 +67,17 @@ def _locate(ridge: Ridge, x: Any) -> tuple[Any, Any, Any]:
     """Each point's height, its piece, and its height above that piece's knot."""
     xp, x, a, knots = backend(x, ridge.a, ridge.knots)
     h = x @ a if xp is np else xp.matmul(x, a, precision="highest")
-    piece = xp.searchsorted(knots[1:], h)
+    if xp is np and len(knots) > 4096:  # sorted queries keep a long search in the cache
+        order, piece = np.argsort(h), np.empty(len(h), int)
+        piece[order] = np.searchsorted(knots[1:], h[order])
+    else:
+        piece = xp.searchsorted(knots[1:], h)
     return h, piece, (h - knots[piece])[:, None]
 
 
 def _moved(ridge: Ridge, x: Any, piece: Any, rise: Any) -> Any:
     xp, x, values, slopes = backend(x, ridge.values, ridge.slopes)
-    # The frozen side is left out by selection: its slope is 0, but its rise may be infinite.
-    return xp.where(piece[:, None] > 0, x + (values[piece] + slopes[piece] * rise), x)
+    return x + (xp.take(values, piece, 0) + xp.take(slopes, piece, 0) * rise)
 
 
 def displace(ridge: Ridge, x: Any) -> Any:
@@ -108,9 +111,9 @@ def enclose(control: Control, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             travel = np.maximum(h - r.knots[0], 0)
             doubt += 4 * EPS * np.sqrt(piece) * travel * (steepest @ size)
             radius = radius + EPS * travel[:, None] * steepest
-        slopes = np.abs(r.slopes[piece])
-        radius = radius + r.value_errors[piece] + r.slope_errors[piece] * np.abs(rise)
-        radius += 2 * EPS * (np.abs(x) + np.abs(r.values[piece]) + slopes * np.abs(rise))
+        values, slopes, value_errors, slope_errors = (np.abs(t.take(piece, 0)) for t in r[2:])
+        radius = radius + value_errors + 2 * EPS * (np.abs(x) + values)
+        radius += (slope_errors + 2 * EPS * slopes) * np.abs(rise)
         # A height within its doubt of a knot may lie on a neighbouring piece, or farther.
         above = np.append(r.knots[1:], np.inf)[piece] - h
         near = np.flatnonzero(np.minimum(np.abs(rise[:, 0]), above) <= doubt)

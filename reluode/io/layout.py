@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reluode.errors import ReluodeError
 
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     header: bool
 
 
-def split(lines: list[str], delimiter: str) -> "csv._reader":
+def split(lines: list[str], delimiter: str) -> Any:
     """Rows of cells. A space as the delimiter stands for any run of spaces."""
     return csv.reader(
         (line.strip() for line in lines) if delimiter == " " else lines,

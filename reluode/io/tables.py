@@ -65,7 +65,7 @@ class Table:
         marked: dict[str, tuple[int, int]] = {}
         for mark in ".,":
             for j in (j for j in positions if self.cells[j].dtype == TEXT):
-                for row in np.flatnonzero(np.strings.find(self.cells[j], mark) >= 0):
+                for row in np.flatnonzero(np.strings.find(self.cells[j], mark) >= 0).tolist():
                     cell = self.cells[j][row]
                     if GROUPED.fullmatch(cell):
                         marked.setdefault(mark, (row, j))
@@ -115,7 +115,7 @@ class Table:
             )
             return values.astype(int) if whole else cells
         spellings = np.unique(cells).tolist()
-        values = [_number(label.replace(",", ".")) for label in spellings]
+        values = np.array([_number(label.replace(",", ".")) for label in spellings])
         numeric = np.isfinite(values).any()
         seen: dict[float, str] = {}
         for label, value in zip(spellings, values, strict=True):
@@ -177,9 +177,10 @@ def _from_text(path: Path, header: bool | None, decimal: str | None) -> Table:
             if not "".join(cells).strip():
                 continue
             if len(cells) != width:
+                fault = "missing" if len(cells) < width else "extra"
                 raise ReluodeError(
                     f"row {titles + reader.line_num} has {len(cells)} cells where the others have "
-                    f"{width}, so column {min(len(cells), width) + 1} is {'missing' if len(cells) < width else 'extra'}"
+                    f"{width}, so column {min(len(cells), width) + 1} is {fault}"
                 )
         rows.append(cells)
         lines.append(titles + reader.line_num)
@@ -195,7 +196,7 @@ def _from_text(path: Path, header: bool | None, decimal: str | None) -> Table:
     table = np.concatenate([*blocks, np.array(rows, TEXT).reshape(-1, width)])
     columns = [np.strings.strip(column) for column in table.T]
 
-    kept = []
+    kept: list[int] = []
     for j, column in enumerate(columns):
         name = names[j] if names else ""
         if not name and (column == "").all():
@@ -232,7 +233,8 @@ def _from_arrays(source: str, arrays: dict[str, np.ndarray]) -> Table:
             f"{source} must hold vectors or matrices with equally many rows, not {shapes}"
         )
     require_size(sum(array.size for array in arrays.values()), source)
-    cells, names = [], []
+    cells: list[np.ndarray] = []
+    names: list[str] = []
     for name, array in sorted(arrays.items(), key=lambda item: item[1].size == len(item[1])):
         if array.dtype.kind not in "biufUS":
             raise ReluodeError(
