@@ -13,7 +13,7 @@ from harness import Row
 
 from reluode import plot
 
-NAMES = ["construction", "closed_form", "generalisation"]
+NAMES = ["construction", "closed_form", "generalisation", "laboratory_sweep", "training_defaults"]
 PACKAGES = {
     "reluode",
     "jax",
@@ -84,7 +84,7 @@ def main() -> None:
             print(
                 "  "
                 + "  ".join(
-                    f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in row.items()
+                    f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in row.items()
                 )
             )
 

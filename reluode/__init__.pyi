@@ -16,3 +16,16 @@ from .flows import flow_and_log_det as flow_and_log_det
 from .io.controls import load as load
 from .io.controls import save as save
 from .io.tables import read_table as read_table
+from . import stats as stats
+from .learn.adjoint import adjoint_grad as adjoint_grad
+from .learn.diagnosis import check_flow as check_flow
+from .learn.gradcheck import GradientCheck as GradientCheck
+from .learn.gradcheck import check_gradient as check_gradient
+from .learn.losses import Logistic as Logistic
+from .learn.losses import Squared as Squared
+from .learn.objective import Objective as Objective
+from .learn.settings import Settings as Settings
+from .learn.sweeps import Sweep as Sweep
+from .learn.sweeps import sweep as sweep
+from .learn.training import Training as Training
+from .learn.training import train as train

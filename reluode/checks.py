@@ -80,3 +80,22 @@ def first_equal_row(x: np.ndarray) -> np.ndarray:
         _, index, inverse = np.unique(keys, return_index=True, return_inverse=True)
         first[suspects] = suspects[index[inverse]]
     return first
+
+
+def select(x: Any, columns: tuple[str, ...] | None) -> Any:
+    """A data frame's columns of these names, in this order. Plain arrays pass through."""
+    if columns and (names := column_names(x)):
+        if missing := [name for name in columns if name not in names]:
+            raise ReluodeError(f"the points lack the columns {missing}")
+        return x[list(columns)]
+    return x
+
+
+def generator(key: Any) -> np.random.Generator:
+    """Random numbers on the host from a JAX key, or from the integer that seeds that key."""
+    if key is None:
+        raise ReluodeError("this draws random numbers: pass key=jax.random.key(0), or key=0")
+    if isinstance(key, numbers.Integral):
+        require_count(key, "a seed", 0)
+        return np.random.default_rng(divmod(int(key), 2**32))
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points, column_names
+from reluode.checks import as_points, select
 from reluode.control import Control
 from reluode.errors import ReluodeError, RowError
 from reluode.fields import RELU
@@ -38,11 +38,7 @@ class Classifier:
 
     def states(self, x: Any) -> np.ndarray:
         """Validated initial states. A data frame's columns are matched by name."""
-        if self.columns and (names := column_names(x)):
-            if missing := [name for name in self.columns if name not in names]:
-                raise ReluodeError(f"the points lack the columns {missing}")
-            x = x[list(self.columns)]
-        points = as_points(x)
+        points = as_points(select(x, self.columns))
         if np.ndim(x) == 1 and self.features > 1:
             points = points.T
         if points.shape[1] != self.features:
@@ -61,6 +57,8 @@ class Classifier:
 
     def classes(self, x: Any) -> np.ndarray:
         """The index in `labels` of each point's label."""
+        if not self.labels:
+            raise ReluodeError("this control was trained without labels; use transform")
         x1 = self.transform(x)[:, 0]
         if not np.isfinite(x1).all():
             raise RowError([np.isfinite(x1).argmin()], "the flow of this point is not finite")

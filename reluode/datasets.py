@@ -42,3 +42,41 @@ def two_gaussians(key: PRNGKeyArray, n: int, deviation: float = 0.45) -> Sample:
 def random_labels(key: PRNGKeyArray, n: int, dimension: int = 2, classes: int = 2) -> Sample:
     """Uniform points of the unit cube, in equal classes that have nothing to do with them."""
     return jax.random.uniform(key, (n, dimension)), jnp.arange(n) % classes
+
+
+def _noisy(key: PRNGKeyArray, x: Array, noise: float) -> Array:
+    return x + noise * jax.random.normal(jax.random.fold_in(key, 1), x.shape)
+
+
+def spheres(key: PRNGKeyArray, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
+    """Class 0 at radii up to ½, inside class 1 at radii from 1 to 1½."""
+    y, (turn, reach) = jnp.arange(n) % 2, jax.random.split(jax.random.fold_in(key, 0))
+    directions = jax.random.normal(turn, (n, dimension))
+    radii = y + jax.random.uniform(reach, (n,)) / 2
+    return _noisy(
+        key, directions * (radii / jnp.linalg.norm(directions, axis=1))[:, None], noise
+    ), y
+
+
+def moons(key: PRNGKeyArray, n: int, noise: float = 0.1) -> Sample:
+    """Two interlocking half circles."""
+    y, t = jnp.arange(n) % 2, jnp.pi * jax.random.uniform(jax.random.fold_in(key, 0), (n,))
+    arc = jnp.stack([jnp.cos(t), jnp.sin(t)], 1)
+    return _noisy(key, jnp.where(y[:, None], jnp.array([1, 0.5]) - arc, arc), noise), y
+
+
+def spirals(
+    key: PRNGKeyArray, n: int, turns: float = 2.0, noise: float = 0.0, classes: int = 2
+) -> Sample:
+    """Interleaved Archimedean spirals, from radius 0.1 to 1."""
+    y, t = jnp.arange(n) % classes, jax.random.uniform(jax.random.fold_in(key, 0), (n,))
+    angle = 2 * jnp.pi * (turns * t + y / classes)
+    return _noisy(
+        key, (0.1 + 0.9 * t)[:, None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1), noise
+    ), y
+
+
+def chessboard(key: PRNGKeyArray, n: int, squares: int = 4) -> Sample:
+    """Uniform points of [−1, 1]², labelled by the colour of their square."""
+    x = jax.random.uniform(key, (n, 2))
+    return 2 * x - 1, (squares * x).astype(int).sum(1) % 2

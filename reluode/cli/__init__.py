@@ -2,7 +2,7 @@
 
 import typer
 
-from reluode.cli import classification, demo
+from reluode.cli import classification, demo, learning
 from reluode.cli.terminal import command
 
 app = typer.Typer(
@@ -17,5 +17,7 @@ for function in (
     classification.classify,
     classification.predict,
     classification.certify,
+    learning.train,
+    learning.gradcheck,
 ):
     app.command()(command(function))

@@ -19,6 +19,7 @@ from reluode.construct.runs import staircase_kernel, triangle_kernel
 from reluode.construct.shear import Knots, shear_kernel
 from reluode.control import Control
 from reluode.errors import ReluodeError, RowError
+from reluode.stats import spreads
 from reluode.targets import margins
 
 Method = Literal["auto", "shear", "runs"]
@@ -150,7 +151,7 @@ class _Job:
         oblique: bool = True,
     ) -> None:
         """Try the directions in turn: each obliquely, which saves a layer, and then lifted."""
-        scale = directions.spreads(self.problem.x)
+        scale = spreads(self.problem.x)
         for p in projections:
             if self.widest is None or p.condition < self.widest.condition:
                 self.widest = p

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from reluode.floats import EPS
+from reluode.stats import spreads
 
 RESOLVED = 64 * EPS  # a gap below this share of the heights' size counts as a tie
 TILT = 1e-3  # the least weight of the other coordinates beside x¹
@@ -25,12 +26,6 @@ class Projection(NamedTuple):
     closest: tuple[int, int]  # the rows on either side of it
     cuts: np.ndarray  # the middle of each change's gap
     keys: np.ndarray  # the key of each run
-
-
-def spreads(x: np.ndarray) -> np.ndarray:
-    """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
-    size = np.maximum(np.abs(x).max(0), np.finfo(float).tiny)
-    return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
 
 
 def project(x: np.ndarray, keys: np.ndarray, direction: np.ndarray) -> Projection:

@@ -1,5 +1,6 @@
 """Adaptive integration by diffrax."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,33 +36,35 @@ class Diffrax:
         return {**control.params, "duration": control.durations}
 
     def step(self, field: Field, layer: Params, x: State) -> State:
-        import diffrax  # slow to import, and most work needs no solver
-
-        default = 1e-10 if x.dtype == jnp.float64 else 1e-5
-        rtol, atol = (default if tol is None else tol for tol in (self.rtol, self.atol))
-        adaptive = self.steps is None
-
         # Each layer is its own problem, so no step straddles a switch. It runs on unit time,
         # which makes the duration an argument that every adjoint can differentiate, even at 0.
-        def velocity(_: Any, point: Array, layer: Params) -> Array:
+        def velocity(point: Array, layer: Params) -> Array:
             return layer["duration"] * field(layer, point[:, None])[:, 0]
 
-        def solve(point: Array) -> Array:
-            solution = diffrax.diffeqsolve(
-                diffrax.ODETerm(velocity),
-                self.solver or diffrax.Tsit5(),
-                t0=jnp.zeros((), x.dtype),
-                t1=jnp.ones((), x.dtype),
-                dt0=None if self.steps is None else 1 / self.steps,
-                y0=point,
-                args=layer,
-                stepsize_controller=(
-                    diffrax.PIDController(rtol, atol) if adaptive else diffrax.ConstantStepSize()
-                ),
-                adjoint=self.adjoint or diffrax.DirectAdjoint(),
-                max_steps=self.steps or self.max_steps,
-                throw=False,
-            )
-            return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys[0], jnp.nan)
+        return jax.vmap(lambda point: self.solve(velocity, point, layer), 1, 1)(x)
 
-        return jax.vmap(solve, in_axes=1, out_axes=1)(x)
+    def solve(self, velocity: Callable[[Any, Any], Any], start: Any, args: Any) -> Any:
+        """The pytree y(1), where y′ = velocity(y, args) and y(0) = start; NaN on failure."""
+        import diffrax  # slow to import, and most work needs no solver
+
+        dtype = jnp.result_type(*jax.tree.leaves(start))
+        default = 1e-10 if dtype == jnp.float64 else 1e-5
+        rtol, atol = (default if tol is None else tol for tol in (self.rtol, self.atol))
+        adaptive = self.steps is None
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda _, y, args: velocity(y, args)),
+            self.solver or diffrax.Tsit5(),
+            t0=jnp.zeros((), dtype),
+            t1=jnp.ones((), dtype),
+            dt0=None if self.steps is None else 1 / self.steps,
+            y0=start,
+            args=args,
+            stepsize_controller=(
+                diffrax.PIDController(rtol, atol) if adaptive else diffrax.ConstantStepSize()
+            ),
+            adjoint=self.adjoint or diffrax.DirectAdjoint(),
+            max_steps=self.steps or self.max_steps,
+            throw=False,
+        )
+        solved = solution.result == diffrax.RESULTS.successful
+        return jax.tree.map(lambda y: jnp.where(solved, y[0], jnp.nan), solution.ys)

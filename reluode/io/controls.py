@@ -37,7 +37,7 @@ def save(path: str | os.PathLike[str], model: Control | Classifier) -> None:
         "labels": None,
         "columns": None,
     }
-    if isinstance(model, Classifier):
+    if isinstance(model, Classifier) and model.labels:
         meta.update(
             labels=model.labels, columns=model.columns, added_dimensions=model.added_dimensions
         )

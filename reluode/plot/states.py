@@ -34,7 +34,9 @@ def trajectories(model: Classifier, x: Any, y: Any, *, ax: Axes | None = None) -
     ax.add_collection(
         LineCollection(list(path.swapaxes(0, 1)), colors=colours, linewidths=0.6, alpha=0.4)
     )
-    ax.scatter(*path[0].T, s=12, facecolors="none", edgecolors=colours, linewidths=0.6)
+    ax.scatter(
+        path[0, :, 0], path[0, :, 1], s=12, facecolors="none", edgecolors=colours, linewidths=0.6
+    )
     _scatter(ax, path[-1], classes, model.labels)
     for edge in range(1, len(model.labels)):
         ax.axvline(edge, color=style.INK, linewidth=0.8, linestyle="--")
@@ -60,7 +62,8 @@ def _scatter(ax: Axes, points: np.ndarray, classes: np.ndarray, labels: tuple[An
     present = np.unique(classes)
     handles = [
         ax.scatter(
-            *points[classes == k].T,
+            points[classes == k, 0],
+            points[classes == k, 1],
             s=20,
             color=style.colour(k),
             marker=style.marker(k),

@@ -1,0 +1,1 @@
+"""Learning the control: the objective, its adjoint, gradient checks, training and sweeps."""

@@ -1,0 +1,154 @@
+"""Running members: grouped by shape, batched to fit memory, spread over cores and devices."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+import numpy as np
+
+from reluode import devices as spread
+from reluode.learn import engine
+from reluode.learn.adjoint import chunk_size
+from reluode.learn.checkpoint import Checkpoint
+from reluode.learn.engine import Plan, Record, Run, Task
+from reluode.learn.members import Member
+from reluode.learn.objective import Objective
+
+CPU_BATCH_BYTES = 2**22  # larger batches fall out of the cache
+DEVICE_BATCH_BYTES = 2**31
+
+Progress = Callable[[int, int, float], None]
+Outcome = tuple[Run, Record]
+
+
+def execute(
+    members: Sequence[Member],
+    devices: Sequence[Any] | None,
+    checkpoint: Any,
+    progress: Progress | None,
+) -> list[Outcome]:
+    """Each member's final state, and its records stacked along a leading axis."""
+    mesh = spread.mesh_of(devices)
+    # Threads use the cores that one small program leaves idle; collectives need a fixed order.
+    threads = (os.cpu_count() or 1) if mesh is None and jax.default_backend() == "cpu" else 1
+    jobs = _jobs(members, mesh, threads)
+    store = Checkpoint(checkpoint, [(job.plan, job.tasks) for job in jobs])
+    halt, lock = threading.Event(), threading.Lock()
+    total, done = sum(job.steps for job in jobs), [0] * len(jobs)
+
+    def work(index: int) -> Outcome:
+        job = jobs[index]
+        layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
+        tasks = spread.place(job.tasks, *layout)
+        runs, records = engine.begin(job.plan, tasks), []
+        if saved := store.restore(index, runs):
+            runs, records = spread.place(saved[0], *layout), saved[1]
+        # The first stretch takes no step: it evaluates the start.
+        while not halt.is_set() and (spread.fetch(runs.status) == engine.RUNNING).any():
+            runs, record = engine.advance(
+                job.plan, tasks, runs, np.int32(engine.STRETCH if records else 0)
+            )
+            records = [*records, spread.fetch(record)]
+            with lock:
+                store.update(index, runs, records)
+                done[index] = min((len(records) - 1) * engine.STRETCH, job.steps)
+                if progress is not None:
+                    progress(sum(done), total, float(np.fmin.reduce(records[-1].objective, None)))
+        done[index] = job.steps
+        return spread.fetch(runs), Record(
+            *(np.stack(column, 1) for column in zip(*records, strict=True))
+        )
+
+    try:
+        if threads == 1 or len(jobs) == 1:
+            results = [work(index) for index in range(len(jobs))]
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                try:
+                    futures = [pool.submit(work, index) for index in range(len(jobs))]
+                    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                        future.result()
+                finally:
+                    halt.set()
+                    pool.shutdown(cancel_futures=True)
+            results = [future.result() for future in futures]
+    finally:
+        store.write()
+    outcomes = {}
+    for job, result in zip(jobs, results, strict=True):
+        for slot, member in enumerate(job.members):
+            outcomes[member] = jax.tree.map(lambda v, slot=slot: v[slot], result)
+    return [outcomes[member] for member in range(len(members))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """Members that run as one vmapped program."""
+
+    plan: Plan
+    tasks: Task
+    members: list[int]
+    steps: int
+
+
+def _jobs(members: Sequence[Member], mesh: Any, threads: int) -> list[_Job]:
+    tasks, groups = _same_terms([member.task for member in members]), {}  # type: ignore[var-annotated]
+    for index, (member, task) in enumerate(zip(members, tasks, strict=True)):
+        leaves, structure = jax.tree.flatten(task)
+        shapes = tuple((np.shape(leaf), leaf.dtype) for leaf in leaves)
+        groups.setdefault((member.plan, structure, shapes), []).append(index)
+
+    shards = 1 if mesh is None or len(members) == 1 else mesh.size
+    room = CPU_BATCH_BYTES if jax.default_backend() == "cpu" else DEVICE_BATCH_BYTES
+    jobs = []
+    for (plan, _, _), indices in sorted(
+        groups.items(), key=lambda item: -_bytes(tasks[item[1][0]])
+    ):
+        plan = dataclasses.replace(
+            plan, **{"point_mesh" if len(members) == 1 else "member_mesh": mesh}
+        )
+        fit = shards * max(room // _bytes(tasks[indices[0]]), 1)
+        batches = max(-(-len(indices) // fit), min(-(-threads // len(groups)), len(indices)))
+        size = -(-len(indices) // (batches * shards)) * shards
+        for first in range(0, len(indices), size):
+            chosen = indices[first : first + size]
+            # The last batch repeats a member, so that the group compiles once.
+            filled = [tasks[i] for i in chosen + chosen[-1:] * (size - len(chosen))]
+            stacked = jax.tree.map(lambda *v: np.stack(v), *filled)
+            jobs.append(_Job(plan, stacked, chosen, int(stacked.steps.max())))
+    return jobs
+
+
+def _same_terms(tasks: list[Task]) -> list[Task]:
+    """A term that one member uses gets weight 0 in the others, so that they share a program."""
+    used = [
+        name
+        for name in ("running", "l2", "l1")
+        if any(getattr(t.objective, name) is not None for t in tasks)
+    ]
+    noisy = any(task.noise is not None for task in tasks)
+
+    def completed(task: Task) -> Task:
+        zero = 0 * task.learning_rate
+        noise = np.full(task.start.dimension, zero) if noisy and task.noise is None else task.noise
+        weights = {name: getattr(task.objective, name) or zero for name in used}
+        return task._replace(objective=Objective(task.objective.loss, **weights), noise=noise)
+
+    return [completed(task) for task in tasks]
+
+
+def _bytes(task: Task) -> int:
+    """A member's working memory: its tape, its data, and copies of its parameters."""
+    control = task.start
+    tape = (
+        len(control.durations)
+        * (control.dimension + control.width)
+        * chunk_size(control, len(task.data.x))
+    )
+    return (
+        tape + task.data.x.size + 12 * control.amplitudes.size
+    ) * control.durations.dtype.itemsize

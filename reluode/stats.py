@@ -1,0 +1,79 @@
+"""Error rates with their uncertainty, and other summaries of samples."""
+
+import math
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reluode.checks import require_count
+from reluode.errors import ReluodeError
+from reluode.targets import as_labels
+
+
+def spreads(x: np.ndarray) -> np.ndarray:
+    """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
+    size = np.maximum(np.abs(x).max(0), np.finfo(x.dtype).tiny)
+    return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
+
+
+def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
+    """Wilson's score interval for a proportion of `count` in n."""
+    require_count(n, "the number of trials")
+    if not (0 <= count <= n and 0 < confidence < 1):
+        raise ReluodeError(
+            f"need 0 ≤ count ≤ n and 0 < confidence < 1, not {count}, {n}, {confidence}"
+        )
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+
+    def lower(k: int) -> float:  # the usual root, rationalised so that it is exactly 0 at k = 0
+        return k * k / (n * (k + z * z / 2 + z * math.sqrt(k * (n - k) / n + z * z / 4)))
+
+    return lower(count), 1 - lower(n - count)
+
+
+class Evaluation(NamedTuple):
+    """`per_class` maps each true label to the error rate of its points."""
+
+    errors: int
+    points: int
+    rate: float
+    interval: tuple[float, float]
+    per_class: dict[Any, float]
+
+
+class Discordance(NamedTuple):
+    """Where two classifiers differ on the same points, and McNemar's exact two-sided p-value."""
+
+    a_right_b_wrong: int
+    a_wrong_b_right: int
+    p_value: float
+
+
+def _wrong(truth: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+    truth, predicted = as_labels(truth, len(truth)), as_labels(predicted, len(truth))
+    if (truth.dtype.kind in "UT") != (predicted.dtype.kind in "UT"):
+        raise ReluodeError("one list of labels is text and the other numbers, so none can match")
+    return truth, truth != predicted
+
+
+def evaluate(truth: Any, predicted: Any, confidence: float = 0.95) -> Evaluation:
+    truth, wrong = _wrong(truth, predicted)
+    errors, (labels, classes) = int(wrong.sum()), np.unique(truth, return_inverse=True)
+    interval = wilson(errors, len(truth), confidence)
+    rates = np.bincount(classes, wrong) / np.bincount(classes)
+    return Evaluation(
+        errors,
+        len(truth),
+        errors / len(truth),
+        interval,
+        dict(zip(labels.tolist(), rates.tolist(), strict=True)),
+    )
+
+
+def discordance(truth: Any, a: Any, b: Any) -> Discordance:
+    from scipy.special import bdtr
+
+    a_wrong, b_wrong = _wrong(truth, a)[1], _wrong(truth, b)[1]
+    counts = int((~a_wrong & b_wrong).sum()), int((a_wrong & ~b_wrong).sum())
+    return Discordance(*counts, min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))))
