@@ -1,6 +1,7 @@
 from . import construct as construct
 from . import datasets as datasets
 from . import plot as plot
+from . import stats as stats
 from .certificate import Certificate as Certificate
 from .certificate import certify as certify
 from .classifier import Classifier as Classifier
@@ -16,7 +17,6 @@ from .flows import flow_and_log_det as flow_and_log_det
 from .io.controls import load as load
 from .io.controls import save as save
 from .io.tables import read_table as read_table
-from . import stats as stats
 from .learn.adjoint import adjoint_grad as adjoint_grad
 from .learn.diagnosis import check_flow as check_flow
 from .learn.gradcheck import GradientCheck as GradientCheck

@@ -7,7 +7,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def reporting(progress: Any, title: str) -> Iterator[Callable[[Any, Any, float], None] | None]:
-    """A callback of (done, total, figure): the caller's own, a bar if `progress` is True, or None."""
+    """A callback of (done, total, figure): the caller's own, a bar for True, or None."""
     if progress is not True:
         yield progress or None
         return

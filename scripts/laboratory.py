@@ -65,7 +65,8 @@ def main() -> None:
     for name, s in scores.items():
         print(
             f"{name:5}  {models[name].control.layers:6}  {s.errors:14}  {s.rate:6.2%}  "
-            f"{s.interval[0]:6.2%}–{s.interval[1]:6.2%}   {s.per_class[0]:7.2%}  {s.per_class[1]:7.2%}"
+            f"{s.interval[0]:6.2%}–{s.interval[1]:6.2%}   "
+            f"{s.per_class[0]:7.2%}  {s.per_class[1]:7.2%}"
             + "  (outside the registration)"
             * (name == "runs")
         )

@@ -42,9 +42,7 @@ for point, result in zip(grid.points, grid.results, strict=True):
         color=plot.style.colour(grid.points.index(point) // 2),
         label=f"T = {point['start']}",
     )
-    print(
-        f"T={point['start']} running={point['running']}: error {error[8]:.3g} at t=2, {error[-1]:.3g} at T"
-    )
+    print(f"{point}: error {error[8]:.3g} at t = 2, and {error[-1]:.3g} at the end")
 for ax, title in zip(axes, ("Final cost only", "With a running cost"), strict=True):
     plot.style.axes(ax, "time", "mean squared error").set_title(title)
     ax.legend()

@@ -25,7 +25,7 @@ def train(
     label: options.Label = None,
     columns: options.Columns = None,
     start: Annotated[Path | None, Option(help="A saved control to start from.")] = None,
-    layers: Annotated[int | None, Option(help="Default: 8.")] = None,
+    layers: Annotated[int | None, Option(help="Default: 8, or 64 if exact.")] = None,
     width: Annotated[int | None, Option(help="Default: the dimension, but from 32 to 256.")] = None,
     horizon: Annotated[float | None, Option(help="Default: 2.")] = None,
     activation: Annotated[Activation | None, Option(help="Default: relu.")] = None,

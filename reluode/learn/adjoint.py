@@ -16,6 +16,7 @@ from reluode.fields import RELU, State
 from reluode.flows import Diffrax, Euler, Exact, Integrator
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
+from reluode.learn.loops import scan_to
 from reluode.learn.objective import Batch, Objective, single_steps
 
 CPU_CHUNK = 1024  # points a pass, so that a layer's activations stay in the cache
@@ -70,17 +71,24 @@ def value_and_grad(
     objective: Objective,
     integrator: Integrator,
     mesh: Mesh | None = None,
+    depth: Array | None = None,
 ) -> Gradient:
-    """The kernel of `adjoint_grad`, for weighted points."""
+    """The kernel of `adjoint_grad`, for weighted points. Layers from `depth` on, which may be
+    traced, must be padding, and cost nothing: one program then serves every depth."""
     dtype = jnp.result_type(batch.x, *jax.tree.leaves(control))
     control, objective = jax.tree.map(lambda v: jnp.asarray(v, dtype), (control, objective))
     steps, stepper = single_steps(control, integrator)
+    pieces = len(steps.durations) // len(control.durations)
     if isinstance(stepper, Diffrax):
         sweep = functools.partial(continuous_adjoint, solver=stepper)
     else:
-        sweep = functools.partial(_discrete_adjoint, exact=isinstance(stepper, Exact))
+        sweep = functools.partial(
+            _discrete_adjoint,
+            exact=isinstance(stepper, Exact),
+            depth=None if depth is None else depth * pieces,
+        )
     value, gradient = over_chunks(sweep, steps, batch, objective, mesh)
-    if (pieces := len(steps.durations) // len(control.durations)) > 1:
+    if pieces > 1:
         gradient = jax.tree.map(lambda g: g.reshape(-1, pieces, *g.shape[1:]).sum(1), gradient)
         gradient = gradient.replace(durations=gradient.durations / pieces)
     if objective.l2 is None and objective.l1 is None:
@@ -143,7 +151,7 @@ def over_chunks(
 
 
 def _discrete_adjoint(
-    control: Control, batch: Batch, objective: Objective, exact: bool
+    control: Control, batch: Batch, objective: Objective, exact: bool, depth: Array | None
 ) -> Gradient:
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
     forward = pullbacks.exact_forward if exact else pullbacks.euler_forward
@@ -155,7 +163,7 @@ def _discrete_adjoint(
     )
 
     def advance(x: State, layer: Any) -> tuple[State, Any]:
-        moved, saved = forward(control.field, *layer, x)
+        moved, saved = forward(control.field, layer[0], layer[1], x)
         return moved, (saved, None if objective.running is None else x)
 
     def retreat(p: State, step: Any) -> tuple[State, Any]:
@@ -167,9 +175,9 @@ def _discrete_adjoint(
         p += h * objective.running * weights * objective.along.gradients(x, y)
         return p, (to_params, to_h + cost, h * cost)
 
-    end, tape = jax.lax.scan(advance, batch.x.T, layers)
+    end, tape = scan_to(advance, batch.x.T, layers, depth)
     terminal = weights * objective.loss.gradients(end, y)
-    to_params, to_h, costs = jax.lax.scan(retreat, terminal, (layers, tape), reverse=True)[1]
+    to_params, to_h, costs = scan_to(retreat, terminal, (layers, tape), depth, reverse=True)[1]
     value = (weights * objective.loss.values(end, y)).sum()
     return value if costs is None else value + costs.sum(), control.replace(
         params=to_params, durations=to_h

@@ -78,7 +78,7 @@ def _fingerprint(jobs: list[tuple[Plan, Task]]) -> str:
     digest = hashlib.sha256()
     for plan, tasks in jobs:
         runs = engine.begin.eval_shape(plan, tasks)
-        digest.update(engine.advance.lower(plan, tasks, runs, np.int32(0)).as_text().encode())
+        digest.update(engine.advance.lower(plan, tasks, runs, np.int32(0), None).as_text().encode())
         for leaf in jax.tree.leaves(tasks):
             digest.update(leaf.tobytes())
     return digest.hexdigest()

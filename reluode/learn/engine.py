@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -51,6 +52,7 @@ class Task(NamedTuple):
     patience: Any
     target_accuracy: Any
     key: Any
+    depth: Any = None  # the deepest of a batch of padded members; one number for them all
 
 
 class Run(NamedTuple):
@@ -69,10 +71,10 @@ class Run(NamedTuple):
 class Record(NamedTuple):
     """The objective before each step of a stretch, and the validation figures after it."""
 
-    objective: Array
-    step: Array
-    validation_loss: Array
-    validation_accuracy: Array
+    objective: Any
+    step: Any
+    validation_loss: Any
+    validation_accuracy: Any
 
 
 def control_of(task: Task, params: Params) -> Control:
@@ -134,7 +136,7 @@ def _gradient(plan: Plan, task: Task, batch: Batch, params: Params) -> tuple[Arr
         value, gradient = jax.tree.map(jnp.add, parts, task.objective.penalty(control))
     else:
         value, gradient = value_and_grad(
-            control, batch, task.objective, plan.integrator, plan.point_mesh
+            control, batch, task.objective, plan.integrator, plan.point_mesh, task.depth
         )
     return value, control_of(task, gradient.params).params
 
@@ -190,7 +192,7 @@ def _evaluate(plan: Plan, task: Task, control: Control, batch: Batch) -> tuple[A
 def _advance(plan: Plan, task: Task, run: Run, count: Array) -> tuple[Run, Record]:
     def body(i: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, value = _step(plan, task, carry[0])
-        return run, carry[1].at[i].set(value)
+        return run, jnp.where(np.arange(STRETCH) == i, value, carry[1])
 
     was_running, nan = run.status == RUNNING, jnp.full_like(run.first, jnp.nan)
     run, values = jax.lax.fori_loop(0, count, body, (run, jnp.full(STRETCH, nan)))
@@ -199,17 +201,20 @@ def _advance(plan: Plan, task: Task, run: Run, count: Array) -> tuple[Run, Recor
         (nan, nan) if task.validation is None else _evaluate(plan, task, control, task.validation)
     )
 
-    score = loss
-    if plan.keeps_best and task.patience is None:
-        score = _gradient(plan, task, task.data, run.params)[0]
-    better = was_running & (score < run.best_score)
+    reached = jnp.zeros_like(was_running)
     if task.target_accuracy is not None:
         missed = _evaluate(plan, task, control, task.data)[1]
         reached = (status == RUNNING) & (
             missed <= 1 - task.target_accuracy + task.data.weights[0] / 1000
         )
-        status, better = jnp.where(reached, REACHED, status), better | reached
-    best, best_score, best_step = optax.tree.where(better, (run.params, score, run.step), run[-3:])
+        status = jnp.where(reached, REACHED, status)
+    best, best_score, best_step = run[-3:]
+    if plan.keeps_best or task.patience is not None:
+        score = _gradient(plan, task, task.data, run.params)[0] if task.patience is None else loss
+        better = reached | (was_running & (score < best_score))
+        best, best_score, best_step = optax.tree.where(
+            better, (run.params, score, run.step), run[-3:]
+        )
     if task.patience is not None:
         status = jnp.where(
             (status == RUNNING) & (run.step - best_step >= task.patience), STOPPED, status
@@ -236,11 +241,13 @@ def begin(plan: Plan, tasks: Task) -> Run:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def advance(plan: Plan, tasks: Task, runs: Run, count: Any) -> tuple[Run, Record]:
+def advance(plan: Plan, tasks: Task, runs: Run, count: Any, depth: Any) -> tuple[Run, Record]:
     """`count` ≤ STRETCH more steps of every run, then an evaluation."""
 
-    def local(tasks: Task, runs: Run, count: Array) -> tuple[Run, Record]:
-        return _over_members(lambda task, run: _advance(plan, task, run, count), tasks, runs)
+    def local(tasks: Task, runs: Run, count: Array, depth: Any) -> tuple[Run, Record]:
+        return _over_members(
+            lambda task, run: _advance(plan, task._replace(depth=depth), run, count), tasks, runs
+        )
 
-    ins = (spread.SPLIT, spread.SPLIT, spread.WHOLE)
-    return spread.sharded(local, plan.member_mesh, ins, spread.SPLIT)(tasks, runs, count)
+    ins = (spread.SPLIT, spread.SPLIT, spread.WHOLE, spread.WHOLE)
+    return spread.sharded(local, plan.member_mesh, ins, spread.SPLIT)(tasks, runs, count, depth)

@@ -59,7 +59,8 @@ class GradientCheck:
 
     def __repr__(self) -> str:
         return (
-            f"GradientCheck(passed={self.passed}, max_relative_error={self.max_relative_error:.2g}, "
+            f"GradientCheck(passed={self.passed}, "
+            f"max_relative_error={self.max_relative_error:.2g}, "
             f"slope={self.slope:.2f}, kinks={len(self.kinks)}, faults={self.faults[:8]})"
         )
 
@@ -137,6 +138,8 @@ def _compare(
     params: Any, whole: Any, smooth: Any, tolerance: float, still: np.ndarray | None
 ) -> GradientCheck:
     """`whole` and `smooth` pair a function with its claimed gradient; `smooth` has no kinks."""
+    theta: Any
+    unravel: Any
     theta, unravel = ravel_pytree(params)
     cells, claimed = _cells(params), _flat(whole[1], params)
     try:
@@ -197,7 +200,7 @@ def _flat(gradient: Any, params: Any) -> np.ndarray:
 
 
 def _cells(params: Any) -> list[tuple[str, int | None, np.ndarray]]:
-    """Each block's name, a layer along its first axis, and that layer's places in the flat vector."""
+    """A block's name, a layer along its first axis, and that layer's places when flattened."""
     cells: list[tuple[str, int | None, np.ndarray]] = []
     start = 0
     for path, leaf in jax.tree.leaves_with_path(params):
@@ -214,7 +217,7 @@ def _cells(params: Any) -> list[tuple[str, int | None, np.ndarray]]:
 
 
 def _error(claimed: np.ndarray, reference: np.ndarray, entries: np.ndarray, floor: float) -> float:
-    """Relative to the cell's largest entry, or to `floor` of the whole gradient's if that is more."""
+    """Relative to the cell's largest entry, or to `floor` of the whole gradient's if larger."""
     largest = np.abs(reference[np.isfinite(reference)]).max(initial=0)
     scale = max(np.abs(reference[entries]).max(), floor * largest, np.finfo(float).tiny)
     with np.errstate(over="ignore", invalid="ignore"):

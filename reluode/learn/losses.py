@@ -23,7 +23,7 @@ class Logistic:
     sharpness: float = 4.0
 
     def _edges(self, x: Any, y: Any) -> list[tuple[Any, Any, Any]]:
-        """For each edge: its outward sign, how far past it the point lies, and whether it exists."""
+        """Each edge's outward sign, how far past it the point lies, and whether it exists."""
         y = y.astype(x.dtype)
         if self.classes <= 2:
             return [(1 - 2 * y, (1 - 2 * y) * (x[0] - 1), True)]
@@ -32,9 +32,10 @@ class Logistic:
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
         xp, x, y = backend(x, y)
         edges = self._edges(x, y)
-        return sum(
+        terms = [
             xp.where(real, xp.logaddexp(self.sharpness * past, 0), 0) for _, past, real in edges
-        )
+        ]
+        return sum(terms[1:], terms[0])
 
     def gradients(self, x: State, y: Array) -> State:
         pull = sum(

@@ -183,7 +183,7 @@ def _hold_out(
 ) -> tuple[Data, Data]:
     """Split off a share of the points, taken evenly from every class."""
     x, y = data
-    if not 0 < share < 1 or not 1 <= share * len(x):
+    if not 0 < share < 1 or not share * len(x) >= 1:
         raise ReluodeError(
             f"validation must be (x, y), or a share that leaves points on both sides, not {share}"
         )
@@ -197,11 +197,12 @@ def _hold_out(
 def _initial(settings: Settings, z: np.ndarray, rng: np.random.Generator) -> Control:
     """The identity map, with random hyperplanes that each pass through a point of the data."""
     d, exact = z.shape[1], isinstance(settings.integrator, Exact)
-    shape = (settings.layers, settings.width or (1 if exact else int(np.clip(d, 32, 256))), d)
+    layers = settings.layers or (64 if exact else 8)
+    shape = (layers, settings.width or (1 if exact else int(np.clip(d, 32, 256))), d)
     checks.require_size(np.prod(shape, dtype=float), "the control")
     a = rng.normal(size=shape) / np.sqrt(d)
     b = -(a * z[rng.integers(len(z), size=shape[:2])]).sum(-1) + 0.1 * rng.normal(size=shape[:2])
     params: Any = {"w": np.zeros(shape), "a": a, "b": b}
-    durations: Any = np.full(settings.layers, settings.horizon / settings.layers)
+    durations: Any = np.full(layers, settings.horizon / layers)
     scheme: Any = "euler" if settings.integrator is None else "ode"
     return Control(params, durations, Neurons(settings.activation), scheme)

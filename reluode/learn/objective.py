@@ -18,8 +18,8 @@ from reluode.learn.losses import Logistic, Loss, as_loss
 class Batch(NamedTuple):
     """Points [N, d], their targets [N, ...], and weights that sum to 1. Padding has weight 0."""
 
-    x: Array
-    y: Array
+    x: Any
+    y: Any
     weights: Any
 
 

@@ -24,10 +24,11 @@ SLOPES: dict[Any, Callable[[Array], Array]] = {
 }
 
 
-def over_points(left: Float[Array, "m N"], right: Float[Array, "n N"]) -> Float[Array, "m n"]:
-    """left @ right.T. For a thin result, matrix-vector products beat a matmul."""
-    if len(right) > UNROLLED:
-        return jnp.matmul(left, right.T, precision="highest")
+def over_points(left: Float[Array, "m N"], right: Any) -> Float[Array, "m n"]:
+    """left @ right.T, for n rows [N]. Over many points, a few matrix-vector products beat a
+    thin matmul; over few, one kernel beats several, and compiles sooner."""
+    if len(right) > UNROLLED or left.shape[1] < 256:
+        return jnp.matmul(left, jnp.asarray(right).T, precision="highest")
     return jnp.stack([jnp.matmul(left, row, precision="highest") for row in right], 1)
 
 
@@ -50,8 +51,14 @@ def field_backward(field: Field, params: Params, saved: Any, p: State) -> tuple[
         return to_state, to_params
     x, z, slope = saved
     q = contract(params["w"], p) * (SLOPES[field.activation](z) if slope is None else slope)
-    to_b = jnp.matmul(q, jnp.ones_like(x[0]), precision="highest")
-    return contract(params["a"].T, q), {"w": over_points(z, p), "a": over_points(q, x), "b": to_b}
+    to_ab = over_points(
+        q, [*x, jnp.ones_like(x[0])] if len(x) < UNROLLED else jnp.vstack([x, jnp.ones_like(x[0])])
+    )
+    return contract(params["a"].T, q), {
+        "w": over_points(z, p),
+        "a": to_ab[:, :-1],
+        "b": to_ab[:, -1],
+    }
 
 
 def euler_forward(field: Field, params: Params, h: Array, x: State) -> tuple[State, Any]:

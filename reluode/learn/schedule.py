@@ -37,20 +37,23 @@ def execute(
     threads = (os.cpu_count() or 1) if mesh is None and jax.default_backend() == "cpu" else 1
     jobs = _jobs(members, mesh, threads)
     store = Checkpoint(checkpoint, [(job.plan, job.tasks) for job in jobs])
-    halt, lock = threading.Event(), threading.Lock()
+    halt, lock, compiling = threading.Event(), threading.Lock(), threading.Lock()
     total, done = sum(job.steps for job in jobs), [0] * len(jobs)
 
     def work(index: int) -> Outcome:
         job = jobs[index]
         layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
         tasks = spread.place(job.tasks, *layout)
-        runs, records = engine.begin(job.plan, tasks), []
+        with compiling:  # so that threads do not each compile the same program
+            runs = engine.begin(job.plan, tasks)
+            # The first stretch takes no step: it evaluates the start.
+            runs, record = engine.advance(job.plan, tasks, runs, np.int32(0), job.depth)
+        records = [spread.fetch(record)]
         if saved := store.restore(index, runs):
             runs, records = spread.place(saved[0], *layout), saved[1]
-        # The first stretch takes no step: it evaluates the start.
         while not halt.is_set() and (spread.fetch(runs.status) == engine.RUNNING).any():
             runs, record = engine.advance(
-                job.plan, tasks, runs, np.int32(engine.STRETCH if records else 0)
+                job.plan, tasks, runs, np.int32(engine.STRETCH), job.depth
             )
             records = [*records, spread.fetch(record)]
             with lock:
@@ -93,34 +96,66 @@ class _Job:
     tasks: Task
     members: list[int]
     steps: int
+    depth: np.int32 | None
 
 
 def _jobs(members: Sequence[Member], mesh: Any, threads: int) -> list[_Job]:
-    tasks, groups = _same_terms([member.task for member in members]), {}  # type: ignore[var-annotated]
-    for index, (member, task) in enumerate(zip(members, tasks, strict=True)):
-        leaves, structure = jax.tree.flatten(task)
+    depths = [len(member.task.start.durations) for member in members]
+    padded = _padded_depths(depths)
+    tasks = [
+        _deepened(task, padded[depth])
+        for task, depth in zip(_same_terms([m.task for m in members]), depths, strict=True)
+    ]
+    groups: dict[Any, list[int]] = {}
+    for index in np.argsort(depths, kind="stable")[::-1].tolist():
+        leaves, structure = jax.tree.flatten(tasks[index])
         shapes = tuple((np.shape(leaf), leaf.dtype) for leaf in leaves)
-        groups.setdefault((member.plan, structure, shapes), []).append(index)
+        groups.setdefault((members[index].plan, structure, shapes), []).append(index)
 
     shards = 1 if mesh is None or len(members) == 1 else mesh.size
-    room = CPU_BATCH_BYTES if jax.default_backend() == "cpu" else DEVICE_BATCH_BYTES
+    cpu = jax.default_backend() == "cpu"
     jobs = []
-    for (plan, _, _), indices in sorted(
-        groups.items(), key=lambda item: -_bytes(tasks[item[1][0]])
-    ):
+    for (plan, _, _), indices in groups.items():
         plan = dataclasses.replace(
             plan, **{"point_mesh" if len(members) == 1 else "member_mesh": mesh}
         )
-        fit = shards * max(room // _bytes(tasks[indices[0]]), 1)
-        batches = max(-(-len(indices) // fit), min(-(-threads // len(groups)), len(indices)))
+        fit = shards * max(
+            (CPU_BATCH_BYTES if cpu else DEVICE_BATCH_BYTES) // _bytes(tasks[indices[0]]), 1
+        )
+        kinds = len({depths[i] for i in indices})
+        # A batch runs as deep as its deepest member, so a CPU takes each depth apart.
+        batches = max(-(-len(indices) // fit), -(-threads // len(groups)), kinds if cpu else 1)
         size = -(-len(indices) // (batches * shards)) * shards
         for first in range(0, len(indices), size):
             chosen = indices[first : first + size]
             # The last batch repeats a member, so that the group compiles once.
             filled = [tasks[i] for i in chosen + chosen[-1:] * (size - len(chosen))]
             stacked = jax.tree.map(lambda *v: np.stack(v), *filled)
-            jobs.append(_Job(plan, stacked, chosen, int(stacked.steps.max())))
+            depth = np.int32(depths[chosen[0]]) if kinds > 1 else None
+            jobs.append(_Job(plan, stacked, chosen, int(stacked.steps.max()), depth))
     return jobs
+
+
+def _padded_depths(depths: list[int]) -> dict[int, int]:
+    """Depths within a factor 4 of a deeper one are padded to it, and share its program."""
+    padded: dict[int, int] = {}
+    shape = np.inf
+    for depth in sorted(set(depths), reverse=True):
+        padded[depth] = int(shape := shape if 4 * depth >= shape else depth)
+    return padded
+
+
+def _deepened(task: Task, depth: int) -> Task:
+    extra = depth - len(task.start.durations)
+    if not extra:
+        return task
+
+    def pad(tree: Any, value: int) -> Any:
+        return jax.tree.map(
+            lambda v: np.concatenate([v, np.full((extra, *v.shape[1:]), value, v.dtype)]), tree
+        )
+
+    return task._replace(start=pad(task.start, 0), scales=pad(task.scales, 1))
 
 
 def _same_terms(tasks: list[Task]) -> list[Task]:

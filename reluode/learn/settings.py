@@ -20,7 +20,8 @@ class Settings:
 
     start: Any = None
     """A control or a result to start from, which then fixes the architecture."""
-    layers: int = 8
+    layers: int | None = None
+    """8, or 64 for the closed form, whose layers have one neuron."""
     width: int | None = None
     """The dimension, but from 32 to 256; 1 for the closed form."""
     horizon: float = 2.0

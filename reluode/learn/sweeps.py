@@ -75,7 +75,8 @@ def sweep(
     points, members = [], []
     for choice in itertools.product(*axes):
         options = settings | {axis: value for axis, (_, value) in zip(grid, choice, strict=True)}
-        members.append(prepare(*options.pop("data", (x, y)), Settings.of(options)))
+        data = options.pop("data", (x, y))
+        members.append(prepare(data[0], data[1], Settings.of(options)))
         points.append({axis: name for axis, (name, _) in zip(grid, choice, strict=True)})
     with reporting(progress, "sweeping") as report:
         outcomes = execute(members, devices, checkpoint, report)

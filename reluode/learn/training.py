@@ -86,6 +86,7 @@ def conclude(member: Member, outcome: Outcome, depth: int = 0) -> Training:
     """Fold the units back in and replay. Padding to a common `depth` spares compilations."""
     run, record = outcome
     params, step = (run.best, run.best_step) if member.plan.keeps_best else (run.params, run.step)
+    params = {name: v[: len(member.task.start.durations)] for name, v in params.items()}
     trained = jax.device_put(engine.control_of(member.task, params))
     trained, integrator = single_steps(trained, member.plan.integrator)
     control = member.units.fold(trained)
@@ -97,10 +98,11 @@ def conclude(member: Member, outcome: Outcome, depth: int = 0) -> Training:
     )
     ends = np.asarray(flow(padded, np.vstack([x for x, _ in sets]), integrator))
 
+    loss: Any = member.task.objective.loss
     figures = np.full((2, 2), np.nan)
     for row, (_, y), end in zip(figures, sets, np.split(ends, [len(member.data[0])]), strict=False):
         with np.errstate(all="ignore"):  # a diverged run may overflow
-            row[0] = np.mean(member.task.objective.loss.values(end.T, np.moveaxis(y, 0, -1)))
+            row[0] = np.mean(loss.values(end.T, np.moveaxis(y, 0, -1)))
         if member.labels:
             classes = strip_of(np.nan_to_num(end[:, 0]), len(member.labels))
             row[1] = np.mean((classes == y) & np.isfinite(end[:, 0]))

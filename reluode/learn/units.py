@@ -67,7 +67,7 @@ class Units(NamedTuple):
         assert isinstance(like.field, Neurons)
         eps, t = float(jnp.finfo(like.w.dtype).eps), float(np.max(np.asarray(like.durations)))
         small = 1.0 if like.field == RELU else eps ** (1 / 3) / 4
-        one, plus, minus = map(float, like.field.sigma(np.array([1.0, small, -small])))
+        one, plus, minus = map(float, like.field.sigma(jnp.array([1.0, small, -small])))
         if one == 0 or plus == minus:
             raise ReluodeError(
                 f"the activation {like.field} cannot change the units of x¹; pass standardise=False"
@@ -95,7 +95,7 @@ class Units(NamedTuple):
 
 def step_scales(
     control: Control, x: np.ndarray, integrator: Integrator, read: int
-) -> dict[str, np.ndarray]:
+) -> dict[str, Any]:
     """A length for each parameter of a warm start, by which the optimiser's steps are multiplied.
 
     A constructed control has parameters so sensitive that a usual step would wreck it. Each

@@ -1,0 +1,47 @@
+"""A scan whose length is traced. The hand adjoint may use one, as nothing differentiates it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+def scan_to(
+    body: Callable[..., Any], carry: Any, xs: Any, stop: Array | None, reverse: bool = False
+) -> Any:
+    """`lax.scan` over the entries before `stop`, or over all; the other outputs are zero."""
+    if stop is None:
+        return jax.lax.scan(body, carry, xs, reverse=reverse)
+    body, length = jax.jit(body, inline=True), len(jax.tree.leaves(xs)[0])  # traced once, not twice
+
+    def entry(k: Any) -> Any:
+        return jax.tree.map(lambda v: jax.lax.dynamic_index_in_dim(v, k, keepdims=False), xs)
+
+    def step(i: Array, state: Any) -> Any:
+        k = (stop - 1 - i if reverse else i).astype(jnp.uint32)  # unsigned: no wrap-around code
+        carry, out = body(state[0], entry(k))
+        return carry, jax.tree.map(lambda rows, row: _put(rows, row, k), state[1], out)
+
+    shapes = jax.eval_shape(body, carry, entry(0))[1]
+    outputs = jax.tree.map(lambda s: jnp.zeros((length, *s.shape), s.dtype), shapes)
+    return jax.lax.fori_loop(0, stop, step, (carry, outputs))
+
+
+@jax.custom_batching.custom_vmap
+def _put(rows: Array, row: Array, k: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, row, k, 0)
+
+
+@_put.def_vmap
+def _put_batched(
+    size: int, batched: list[bool], rows: Array, row: Array, k: Array
+) -> tuple[Array, bool]:
+    """All members write at one index. JAX's own rule would make this a checked scatter."""
+    assert not batched[2]
+    rows, row = (
+        v if is_batched else jnp.broadcast_to(v, (size, *v.shape))
+        for v, is_batched in zip((rows, row), batched, strict=False)
+    )
+    return jax.lax.dynamic_update_index_in_dim(rows, row, k, 1), True
