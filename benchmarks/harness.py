@@ -1,14 +1,20 @@
 """How every comparison is timed."""
 
+import json
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 Row = dict[str, Any]
 
@@ -53,3 +59,18 @@ def isolated(function: Callable[..., Row], *args: Any) -> Row:
     """Run in a fresh process, with nothing compiled, and add that process's peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, function, *args).result()
+
+
+def whole_command(name: str, tables: dict[str, Any], *options: Any) -> tuple[float, Row]:
+    """Time `reluode NAME TABLES… OPTIONS… --json` in a new process with an empty cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file, table in tables.items():
+            np.savetxt(f"{folder}/{file}.csv", table, delimiter=",")
+        words = [name, *(f"{file}.csv" for file in tables), *map(str, options), "--json"]
+        settings = {"cwd": folder, "env": os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}}
+        seconds, done = timed(
+            lambda: subprocess.run(
+                [sys.executable, "-m", "reluode", *words], capture_output=True, **settings
+            )
+        )
+    return seconds, json.loads(done.stdout)

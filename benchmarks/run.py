@@ -13,7 +13,14 @@ from harness import Row
 
 from reluode import plot
 
-NAMES = ["construction", "closed_form", "generalisation", "laboratory_sweep", "training_defaults"]
+NAMES = [
+    "construction",
+    "closed_form",
+    "generalisation",
+    "laboratory_sweep",
+    "training_defaults",
+    "bracket_rank",
+]
 PACKAGES = {
     "reluode",
     "jax",

@@ -1,5 +1,6 @@
 from . import construct as construct
 from . import datasets as datasets
+from . import lie as lie
 from . import plot as plot
 from . import stats as stats
 from .certificate import Certificate as Certificate
@@ -9,6 +10,12 @@ from .construct.classification import Classification as Classification
 from .construct.classification import classify as classify
 from .control import Control as Control
 from .errors import ReluodeError as ReluodeError
+from .families import five_fields as five_fields
+from .families import polynomial_fields as polynomial_fields
+from .families import random_neural_fields as random_neural_fields
+from .families import random_polynomial_fields as random_polynomial_fields
+from .families import random_tanh_fields as random_tanh_fields
+from .families import two_fields as two_fields
 from .flows import Diffrax as Diffrax
 from .flows import Euler as Euler
 from .flows import Exact as Exact
@@ -29,3 +36,7 @@ from .learn.sweeps import Sweep as Sweep
 from .learn.sweeps import sweep as sweep
 from .learn.training import Training as Training
 from .learn.training import train as train
+from .lie.brackets import lie_bracket as lie_bracket
+from .lie.rank import Rank as Rank
+from .lie.rank import hormander_rank as hormander_rank
+from .systems import VectorFields as VectorFields

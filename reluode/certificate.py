@@ -126,7 +126,9 @@ def _bounds(balls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _steps(control: Control, points: int) -> Iterator[Step]:
-    if control.scheme == "euler" and isinstance(control.field, Neurons):
+    if not isinstance(control.field, Neurons):
+        raise ReluodeError("only controls of neurons can be certified")
+    if control.scheme == "euler":
         _require_affordable(points * control.w.size / 4)  # matrix products run in C
         sigma = _activation(control.field)
         layers = (np.asarray(x) for x in (control.w, control.a, control.b, control.durations))

@@ -14,6 +14,7 @@ from reluode.commutation import commuting_groups, first_coupled_layer, scale_par
 from reluode.errors import ReluodeError
 from reluode.fields import Activation, Field, Neurons, Params
 from reluode.floats import backend, is_traced, safe_norm
+from reluode.systems import VectorFields
 
 Scheme = Literal["ode", "euler"]
 
@@ -21,7 +22,8 @@ Scheme = Literal["ode", "euler"]
 class Control(eqx.Module):
     """Layers of constant parameters, each held for its duration: a JAX pytree.
 
-    Build one with `Control.neurons`. `scheme` says which map it stands for: the true flow
+    Build one with `Control.neurons` or `Control.affine`.
+    `scheme` says which map it stands for: the true flow
     ("ode") or one Euler step a layer ("euler"), which is a ResNet. A layer of zero duration is
     padding. Everything but `prune` and `regroup`, whose shapes depend on values, can be traced.
     """
@@ -57,6 +59,18 @@ class Control(eqx.Module):
             )
         return _checked({"w": w, "a": a, "b": b}, durations, Neurons(activation), scheme)
 
+    @classmethod
+    def affine(
+        cls, fields: VectorFields, u: Any, durations: Any = None, *, scheme: Scheme = "ode"
+    ) -> "Control":
+        """x′ = Σ_i uⁱ V_i(x), from u [K, q]. By default the layers share a horizon of 1."""
+        if not isinstance(fields, VectorFields):
+            raise ReluodeError("wrap a list of functions as VectorFields(functions, m)")
+        u = _as_array(u)
+        if u.ndim != 2 or u.shape[1] != len(fields) or not len(u):
+            raise ReluodeError(f"u must have shape [K, {len(fields)}] with K ≥ 1, not {u.shape}")
+        return _checked({"u": u}, durations, fields, scheme)
+
     def _param(self, name: str) -> Array:
         if name not in self.params:
             raise AttributeError(f"this control has {', '.join(self.params)}, and no {name}")
@@ -73,6 +87,10 @@ class Control(eqx.Module):
     @property
     def b(self) -> Float[Array, "K P"]:
         return self._param("b")
+
+    @property
+    def u(self) -> Float[Array, "K q"]:
+        return self._param("u")
 
     @property
     def amplitudes(self) -> Array:

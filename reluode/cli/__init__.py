@@ -2,7 +2,7 @@
 
 import typer
 
-from reluode.cli import classification, demo, learning
+from reluode.cli import classification, demo, geometry, learning
 from reluode.cli.terminal import command
 
 app = typer.Typer(
@@ -19,5 +19,6 @@ for function in (
     classification.certify,
     learning.train,
     learning.gradcheck,
+    geometry.rank,
 ):
     app.command()(command(function))

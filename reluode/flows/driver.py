@@ -26,7 +26,7 @@ def default_integrator(control: Control) -> Integrator:
     """Euler for a ResNet; else the closed form where it is known to hold; else a solver."""
     if control.scheme == "euler":
         return Euler()
-    hidden = control.field == RELU and control.width > 1 and is_traced(control)
+    hidden = control.width > 1 and is_traced(control)
     return Diffrax() if hidden or obstacle(control) else Exact(checked=True)
 
 
@@ -50,8 +50,8 @@ def flow(
 
 def flow_and_log_det(control: Control, x: Any) -> tuple[Float[Array, "... d"], Array]:
     """The closed-form flow, and the logarithm of its Jacobian determinant at each point."""
-    if control.scheme == "euler":
-        raise ReluodeError("the closed-form log-determinant is that of a flow, not of a ResNet")
+    if control.scheme == "euler" or control.field != RELU:
+        raise ReluodeError("the closed-form log-determinant is that of the ODE of ReLU neurons")
     return _scan_log_det(control, _as_states(control, x), _vetted(Exact(), control))
 
 

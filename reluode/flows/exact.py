@@ -1,4 +1,4 @@
-"""The closed-form flow of ReLU neurons."""
+"""Closed-form flows: of ReLU neurons, and of vector fields that act one at a time."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
@@ -14,6 +15,7 @@ from reluode.control import Control
 from reluode.errors import ReluodeError
 from reluode.fields import RELU, Field, Params, State, contract
 from reluode.floats import accurate_dot, backend, is_traced
+from reluode.systems import VectorFields
 
 
 def exprel(z: Any) -> Any:
@@ -44,16 +46,16 @@ def _rate_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 
 @jax.custom_jvp
-def _commuting(w: Array, a: Array) -> tuple[Array, Array]:
+def _commuting(*params: Array) -> tuple[Array, ...]:
     """The identity, refusing derivatives that would leave the set where the formula holds."""
-    return w, a
+    return params
 
 
-def _commuting_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> Any:
+def _commuting_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:
     if not all(isinstance(tangent, SymbolicZero) for tangent in tangents):
         raise ReluodeError(
-            "a wide layer has a closed form only while a_i·w_j = 0, so that form has no "
-            "derivative in w or a; use Diffrax(), or regroup the control to width 1"
+            "a wide layer has a closed form only while its terms commute, so that form has no "
+            "derivative in w, a or u; use Diffrax(), or regroup neurons to width 1"
         )
     return primals, tangents
 
@@ -63,6 +65,11 @@ _commuting.defjvp(_commuting_jvp, symbolic_zeros=True)
 
 def obstacle(control: Control) -> str | None:
     """Why the closed form does not hold, as far as the control's values are known."""
+    if isinstance(control.field, VectorFields) and control.field.flows:
+        mixed = (
+            not is_traced(control.u) and (np.count_nonzero(np.asarray(control.u), axis=1) > 1).any()
+        )
+        return "a layer that mixes fields has no closed form" if mixed else None
     if control.field != RELU:
         return f"the field {control.field} has no closed-form flow"
     if not is_traced(control.w, control.a, control.durations):
@@ -76,6 +83,7 @@ def obstacle(control: Control) -> str | None:
 class Exact:
     """x ↦ x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p), for ReLU layers whose neurons commute.
 
+    A layer in which one vector field acts takes that field's own flow, if it has one.
     On any other layer `flow` raises, or, where a trace hides the values, returns NaN.
     `checked` says that the caller has established commutation.
     """
@@ -83,6 +91,10 @@ class Exact:
     checked: bool = False
 
     def prepare(self, control: Control) -> Params:
+        if isinstance(control.field, VectorFields):
+            (u,) = _commuting(control.u) if control.width > 1 else (control.u,)
+            time = jnp.where((u != 0).sum(1) > 1, jnp.nan, u.sum(1) * control.durations)
+            return {"index": jnp.abs(u).argmax(1), "time": time}
         w, a, t = control.w, control.a, control.durations[:, None]
         holds: Any = True
         if control.width > 1:
@@ -96,6 +108,9 @@ class Exact:
         return {"w": w, "a": a, "b": control.b, "z": z, "gain": gain, "overflow": overflow}
 
     def step(self, field: Field, layer: Params, x: State) -> State:
+        if isinstance(field, VectorFields) and field.flows:
+            moved = jax.lax.switch(layer["index"], field.flows, layer["time"], x)
+            return jnp.where(jnp.isnan(layer["time"]), jnp.nan, moved)
         s = contract(layer["a"], x) + layer["b"][:, None]
         reach = layer["gain"][:, None] * jax.nn.relu(s)
         return x + contract(

@@ -10,10 +10,12 @@ from reluode.checks import require_choice, require_count, require_float64
 from reluode.classifier import Classifier
 from reluode.control import Control
 from reluode.errors import ReluodeError
+from reluode.families import from_recipe
 from reluode.fields import Neurons
 from reluode.flows import default_integrator
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
+from reluode.systems import VectorFields
 
 FORMAT_VERSION = 1
 
@@ -47,6 +49,8 @@ def save(path: str | os.PathLike[str], model: Control | Classifier) -> None:
 
 def _describe(control: Control) -> dict[str, Any]:
     field = control.field
+    if isinstance(field, VectorFields):
+        return {"activation": None, **json.loads(field.recipe or '{"field": "custom"}')}
     if isinstance(field, Neurons) and isinstance(field.activation, str):
         return {"field": "neurons", "activation": field.activation}
     raise ReluodeError(
@@ -54,8 +58,11 @@ def _describe(control: Control) -> dict[str, Any]:
     )
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """What was saved: a `Classifier` if it had labels, else a `Control`."""
+def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> Any:
+    """What was saved: a `Classifier` if it had labels, else a `Control`.
+
+    A file holds no code, so a control of the user's own functions needs them as `fields`.
+    """
     arrays = read_archive(path)
     try:
         meta = json.loads(arrays["meta"].item())
@@ -72,22 +79,37 @@ def load(path: str | os.PathLike[str]) -> Any:
         )
     if meta.get("dtype", "float64") == "float64":
         require_float64("Loading a float64 control")
+    if (meta.get("field") == "custom") != (fields is not None):
+        raise ReluodeError(
+            f"{path} names its own field, so takes no fields="
+            if fields
+            else f"{path} belongs to fields written in Python; give them to load as fields="
+        )
     try:
-        return _restore(arrays, meta)
+        return _restore(arrays, meta, fields)
     except KeyError as error:
         raise ReluodeError(f"{path} is damaged: it lacks {error}") from error
     except (TypeError, ValueError) as error:
         raise ReluodeError(f"{path} is damaged: {error}") from error
 
 
-def _restore(arrays: dict[str, np.ndarray], meta: dict[str, Any]) -> Control | Classifier:
-    require_choice(meta["field"], "the field", ("neurons",))
+def _restore(
+    arrays: dict[str, np.ndarray], meta: dict[str, Any], fields: VectorFields | None
+) -> Control | Classifier:
     require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
-    w, a, b, durations = (
-        arrays[name].astype(meta.get("dtype", "float64")) for name in ("w", "a", "b", "durations")
-    )
     scheme: Any = "euler" if meta["integrator"] == "euler" else "ode"
-    control = Control.neurons(w, a, b, durations, activation=meta["activation"], scheme=scheme)
+
+    def read(name: str) -> np.ndarray:
+        return arrays[name].astype(meta.get("dtype", "float64"))
+
+    if meta["field"] == "neurons":
+        control = Control.neurons(
+            *map(read, ("w", "a", "b", "durations")), activation=meta["activation"], scheme=scheme
+        )
+    else:
+        control = Control.affine(
+            fields or from_recipe(meta), read("u"), read("durations"), scheme=scheme
+        )
     if meta.get("labels") is None:
         return control
     columns, added = meta.get("columns"), meta.get("added_dimensions", 0)

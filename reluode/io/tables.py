@@ -13,8 +13,8 @@ from reluode.checks import require_size
 from reluode.errors import ReluodeError
 from reluode.io.archives import read_archive
 from reluode.io.layout import MISSING, layout, split
+from reluode.io.text import read_lines
 
-MAX_TEXT_BYTES = 500_000_000
 BLOCK = 50_000  # rows held as Python strings at once
 TEXT = np.dtypes.StringDType()
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
@@ -145,25 +145,16 @@ def read_table(
         raise ReluodeError(f"the decimal mark must be '.' or ',', not {decimal!r}")
     if path.suffix.lower() == ".npz":
         return _from_arrays(str(path), read_archive(path))
+    text = None if path.suffix.lower() == ".npy" else read_lines(path)
     try:
-        if path.suffix.lower() == ".npy":
+        if text is None:
             return _from_arrays(str(path), {"": np.lib.format.open_memmap(path, mode="r")})
-        return _from_text(path, header, decimal)
-    except UnicodeDecodeError as error:
-        raise ReluodeError(
-            f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8"
-        ) from error
+        return _from_text(path, text, header, decimal)
     except (ValueError, EOFError, csv.Error) as error:
         raise ReluodeError(f"{path}: {error}") from error
 
 
-def _from_text(path: Path, header: bool | None, decimal: str | None) -> Table:
-    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
-        raise ReluodeError(
-            f"{size:.3g} bytes of text exceed the limit of {MAX_TEXT_BYTES:.3g}; use .npy"
-        )
-    with path.open(encoding="utf-8-sig") as stream:
-        text = stream.readlines()
+def _from_text(path: Path, text: list[str], header: bool | None, decimal: str | None) -> Table:
     delimiter, width, titles, header = layout(text, header)
     notes = (
         [f"passed over the title above line {titles + 1}"] if "".join(text[:titles]).strip() else []

@@ -1,7 +1,7 @@
 """Training in standard units, and folding them back into a control on the user's coordinates."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

@@ -1,6 +1,16 @@
 """Figures. Each function draws on `ax=`, or on new axes, returns them and sets nothing global."""
 
+from reluode.plot.curves import history, rank_growth, sweep_curves, taylor_slope
 from reluode.plot.states import regions, trajectories
 from reluode.plot.style import panels, save
 
-__all__ = ["panels", "regions", "save", "trajectories"]
+__all__ = [
+    "history",
+    "rank_growth",
+    "sweep_curves",
+    "taylor_slope",
+    "panels",
+    "regions",
+    "save",
+    "trajectories",
+]

@@ -36,6 +36,12 @@ def marker(k: int) -> str:
     return MARKERS[k % len(MARKERS)]
 
 
+def next_look(ax: Axes) -> dict[str, Any]:
+    """The colour and marker of one more marked curve on these axes."""
+    k = sum(line.get_marker() != "None" for line in ax.lines)
+    return {"color": colour(k), "marker": marker(k)}
+
+
 def literal(text: Any) -> str:
     """A user's text, which matplotlib must not read as mathematics."""
     return str(text).replace("$", r"\$")
@@ -55,7 +61,8 @@ def axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
         ax = pyplot.subplots(figsize=PANEL, layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(xlabel=xlabel, ylabel=ylabel)
-    ax.set_prop_cycle(color=COLOURS)
+    if not ax.has_data():
+        ax.set_prop_cycle(color=COLOURS)
     return ax
 
 

@@ -1,0 +1,84 @@
+"""The commands `rank` and `steer`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+import reluode
+from reluode.cli import options
+from reluode.cli.terminal import report
+from reluode.errors import ReluodeError
+
+Fields = Annotated[
+    str,
+    Option(
+        help="five, two, or a random family: polynomial, neural, tanh. Or a text file with one "
+        "polynomial field a line, such as: x2^2, x1 - 1/3"
+    ),
+]
+Count = Annotated[int | None, Option(min=1, max=1000, help="How many random fields to draw.")]
+Budget = Annotated[float, Option(help="The time budget in seconds.")]
+
+
+def _fields(name: str, m: int, count: int | None, seed: int) -> Any:
+    import jax
+
+    if name in ("polynomial", "neural", "tanh"):
+        return getattr(reluode, f"random_{name}_fields")(
+            jax.random.key(seed), m, *([count] if count else [])
+        )
+    if count is not None:
+        raise ReluodeError("--count belongs to the random families: polynomial, neural and tanh")
+    if name in ("five", "two"):
+        return getattr(reluode, f"{name}_fields")(m)
+    if not Path(name).is_file():
+        raise ReluodeError(
+            f"--fields must be five, two, polynomial, neural, tanh or a file, not {name!r}"
+        )
+    from reluode.io.text import read_lines
+
+    lines = [line.partition("#")[0].strip() for line in read_lines(Path(name))]
+    return reluode.polynomial_fields([line for line in lines if line])
+
+
+def rank(
+    points: options.Data,
+    fields: Fields = "five",
+    count: Count = None,
+    method: Annotated[
+        Literal["auto", "exact", "numerical"], Option(help="auto is exact if it can be.")
+    ] = "auto",
+    max_length: Annotated[int | None, Option(help="The longest brackets to try.")] = None,
+    budget: Budget = 60.0,
+    columns: options.Columns = None,
+    seed: options.Seed = 0,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Decide Hörmander's rank condition at a table of points."""
+    from reluode.cli import inputs
+
+    table = inputs.open_table(points, header, decimal)
+    x = table.points(inputs.chosen(table, columns))
+    with inputs.rows_of(table):
+        result = reluode.hormander_rank(
+            _fields(fields, x.shape[1], count, seed),
+            x,
+            method,
+            max_length=max_length,
+            budget=budget,
+        )
+    figures = {
+        name: getattr(result, name)
+        for name in ("rank", "dimension", "verdict", "proved", "reason", "growth")
+    }
+    if result.equal_rows:
+        figures["equal_rows"] = table.lines[list(result.equal_rows)].tolist()
+    if result.singular_values is not None:
+        figures |= {
+            "singular_values": result.singular_values.tolist(),
+            "tolerance": result.tolerance,
+        }
+    report(figures | {"words": result.words}, as_json)

@@ -1,0 +1,21 @@
+"""Reading text files."""
+
+from pathlib import Path
+
+from reluode.errors import ReluodeError
+
+MAX_TEXT_BYTES = 500_000_000
+
+
+def read_lines(path: Path) -> list[str]:
+    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        raise ReluodeError(
+            f"{path} has {size:.3g} bytes, past the limit of {MAX_TEXT_BYTES:.3g} for text"
+        )
+    try:
+        with path.open(encoding="utf-8-sig") as stream:
+            return stream.readlines()
+    except UnicodeDecodeError as error:
+        raise ReluodeError(
+            f"{path} is not UTF-8 text; save it as UTF-8 (in Excel, CSV UTF-8)"
+        ) from error

@@ -1,0 +1,11 @@
+from .brackets import bracket_field as bracket_field
+from .brackets import stacked as stacked
+from .exact import generates_polynomials as generates_polynomials
+from .numerical import bracket_values as bracket_values
+from .numerical import rank_kernel as rank_kernel
+from .variation import commutator as commutator
+from .variation import commutator_order as commutator_order
+from .variation import first_variation as first_variation
+from .words import bracket_name as bracket_name
+from .words import lyndon_words as lyndon_words
+from .words import witt as witt

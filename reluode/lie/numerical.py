@@ -1,0 +1,238 @@
+"""The numerical rank of the brackets of any smooth fields, from their Taylor series.
+
+The fields are expanded once at each point. A bracket is then a product of short series, so the
+cost is polynomial in the length. Every bracket is computed twice, the second time from slightly
+shaken series; the difference says how much of it is rounding, and sets the tolerance.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Float, Int
+
+from reluode.checks import require_float64, require_size
+from reluode.errors import RowError
+from reluode.floats import EPS, backend
+from reluode.lie import series
+from reluode.lie.taylor import taylor
+from reluode.lie.words import Bracket, lyndon_words, witt
+from reluode.systems import VectorField, VectorFields, as_fields
+
+SHAKE = 2.0**-36  # far above rounding, and small enough to act linearly
+SAFETY = 30  # times the norm of the estimated rounding errors
+MAX_WORK = 4e9  # multiplications for one length of brackets
+BLOCK = 2**22  # numbers in one product's terms
+
+
+def _expand(fields: VectorFields, points: Array, order: int) -> Float[Array, "n m q N"]:
+    return jax.vmap(lambda x: taylor(fields.values, x, order).mT, out_axes=-1)(points)
+
+
+_expand_compiled = jax.jit(_expand, static_argnums=(0, 2))
+
+
+def _twins(jets: Any, points: Any, order: int) -> Float[Array, "n m q N 2"]:
+    """Each field scaled to size 1, beside its shaken copy."""
+    xp, jets, points = backend(jets, points)
+    degrees = series.exponents(points.shape[1], order).sum(1)[:, None, None, None]
+    reach = xp.maximum(xp.abs(points).max(), 1) ** -degrees.astype(float)
+    # A coefficient that should be 0 may hold the rounding of the field's value and slope.
+    bulk = xp.abs(jets / reach)[: 1 + points.shape[1]].max((0, 1), keepdims=True)
+    scale = xp.maximum(xp.abs(jets).max((0, 1, 3), keepdims=True), 1e-300)
+    shaken = jets + SHAKE * np.random.default_rng(0).normal(size=jets.shape) * (
+        xp.abs(jets) + bulk * reach
+    )
+    return xp.stack([jets / scale, shaken / scale], -1)
+
+
+def _balanced(twins: Any) -> tuple[Any, Any]:
+    """The matrix in twins [rows, columns, 2] and its rounding errors, with the columns and then
+    the rows scaled to equal error. A bracket that is only rounding thus stays negligible."""
+    xp, twins = backend(twins)
+    values = twins[..., 0]
+    errors = (twins[..., 1] - values) * (EPS / SHAKE)
+    for axis in (0, 1):
+        noise = (xp.abs(errors) / EPS + xp.abs(values)).max(axis, keepdims=True)
+        noise = xp.where(noise > 0, noise, 1)
+        values, errors = values / noise, errors / noise
+    return values, errors
+
+
+def _spectrum(twins: Any) -> tuple[Any, Any]:
+    """The singular values of the balanced matrix, and the tolerance below which they are noise."""
+    xp, values, errors = backend(*_balanced(twins))
+    singular = xp.linalg.svd(values, compute_uv=False)
+    return singular, SAFETY * (xp.linalg.svd(errors, compute_uv=False)[0] + EPS * singular[0])
+
+
+def _columns(jets: Any) -> Any:
+    """The values of brackets [n, m, words, N, ...] as a matrix [N·m, words, ...]."""
+    xp, values = backend(jets[0])
+    return xp.moveaxis(values, 2, 0).reshape(-1, values.shape[1], *values.shape[3:])
+
+
+def _lyndon_jets(jets: Any, m: int, length: int) -> list[Any]:
+    """The series of the Lyndon brackets, one array for each length."""
+    xp, jets = backend(jets)
+    q, levels = jets.shape[2], [jets]
+    words = lyndon_words(q, length)
+    place = {word: i for i, word in enumerate(words)}
+    for n in range(2, length + 1):
+        order, start = length - n, sum(level.shape[2] for level in levels)
+        known = xp.concatenate([level[: series.size(m, order + 1)] for level in levels], 2)
+        left, right = (
+            np.array(
+                [[place[half] for half in word] for word in words[start : start + witt(q, n)]], int
+            )
+            .reshape(-1, 2)
+            .T
+        )
+        require_size(
+            _work(m, order, len(left), jets.shape[3]) / m**2, f"the brackets of length {n}"
+        )
+        levels.append(series.bracket(known[:, :, left], known[:, :, right], m, order))
+    return levels
+
+
+def bracket_values(
+    fields: VectorFields | Sequence[VectorField], points: Any, length: int
+) -> Float[Array, "words N m"]:
+    """All the brackets of `lyndon_words(q, length)` at the points [N, m]. It can be traced."""
+    points = jnp.asarray(points, float)
+    jets = _expand(as_fields(fields, points.shape[1]), points, length - 1)
+    return jnp.concatenate(
+        [level[0] for level in _lyndon_jets(jets, points.shape[1], length)], 1
+    ).transpose(1, 2, 0)
+
+
+class NumericalRank(NamedTuple):
+    """`growth[k]` is the rank of the brackets up to length k + 1."""
+
+    growth: Int[Array, " length"]
+    singular_values: Float[Array, " r"]
+    tolerance: Float[Array, ""]
+
+
+def rank_kernel(
+    fields: VectorFields | Sequence[VectorField], points: Any, length: int
+) -> NumericalRank:
+    """The rank of all Lyndon brackets up to a fixed length. It vmaps over points and over fields
+    drawn inside the mapped function."""
+    require_float64("A numerical rank")
+    points = jnp.asarray(points, float)
+    m, columns, ranks = points.shape[1], [], []
+    twins = _twins(_expand(as_fields(fields, m), points, length - 1), points, length - 1)
+    for level in _lyndon_jets(twins, m, length):
+        columns += [_columns(level)] if level.shape[2] else []
+        singular, tolerance = _spectrum(jnp.concatenate(columns, 1))
+        ranks.append((singular > tolerance).sum())
+    return NumericalRank(jax.lax.cummax(jnp.stack(ranks)), singular, tolerance)
+
+
+def _work(m: int, order: int, words: int, n: int) -> float:
+    return 4.0 * series.size(2 * m, order) * m * m * words * n
+
+
+class Search(NamedTuple):
+    growth: list[int]
+    words: list[Bracket]
+    singular_values: np.ndarray
+    tolerance: float
+    stopped: str | None  # why longer brackets were not tried, unless the length was the cause
+
+
+def numerical_rank(
+    fields: VectorFields, points: np.ndarray, max_length: int, deadline: float
+) -> Search:
+    """Deepen the expansion until the rank is full, stalls, or costs too much."""
+    (n, m), q = points.shape, len(fields)
+    length = 2
+    while (
+        length < max_length and q > 1 and sum(witt(q, k) for k in range(1, length + 1)) < 2 * n * m
+    ):
+        length += 1
+    best, length = None, min(length, max_length)
+    while length > 1 and _work(m, length - 2, q * q, n) > MAX_WORK:
+        length -= 1
+    while True:
+        jets = np.asarray(_expand_compiled(fields, points, length - 1))
+        if not (finite := np.isfinite(jets).all((0, 1, 2))).all():
+            raise RowError([finite.argmin()], "the fields are not finite and smooth at this point")
+        found = _search(_twins(jets, points, length - 1), length, deadline)
+        if best is not None and found.growth[-1] <= best.growth[-1]:
+            return best._replace(
+                stopped=found.stopped
+                or f"brackets up to length {length} added nothing above rounding"
+            )
+        best, longer = found, min(max(length + 2, length * 3 // 2), max_length)
+        if found.growth[-1] == n * m or found.stopped or longer == length:
+            return found
+        if _work(m, longer - 2, q * q, n) > MAX_WORK:
+            return found._replace(stopped="longer brackets would cost too much")
+        length = longer
+
+
+def _search(generators: Any, length: int, deadline: float) -> Search:
+    """Brackets [V_i, W] span the algebra, so each length keeps only its independent W."""
+    _, m, q, n, _ = generators.shape
+    level = generators
+    words: list[Bracket] = list(range(q))
+    columns, spanning, growth, stopped = np.zeros((n * m, 0, 2)), [], [0], None
+    chosen: list[int] = []
+    for order in range(length - 1, -1, -1):
+        old, columns = columns.shape[1], np.concatenate([columns, _columns(level)], 1)
+        singular, tolerance = _spectrum(columns)
+        growth.append(max(growth[-1], int((singular > tolerance).sum())))
+        values = _balanced(columns)[0]
+        basis = np.linalg.qr(values[:, chosen])[0]
+        fresh = _pivots(values[:, old:] - basis @ (basis.T @ values[:, old:]))[0][
+            : growth[-1] - len(chosen)
+        ]
+        chosen += (old + fresh).tolist()
+        spanning += [words[k] for k in fresh]
+        if growth[-1] == n * m or order == 0:
+            break
+        kept = _independent(level, 2 * n * m + 32)
+        if not len(kept):
+            stopped = "the longer brackets vanish to within rounding"
+        elif time.monotonic() > deadline or _work(m, order - 1, q * len(kept), n) > MAX_WORK:
+            stopped = "longer brackets would take too long"
+        if stopped:
+            break
+        left, right = np.tile(np.arange(q), len(kept)), np.repeat(kept, q)
+        words = [(int(i), words[k]) for i, k in zip(left, right, strict=True)]
+        blocks = np.array_split(
+            np.arange(len(left)),
+            min(len(left), 1 + int(_work(m, order - 1, len(left), n) / m / BLOCK)),
+        )
+        shorter = generators[: len(level)]
+        level = np.concatenate(
+            [
+                series.bracket(shorter[:, :, left[b]], level[:, :, right[b]], m, order - 1)
+                for b in blocks
+            ],
+            2,
+        )
+        level /= np.maximum(np.abs(level).max((0, 1, 3, 4), keepdims=True), 1e-300)
+    return Search(growth[1:], spanning, singular, float(tolerance), stopped)
+
+
+def _pivots(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    r, pivots = scipy.linalg.qr(matrix, mode="r", pivoting=True)
+    return pivots, np.abs(np.diag(r))
+
+
+def _independent(level: np.ndarray, most: int) -> np.ndarray:
+    """The brackets whose whole series are most independent, judged on a random projection."""
+    twins = np.moveaxis(level, 2, 3).reshape(-1, level.shape[2], 2)
+    values, errors = _balanced(twins)
+    if len(values) > (rows := min(most, values.shape[1]) + 16):
+        sketch = np.random.default_rng(0).normal(size=(rows, len(values)))
+        values, errors = sketch @ values, sketch @ errors
+    pivots, sizes = _pivots(values)
+    return pivots[: min(most, int((sizes > SAFETY * np.linalg.norm(errors, axis=0).max()).sum()))]

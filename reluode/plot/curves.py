@@ -1,0 +1,83 @@
+"""Curves: training, sweeps, gradient checks and rank growth."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from reluode.lie.words import witt
+from reluode.plot import style
+
+if TYPE_CHECKING:
+    from reluode.learn.gradcheck import GradientCheck
+    from reluode.learn.sweeps import Sweep
+    from reluode.learn.training import Training
+    from reluode.lie.rank import Rank
+
+
+def history(result: "Training", *, ax: Axes | None = None) -> Axes:
+    """The objective at every step, the validation loss, and the step whose control was kept."""
+    ax, record = style.axes(ax, "step", "loss"), result.history
+    ax.semilogy(record.objective, linewidth=0.7, label="objective")
+    if np.isfinite(record.validation_loss).any():
+        ax.semilogy(record.steps, record.validation_loss, label="validation loss")
+    if result.step < len(record.objective):
+        ax.axvline(result.step, color=style.INK, linestyle="--", linewidth=0.8, label="kept")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def sweep_curves(result: "Sweep", by: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Each member's objective, coloured by one axis of the grid. A cross marks a divergence."""
+    ax, by = style.axes(ax, "step", "objective"), by or next(iter(result.points[0]))
+    values = list(dict.fromkeys(point[by] for point in result.points))
+    handles, tops = {}, [1e-300]
+    for point, member in zip(result.points, result.results, strict=True):
+        curve, colour = member.history.objective, style.colour(values.index(point[by]))
+        (handles[point[by]],) = ax.semilogy(curve, color=colour, linewidth=0.9, alpha=0.8)
+        if member.status == "diverged":
+            ax.plot(len(curve), 0.98, "x", color=colour, transform=ax.get_xaxis_transform())
+        tops.append(
+            curve.max(initial=0) if member.status != "diverged" else curve[:1].max(initial=0)
+        )
+    ax.set_ylim(top=5 * max(tops))
+    style.legend(ax, list(handles.values()), handles, style.literal(by))
+    return ax
+
+
+def taylor_slope(
+    check: "GradientCheck", *, name: str = "remainder", ax: Axes | None = None
+) -> Axes:
+    """The Taylor remainder against the step: slope 2 for a right gradient, 1 for a wrong one."""
+    ax = style.axes(ax, "step ε", "|f(θ + εv) − f(θ) − ε g·v|")
+    label = f"{style.literal(name)}, slope {check.slope:.2f}"
+    ax.loglog(
+        check.steps,
+        np.where(check.remainders > 0, check.remainders, np.nan),
+        label=label,
+        markersize=4,
+        **style.next_look(ax),
+    )
+    ax.legend(fontsize="small")
+    return ax
+
+
+def rank_growth(
+    rank: "Rank", *, name: str = "rank", generators: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """The rank against bracket length; with `generators`, beside Witt's bound for that many."""
+    ax, lengths = style.axes(ax, "bracket length", "rank"), np.arange(1, len(rank.growth) + 1)
+    look = style.next_look(ax)
+    ax.plot(lengths, rank.growth, label=style.literal(name), markersize=4, **look)
+    if generators is not None:
+        bound = [
+            min(sum(witt(generators, k) for k in range(1, n + 1)), rank.dimension) for n in lengths
+        ]
+        ax.plot(
+            lengths, bound, ":", color=look["color"], label=f"Witt's bound, {generators} fields"
+        )
+    ax.axhline(rank.dimension, color=style.INK, linewidth=0.8, linestyle="--")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(fontsize="small", loc="lower right")
+    return ax

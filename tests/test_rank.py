@@ -1,0 +1,153 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracles import cli, cli_json
+
+import reluode
+from reluode import ReluodeError, five_fields, hormander_rank, lie, polynomial_fields
+
+
+def points(n, m=2):
+    return np.random.default_rng(n * m).uniform(-1, 1, (n, m))
+
+
+@pytest.mark.parametrize("m", range(2, 7))
+def test_five_fields_generate_all_quartic_fields(m):
+    assert lie.generates_polynomials(five_fields(m), 4).verdict == "full"
+
+
+def test_generation_is_not_claimed_falsely():
+    assert lie.generates_polynomials(five_fields(3).subset([0, 1, 2, 4]), 2) == (
+        "deficient",
+        15,
+        30,
+    )
+    # Without V₅ all fields keep area: an infinite algebra that never holds x∂x.
+    assert lie.generates_polynomials(five_fields(2).subset(range(4)), 1, budget=0.3) == (
+        "undecided",
+        5,
+        6,
+    )
+    assert lie.generates_polynomials(reluode.two_fields(2), 3)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 2), (200, 2), (20, 5)])
+def test_five_fields_have_full_rank(n, m):
+    rank = hormander_rank(five_fields(m), points(n, m))
+    assert (rank.verdict, rank.proved, rank.rank, len(rank.words)) == ("full", True, n * m, n * m)
+
+
+@pytest.mark.parametrize("m", [2, 3, 4])
+def test_two_fields_have_full_rank(m):
+    assert hormander_rank(reluode.two_fields(m), points(20, m)).verdict == "full"
+
+
+@pytest.mark.parametrize("method", ["exact", "numerical"])
+def test_growth_and_words_agree_with_nested_jacfwd(method):
+    fields, x = five_fields(2), points(7)
+
+    def rank_of(brackets):
+        values = jax.jit(
+            jax.vmap(lambda p: jnp.stack([lie.bracket_field(fields, b)(p) for b in brackets], 1))
+        )(x)
+        return np.linalg.matrix_rank(values.reshape(14, -1))
+
+    rank = hormander_rank(fields, x, method)
+    assert rank.growth[:3] == tuple(rank_of(lie.lyndon_words(5, n)) for n in (1, 2, 3))
+    assert rank.rank == rank_of(rank.brackets) == len(rank.brackets) == 14
+    assert rank.proved == (method == "exact")
+
+
+def test_three_methods_give_one_growth_vector():
+    fields, x = reluode.random_polynomial_fields(jax.random.key(0), 2, 2), points(10)
+    exact = hormander_rank(fields, x).growth
+    assert hormander_rank(fields, x, "numerical").growth == exact
+    assert tuple(jax.jit(lambda x: lie.rank_kernel(fields, x, len(exact)))(x).growth) == exact
+
+
+@pytest.mark.parametrize("m", [2, 3, 4])
+def test_deficient_systems(m):
+    for kept, dimension in ([0, 1], m * m - 1), ([0, 1, 2, 4], m * m + 2 * m):
+        fields = five_fields(m).subset(kept)
+        rank = hormander_rank(fields, points(10, m))
+        assert (rank.verdict, rank.proved, rank.rank) == ("deficient", True, dimension)
+    twice = hormander_rank(five_fields(m), points(3, m)[[0, 1, 2, 1]])
+    assert (twice.verdict, twice.rank, twice.equal_rows) == ("deficient", 3 * m, (1, 3))
+
+
+def test_rounding_never_decides():
+    close = np.vstack([points(5), points(5)[:1] + 1e-15])
+    assert hormander_rank(five_fields(2), close).verdict == "full"
+    assert hormander_rank(five_fields(2), close, "numerical").verdict == "undecided"
+    # Nor may brackets that are nothing but rounding count as directions.
+    disguised = [
+        lambda x, v=v: v(x) * (jnp.sin(x[0]) ** 2 + jnp.cos(x[0]) ** 2)
+        for v in five_fields(2).subset([0, 1])
+    ]
+    rank = hormander_rank(disguised, points(5))
+    assert (rank.verdict, rank.rank) == ("undecided", 3)
+
+
+def test_a_deficit_modulo_the_prime_proves_nothing():
+    assert (
+        hormander_rank(polynomial_fields(["1, 0", "1, 2147483629*x - y"]), [[1, 0]]).verdict
+        == "full"
+    )
+    assert hormander_rank(polynomial_fields(["1, 0", "0, y"]), [[0, 2147483629]]).verdict == "full"
+
+
+def test_scaling_changes_no_rank_and_longer_brackets_lose_none():
+    fields = reluode.random_tanh_fields(jax.random.key(1), 2)
+    scaled = [
+        lambda x, v=v, s=s: s * v(x) for v, s in zip(fields, [1e-9, 1e9, 1, 1e9, 1e-9], strict=True)
+    ]
+    rank = hormander_rank(fields, points(50))
+    assert rank.growth == hormander_rank(scaled, points(50)).growth == (5, 15, 55, 100)
+    assert rank.singular_values[-1] > rank.tolerance
+    short = hormander_rank(five_fields(2), points(20), max_length=3)
+    assert (short.verdict, short.growth) == ("undecided", (5, 11, 15))
+
+
+def test_the_kernel_vmaps_over_draws():
+    growth = jax.jit(
+        jax.vmap(
+            lambda key: lie.rank_kernel(reluode.random_neural_fields(key, 2), points(16), 3).growth
+        )
+    )
+    assert growth(jax.random.split(jax.random.key(0), 4)).tolist() == [[7, 28, 32]] * 4
+
+
+def test_the_cutoff_is_respected():
+    assert hormander_rank(five_fields(2, 2.0), points(6)).proved
+    outside = hormander_rank(five_fields(2, 2.0), [[0.1, 0.2], [9, 9]])
+    assert (outside.verdict, outside.rank) == ("undecided", 2)
+
+
+def test_refusals():
+    with pytest.raises(ReluodeError, match="dimension 3"):
+        hormander_rank(five_fields(3), points(2))
+    with pytest.raises(ReluodeError, match="polynomial"):
+        hormander_rank([jnp.sin], points(2), "exact")
+    with pytest.raises(ReluodeError, match="row 1.*not finite"):
+        hormander_rank([jnp.sqrt, jnp.sin], [[1, 1], [-1, 1]])
+    with pytest.raises(ReluodeError, match="limit"):
+        hormander_rank(five_fields(2), points(10**4))
+
+
+def test_command(tmp_path):
+    np.savetxt(tmp_path / "p.csv", points(12), delimiter=",")
+    figures = cli_json("rank", tmp_path / "p.csv", "--fields", "five")
+    assert [figures[k] for k in ("rank", "dimension", "verdict", "proved")] == [
+        24,
+        24,
+        "full",
+        True,
+    ]
+    (tmp_path / "f.txt").write_text("# Heisenberg\n1, 0\n\n0, x1\n")
+    assert cli_json("rank", tmp_path / "p.csv", "--fields", tmp_path / "f.txt")["words"] == [
+        "V1",
+        "V2",
+        "[V2, V1]",
+    ]
+    assert cli("rank", tmp_path / "p.csv", "--fields", "six").exit_code == 1
