@@ -1,6 +1,8 @@
 """Proofs, in ball arithmetic, of where the stored numbers of a control take the data."""
 
 import bisect
+import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +13,11 @@ from reluode.checks import as_points, require_count
 from reluode.classifier import Classifier
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import Neurons
+from reluode.fields import RELU, Momentum, Neurons
 from reluode.flows.exact import obstacle
 from reluode.flows.ridges import Run, runs
+from reluode.floats import EPS
+from reluode.regions import depths
 from reluode.targets import classes_of, encode, strip_bounds
 
 MAX_OPERATIONS = 2e9  # of ball arithmetic: about ten minutes
@@ -51,18 +55,22 @@ class Certificate:
 def certify(model: Classifier | Control, x: Any, y: Any, *, max_bits: int = 8192) -> Certificate:
     """Prove that the control takes each point into the strip of its label, or say where not.
 
-    It covers closed-form ReLU flows, and ResNets with a named activation. Precision rises, up
+    It covers closed-form flows of neurons, and ResNets with a named activation. Precision rises, up
     to `max_bits`, for the points whose enclosure is not yet tight.
     """
     require_count(max_bits, "max_bits", 2)
     if isinstance(model, Control):
         model = Classifier(model, encode(y, len(as_points(x)))[1])
     states = model.states(x)
-    low, high = strip_bounds(classes_of(y, len(states), model.labels), len(model.labels))
+    classes = classes_of(y, len(states), model.labels)
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
-    # One step down covers the rounding of the subtraction.
-    least = np.nextafter(np.minimum(_gap(lower[:, 0], low), _gap(high, upper[:, 0])), -np.inf)
-    wrong = (upper[:, 0] < low) | (lower[:, 0] > high)
+    if model.regions:
+        least, wrong = _in_regions(model.regions, classes, lower, upper)
+    else:
+        low, high = strip_bounds(classes, len(model.labels))
+        # One step down covers the rounding of the subtraction.
+        least = np.nextafter(np.minimum(_gap(lower[:, 0], low), _gap(high, upper[:, 0])), -np.inf)
+        wrong = (upper[:, 0] < low) | (lower[:, 0] > high)
     return Certificate(
         margin=float(least.min()),
         wrong=tuple(np.flatnonzero(wrong).tolist()),
@@ -71,6 +79,21 @@ def certify(model: Classifier | Control, x: Any, y: Any, *, max_bits: int = 8192
         lower=lower,
         upper=upper,
     )
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _in_regions(
+    regions: Any, classes: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Depth is 1-Lipschitz, so a box's diagonal and the rounding of the depth bound its range."""
+    depth = depths(regions, classes, lower)
+    size = (
+        np.abs(lower).sum(1)
+        + np.abs(depth)
+        + max(np.abs(r.core().centre).sum() + r.core().radius for r in regions)
+    )
+    doubt = (upper - lower).sum(1) + 4 * (lower.shape[1] + 4) * EPS * size
+    return np.nan_to_num(depth - doubt, nan=-np.inf), depth + doubt < 0
 
 
 def _gap(above: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -126,15 +149,27 @@ def _bounds(balls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _steps(control: Control, points: int) -> Iterator[Step]:
-    if not isinstance(control.field, Neurons):
+    field = control.field
+    if not isinstance(field, Neurons) and (field != Momentum() or control.scheme == "euler"):
         raise ReluodeError("only controls of neurons can be certified")
-    if control.scheme == "euler":
+    if control.scheme == "euler" and isinstance(field, Neurons):
         _require_affordable(points * control.w.size / 4)  # matrix products run in C
-        sigma = _activation(control.field)
+        sigma = _activation(field)
         layers = (np.asarray(x) for x in (control.w, control.a, control.b, control.durations))
         return (_euler_step(sigma, *layer) for layer in zip(*layers, strict=True))
     if reason := obstacle(control):
         raise ReluodeError(f"only closed-form flows and ResNets can be certified, and {reason}")
+    if field != RELU:
+        _require_affordable(4.0 * points * control.w.size)
+        layers = (
+            _balls(np.asarray(x)) for x in (control.w, control.a, control.b, control.durations)
+        )
+        step = (
+            _momentum_step
+            if isinstance(field, Momentum)
+            else functools.partial(_power_step, field.power)
+        )
+        return (functools.partial(step, *layer) for layer in zip(*layers, strict=True))
     chain = list(runs(control))
     _require_affordable(4.0 * points * len(chain) * control.dimension)
     return map(_ridge_step, chain)
@@ -205,3 +240,30 @@ def _ridge_step(run: Run) -> Step:
         return x
 
     return step
+
+
+def _relu(s: np.ndarray) -> np.ndarray:
+    return _each(lambda v: v.max(0), s)
+
+
+def _power_step(
+    k: Any, w: np.ndarray, a: np.ndarray, b: np.ndarray, t: Any, x: np.ndarray
+) -> np.ndarray:
+    from flint import arb
+
+    def reach(s: Any, c: Any) -> Any:
+        """∫ s(τ)ᵏ dτ, which is (s(t) − s)/c, and lies between t·sᵏ and t·s(t)ᵏ."""
+        last = s * (1 - (k - 1) * c * t * math.prod([s] * (k - 1))) ** (arb(-1) / (k - 1))
+        return t * math.prod([s.union(last)] * k) if c.contains(0) else (last - s) / c
+
+    return x + _each(reach, _relu(x @ a.T + b), (a * w).sum(1)) @ w
+
+
+def _momentum_step(
+    w: np.ndarray, a: np.ndarray, b: np.ndarray, t: Any, state: np.ndarray
+) -> np.ndarray:
+    """The force is enclosed by its range over the layer, which is tight while heights stay put."""
+    x, v = np.split(state, 2, 1)
+    first = x @ a.T + b
+    force = _relu(_each(lambda p, q: p.union(q), first, first + (v @ a.T) * t)) @ w
+    return np.hstack([x + v * t + force * (t * t / 2), v + force * t])

@@ -23,12 +23,12 @@ def orthogonal(a: np.ndarray, w: np.ndarray) -> np.ndarray:
     return result
 
 
-def layers_commute(w: Any, a: Any) -> Any:
-    """Whether the moving neurons of each layer commute in pairs; w and a are [..., P, d]."""
+def layers_commute(w: Any, a: Any, shears: bool = False) -> Any:
+    """Whether the moving neurons of each layer commute, and are `shears`, from [..., P, d]."""
     xp, w, a = backend(w, a)
     zero = accurate_dot(a[..., :, None, :], w[..., None, :, :])[1]
     idle = (w == 0).all(-1)[..., :, None]
-    return (zero | idle | xp.eye(w.shape[-2], dtype=bool)).all((-1, -2))
+    return (zero | idle | (xp.eye(w.shape[-2], dtype=bool) & (not shears))).all((-1, -2))
 
 
 def first_coupled_layer(w: np.ndarray, a: np.ndarray, durations: np.ndarray) -> int | None:

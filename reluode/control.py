@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from reluode.checks import require_choice, require_count, require_positive, require_size
 from reluode.commutation import commuting_groups, first_coupled_layer, scale_parallel
 from reluode.errors import ReluodeError
-from reluode.fields import Activation, Field, Neurons, Params
+from reluode.fields import Activation, Field, Momentum, Neurons, Params
 from reluode.floats import backend, is_traced, safe_norm
 from reluode.systems import VectorFields
 
@@ -43,11 +43,13 @@ class Control(eqx.Module):
         *,
         activation: str | Activation = "relu",
         scheme: Scheme = "ode",
+        momentum: bool = False,
     ) -> "Control":
         """x′ = Σ_p w_p σ(a_p·x + b_p), from w, a [K, P, d] and b [K, P].
 
         Width 1 may leave out the P axis. `durations` is one number for every layer or one for
-        each; by default the layers share a horizon of 1.
+        each; by default the layers share a horizon of 1. With `momentum` the sum is x″, and
+        the state is (x, x′).
         """
         w, a, b = (_as_array(array) for array in (w, a, b))
         if w.ndim == a.ndim == 2 and b.ndim == 1:
@@ -57,7 +59,10 @@ class Control(eqx.Module):
                 "w and a must have shape [K, P, d] and b shape [K, P], with K, P, d ≥ 1, "
                 f"not {w.shape}, {a.shape} and {b.shape}"
             )
-        return _checked({"w": w, "a": a, "b": b}, durations, Neurons(activation), scheme)
+        force = Neurons(activation)
+        return _checked(
+            {"w": w, "a": a, "b": b}, durations, Momentum(force) if momentum else force, scheme
+        )
 
     @classmethod
     def affine(
@@ -182,8 +187,15 @@ class Control(eqx.Module):
         first, *rest = (part.pad(width=width) for part in parts)
         return first._map(lambda xp, *arrays: xp.concatenate(arrays), *rest)
 
+    def _require_driftless(self, action: str) -> None:
+        if isinstance(self.field, Momentum):
+            raise ReluodeError(
+                f"points with momentum move on their own, so to {action} changes the map"
+            )
+
     def reverse(self) -> "Control":
         """The control whose flow is the inverse of this one's."""
+        self._require_driftless("reverse the control")
         if self.scheme == "euler":
             raise ReluodeError(
                 "reversing time does not invert Euler steps; "
@@ -194,6 +206,7 @@ class Control(eqx.Module):
 
     def rescale(self, horizon: Any) -> "Control":
         """The same map in another total time."""
+        self._require_driftless("rescale time")
         if not is_traced(horizon, self.durations):
             require_positive(horizon, "the horizon")
             require_positive(self.horizon, "the control's own horizon")
@@ -230,6 +243,7 @@ class Control(eqx.Module):
         The horizon shrinks by the time that the dropped layers took. Equal Euler steps stay
         apart, since one long step is another map.
         """
+        self._require_driftless("drop layers")
         _, durations, w = self._speeds()
         kept = durations * safe_norm(w, -1) > tolerance
         if not kept.any():

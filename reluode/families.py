@@ -147,15 +147,17 @@ def _ridge_fields(name: str, c: Any, b: Any, mix: Any) -> VectorFields:
         c, b, mix = (np.asarray(v, float) for v in (c, b, mix))
         recipe = json.dumps({"field": name, "C": c.tolist(), "b": b.tolist(), "mix": mix.tolist()})
 
-    def field(i: int, x: Array) -> Array:
-        x = jnp.asarray(x) * 1.0
-        matrix, offset, (alpha, beta, gamma) = (v[i].astype(x.dtype) for v in (c, b, mix))
-        r = sum((matrix[:, j] * x[j] for j in range(len(x))), offset)
+    def batched(x: State, which: slice = slice(None)) -> Array:
+        matrix, offset, weights = (v[which].astype(x.dtype)[..., None] for v in (c, b, mix))
+        r = sum((matrix[:, :, j] * x[j] for j in range(len(x))), offset)
+        alpha, beta, gamma = (weights[:, k, None] for k in range(3))
         return jnp.tanh(r) if name == "tanh" else alpha * jnp.tanh(r) + r * (beta + gamma * r)
 
-    return VectorFields(
-        tuple(functools.partial(field, i) for i in range(len(c))), c.shape[1], recipe=recipe
-    )
+    def field(i: int, x: Array) -> Array:
+        return batched(jnp.asarray(x)[:, None] * 1.0, slice(i, i + 1))[0, :, 0]
+
+    functions = tuple(functools.partial(field, i) for i in range(len(c)))
+    return VectorFields(functions, c.shape[1], recipe=recipe, batched=batched)
 
 
 def from_recipe(recipe: dict[str, Any]) -> VectorFields:

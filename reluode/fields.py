@@ -3,6 +3,7 @@
 States are stored with the points last, x[d, N], which keeps the long axis contiguous.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -28,7 +29,7 @@ UNROLLED = 8  # a contraction this short is faster as fused multiply-adds than a
 
 
 class Field(Protocol):
-    """A hashable velocity field, linear in the parameter that `amplitude` names."""
+    """A hashable velocity field, affine in the parameter that `amplitude` names."""
 
     amplitude: ClassVar[str]
 
@@ -46,7 +47,7 @@ def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array
 
 @dataclass(frozen=True)
 class Neurons:
-    """x′ = Σ_p w_p σ(a_p·x + b_p). The activation is a name or an elementwise callable."""
+    """x′ = Σ_p w_p σ(a_p·x + b_p). σ is a name, such as "tanh" or "relu^2", or elementwise."""
 
     activation: str | Activation = "relu"
     amplitude: ClassVar[str] = "w"
@@ -55,11 +56,27 @@ class Neurons:
         for name, sigma in ACTIVATIONS.items():
             if self.activation is sigma:
                 object.__setattr__(self, "activation", name)
-        if not callable(self.activation):
-            require_choice(self.activation, "a named activation", ACTIVATIONS)
+        if self.activation == "relu^1":
+            object.__setattr__(self, "activation", "relu")
+        if not callable(self.activation) and self.power is None:
+            require_choice(
+                self.activation, "a named activation", [*ACTIVATIONS, "relu^2 to relu^9"]
+            )
+
+    @property
+    def power(self) -> int | None:
+        """k, if the activation is ReLUᵏ."""
+        match = (
+            re.fullmatch(r"relu(?:\^([1-9]))?", self.activation)
+            if isinstance(self.activation, str)
+            else None
+        )
+        return int(match[1] or 1) if match else None
 
     @property
     def sigma(self) -> Activation:
+        if (power := self.power or 1) > 1:
+            return lambda s: jax.nn.relu(s) ** power
         return self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
 
     def __call__(self, params: Params, x: State) -> State:
@@ -73,3 +90,21 @@ class Neurons:
 
 
 RELU = Neurons("relu")
+
+
+@dataclass(frozen=True)
+class Momentum:
+    """x″ = Σ_p w_p σ(a_p·x + b_p), on the state (x, x′) of twice the neurons' dimension."""
+
+    force: Neurons = RELU
+    amplitude: ClassVar[str] = "w"
+
+    def __call__(self, params: Params, x: State) -> State:
+        position, velocity = jnp.split(x, 2)
+        return jnp.concatenate([velocity, self.force(params, position)])
+
+    def dimension(self, params: Params) -> int:
+        return 2 * self.force.dimension(params)
+
+    def __str__(self) -> str:
+        return f"{self.force} with momentum"

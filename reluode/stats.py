@@ -17,6 +17,12 @@ def spreads(x: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
 
 
+def half_ranges(x: np.ndarray) -> np.ndarray:
+    """Each column's half range, or the largest size that the points offer where it has none."""
+    half = np.ptp(x, axis=0) / 2
+    return np.where(half > 0, half, half.max() or np.abs(x).max() or 1)
+
+
 def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
     """Wilson's score interval for a proportion of `count` in n."""
     require_count(n, "the number of trials")

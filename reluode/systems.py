@@ -24,7 +24,7 @@ class VectorFields:
 
     `flows[i](t, x)`, if known, moves the states x [m, N] along V_i for time t. The fields equal
     `polynomials`, if known, inside the ball of the given `radius`. `recipe` is JSON from which a
-    control file rebuilds them.
+    control file rebuilds them. `batched` evaluates all the fields at once, which compiles sooner.
     """
 
     functions: tuple[VectorField, ...]
@@ -33,6 +33,7 @@ class VectorFields:
     polynomials: tuple[PolynomialField, ...] | None = None
     radius: float = float("inf")
     recipe: str | None = None
+    batched: Callable[[State], Float[Array, "q m N"]] | None = None
     amplitude: ClassVar[str] = "u"
 
     def __post_init__(self) -> None:
@@ -74,16 +75,18 @@ class VectorFields:
         )
 
     def values(self, x: Float[Array, " m"]) -> Float[Array, "q m"]:
+        if self.batched is not None:
+            return self.batched(x[:, None])[..., 0]
         return jnp.stack([jnp.asarray(v(x), x.dtype) for v in self])
 
     def __call__(self, params: Params, x: State) -> State:
-        def velocity(point: Array) -> Array:
-            return sum(
-                (params["u"][i] * jnp.asarray(v(point), point.dtype) for i, v in enumerate(self)),
-                jnp.zeros_like(point),
-            )
-
-        return jax.vmap(velocity, 1, 1)(x)
+        u = params["u"].reshape(len(self), 1, -1)
+        if self.batched is not None:
+            return (u * self.batched(x)).sum(0)
+        values = (
+            jax.vmap(lambda point, v=v: jnp.asarray(v(point), x.dtype), 1, 1)(x) for v in self
+        )
+        return sum((u_i * v for u_i, v in zip(u, values, strict=True)), jnp.zeros_like(x))
 
     def dimension(self, params: Params) -> int:
         return self.m

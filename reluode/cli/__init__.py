@@ -15,10 +15,12 @@ app = typer.Typer(
 for function in (
     demo.demo,
     classification.classify,
+    classification.interpolate,
     classification.predict,
     classification.certify,
     learning.train,
     learning.gradcheck,
     geometry.rank,
+    geometry.steer,
 ):
     app.command()(command(function))

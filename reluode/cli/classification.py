@@ -1,4 +1,4 @@
-"""The commands `classify`, `predict` and `certify`."""
+"""The commands `classify`, `interpolate`, `predict` and `certify`."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ import typer
 
 import reluode
 from reluode.cli import options
-from reluode.cli.terminal import report
+from reluode.cli.terminal import note, report
 from reluode.errors import ReluodeError
 
 
@@ -17,7 +17,8 @@ def classify(
     label: options.Label = None,
     columns: options.Columns = None,
     method: Annotated[
-        Literal["auto", "shear", "runs"], typer.Option(help="auto takes the fewest layers.")
+        Literal["auto", "shear", "runs", "clusters", "search"],
+        typer.Option(help="auto takes the fewest layers."),
     ] = "auto",
     width: options.Width = 1,
     horizon: options.Horizon = 1.0,
@@ -28,6 +29,7 @@ def classify(
         Literal["previous", "midpoint"], typer.Option(help="The knot rule of shear.")
     ] = "previous",
     added_dimensions: options.Added = 0,
+    budget: Annotated[float, typer.Option(help="The seconds that search may take.")] = 30.0,
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
@@ -49,12 +51,49 @@ def classify(
             angle=angle,
             knots=knots,
             added_dimensions=added_dimensions,
+            budget=budget,
             seed=seed,
         )
     reluode.save(out, dataclasses.replace(result, columns=names))
     figures = ("method", "layers", "switches", "margin", "sup_cost", "l1_cost")
     sizes = {"points": len(x), "dimension": x.shape[1], "classes": len(result.labels)}
     report(sizes | {name: getattr(result, name) for name in figures}, as_json)
+
+
+def interpolate(
+    sources: options.Data,
+    targets: options.Data,
+    out: options.Out,
+    width: options.Width = 1,
+    horizon: options.Horizon = 1.0,
+    tolerance: Annotated[
+        float | None, typer.Option(help="Default: 1e-6 of the targets' size.")
+    ] = None,
+    columns: options.Columns = None,
+    seed: options.Seed = 0,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Construct and verify a control that takes each source to its target."""
+    from reluode.cli import inputs
+
+    inputs.require_output(out, sources, targets)
+    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal)
+    with inputs.rows_of(table):
+        result = reluode.interpolate(
+            x, y, width=width, horizon=horizon, tolerance=tolerance, seed=seed
+        )
+    reluode.save(out, dataclasses.replace(result, columns=names))
+    report(
+        {
+            "points": len(x),
+            "layers": result.layers,
+            "switches": result.switches,
+            "error": result.error,
+        },
+        as_json,
+    )
 
 
 def predict(
@@ -65,17 +104,21 @@ def predict(
     decimal: options.Decimal = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print the label of each row. Columns are matched by name."""
+    """Print each row's label, or its image if the control has no labels. Columns match by name."""
     from reluode.cli import inputs
 
-    model = inputs.load_classifier(control)
+    model = reluode.load(control)
+    model = reluode.Transport(model) if isinstance(model, reluode.Control) else model
+    if not getattr(model, "converged", True):
+        note(f"warning: {control} is a best effort that missed its targets")
     table = inputs.open_table(data, header, decimal)
     with inputs.rows_of(table):
-        labels = model.predict(table.points(inputs.matched(model, table, columns))).tolist()
+        predicted = model.predict(table.points(inputs.matched(model, table, columns)))
     if as_json:
-        report({"labels": labels}, True)
+        report({"labels" if predicted.ndim == 1 else "points": predicted.tolist()}, True)
     else:
-        typer.echo("\n".join(map(str, labels)))
+        rows = predicted.reshape(len(predicted), -1).tolist()
+        typer.echo("\n".join(",".join(map(str, row)) for row in rows))
 
 
 def certify(

@@ -1,5 +1,6 @@
 """The commands `rank` and `steer`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -82,3 +83,50 @@ def rank(
             "tolerance": result.tolerance,
         }
     report(figures | {"words": result.words}, as_json)
+
+
+def steer(
+    sources: options.Data,
+    targets: options.Data,
+    out: options.Out,
+    fields: Fields = "five",
+    count: Count = None,
+    readout: Annotated[
+        Literal["identity", "displacement"],
+        Option(help="displacement reads λ(X − x), and solves for λ."),
+    ] = "identity",
+    tolerance: Annotated[float | None, Option(help="Default: 1e-7 of the targets' size.")] = None,
+    budget: Budget = 300.0,
+    columns: options.Columns = None,
+    seed: options.Seed = 0,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find a control of fixed fields that takes each source to its target."""
+    from reluode.cli import inputs
+
+    inputs.require_output(out, sources, targets)
+    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal)
+    with inputs.rows_of(table):
+        result = reluode.steer(
+            _fields(fields, x.shape[1], count, seed),
+            x,
+            y,
+            key=seed,
+            readout=readout,
+            tolerance=tolerance,
+            budget=budget,
+            progress=True,
+        )
+    # A best effort never takes the place of a control that lands.
+    path = out if result.converged else out.with_suffix(".unconverged.npz")
+    reluode.save(path, dataclasses.replace(result, columns=names))
+    figures = ("converged", "layers", "error", "cost", "stretch", "gain", "seconds")
+    report(
+        {name: value for name in figures if (value := getattr(result, name)) is not None}, as_json
+    )
+    if not result.converged:
+        raise ReluodeError(
+            f"no convergence in {budget:g} s: the best control misses by {result.error:.2g}, and is in {path}"
+        )

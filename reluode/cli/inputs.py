@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reluode.classifier import Classifier
+from reluode.classifier import Classifier, Labeller, Map
 from reluode.cli.terminal import note
 from reluode.errors import ReluodeError, RowError
 from reluode.io.atomic import require_writable
@@ -30,7 +30,7 @@ def require_output(out: Path, *inputs: Path) -> None:
 def load_classifier(path: Path) -> Classifier:
     model = load(path)
     if not isinstance(model, Classifier):
-        raise ReluodeError(f"{path} is a control without labels, so it classifies nothing")
+        raise ReluodeError(f"{path} does not hold a control with labels")
     return model
 
 
@@ -66,9 +66,7 @@ def labelled(
     return x, y, names_of(table, positions)
 
 
-def matched(
-    model: Classifier, table: Table, columns: str | None, label: int | None = None
-) -> list[int]:
+def matched(model: Map, table: Table, columns: str | None, label: int | None = None) -> list[int]:
     """The columns that hold the model's coordinates: by name where both sides have names."""
     if columns is None and model.columns and table.names:
         if missing := [name for name in model.columns if name not in table.names]:
@@ -78,10 +76,11 @@ def matched(
             )
         return [table.position(name) for name in model.columns]
     positions = chosen(table, columns, label)
-    if columns is None and label is None and len(positions) == model.features + 1:
+    unnamed = isinstance(model, Labeller) and columns is None and label is None
+    if unnamed and len(positions) == model.features + 1:
         # Without names, an extra column could be an index in front as well as a label behind.
         last = set(map(str, table.labels(positions[-1]).tolist()))
-        if last <= set(map(str, model.labels)):
+        if last <= set(map(str, getattr(model, "labels", ()))):
             return positions[:-1]
     if len(positions) != model.features:
         raise ReluodeError(
@@ -104,6 +103,18 @@ def matched_labelled(
     if j is None and not rest:
         raise ReluodeError(f"{table.source} has no column of labels")
     return table.points(positions), table.labels(rest[-1] if j is None else j)
+
+
+def paired(
+    sources: Path, targets: Path, columns: str | None, header: bool | None, decimal: str | None
+) -> tuple[Table, np.ndarray, np.ndarray, tuple[str, ...] | None]:
+    """The sources' table, both sets of points, and their names. Shared names match columns."""
+    first, second = (open_table(path, header, decimal) for path in (sources, targets))
+    left, right = chosen(first, columns), chosen(second, columns)
+    names, others = names_of(first, left), names_of(second, right)
+    if names and others and set(names) == set(others):
+        right = [second.position(name) for name in names]
+    return first, first.points(left), second.points(right), names
 
 
 @contextlib.contextmanager

@@ -110,6 +110,14 @@ def fewest_changes(
     return [projection for _, _, projection in found]
 
 
+def discriminant(x: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Fisher's direction, which a few wrong labels hardly turn."""
+    z = (x - x.mean(0)) / spreads(x)
+    return _tilted(
+        next(_linear_fits(z, classes, _Gaussians.of(z, classes, classes.max() + 1), rng))
+    ) / spreads(x)
+
+
 def widest_gaps(x: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> list[Projection]:
     """Directions that leave x¹ out, and so need no lift, if any will do; best resolved first."""
     (n, d), scale = x.shape, spreads(x)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from reluode.construct.frames import Frame
@@ -65,7 +66,7 @@ def layer_duration(count: Array, width: int, horizon: Any, opening: Opening | No
     return horizon / (jnp.maximum(-(-count // width), 1) + (opening is not None))
 
 
-def shorten(v: Array, bits: Any) -> Array:
+def shorten(v: Any, bits: Any) -> Array:
     """v rounded to the frame's bits, with the derivative of v."""
     value = jax.lax.stop_gradient(v)
     return v + (round_bits(value, bits) - value)
@@ -117,13 +118,25 @@ def assemble(
 
     params = {"w": grouped(w), "a": grouped(jnp.broadcast_to(a, w.shape)), "b": grouped(-knots)}
     durations = jnp.where(jnp.arange(layers) * width < jnp.maximum(count, 1), duration, 0)
-    shears = Control(params, durations, RELU)
+    return opened(opening, Control(params, durations, RELU), duration)
+
+
+def layered(
+    w: np.ndarray, a: np.ndarray, knots: np.ndarray, width: int, duration: float
+) -> Control:
+    """All the shears, `width` to a layer, on the host."""
+    blocks = (w, np.broadcast_to(a, w.shape), -knots[:, None])
+    w, a, b = (
+        np.pad(v, ((0, -len(v) % width), (0, 0))).reshape(-1, width, v.shape[1]) for v in blocks
+    )
+    return Control.neurons(w, a, b[..., 0], duration)
+
+
+def opened(opening: Opening | None, shears: Control, duration: Any) -> Control:
     if opening is None:
         return shears
-    speed = opening.gain / (duration * exprel(opening.exponent))
-    return Control.neurons(speed[None], jnp.eye(1, d), -opening.pivot[None], duration).concatenate(
-        shears
-    )
+    speed, e1 = opening.gain / (duration * exprel(opening.exponent)), np.eye(1, shears.dimension)
+    return Control.neurons(speed[None], e1, -opening.pivot[None], duration).concatenate(shears)
 
 
 def draft(control: Control, ok: Array) -> Draft:

@@ -1,8 +1,15 @@
 """The flow of a control, and the three integrators behind it."""
 
-from reluode.flows.driver import Integrator, default_integrator, flow, flow_and_log_det
+from reluode.flows.driver import (
+    Integrator,
+    blow_up_time,
+    default_integrator,
+    flow,
+    flow_and_log_det,
+)
 from reluode.flows.euler import Euler
-from reluode.flows.exact import Exact, exprel
+from reluode.flows.exact import Exact
+from reluode.flows.special import exprel
 from reluode.flows.solver import Diffrax
 
 __all__ = [
@@ -10,6 +17,7 @@ __all__ = [
     "Euler",
     "Exact",
     "Integrator",
+    "blow_up_time",
     "default_integrator",
     "exprel",
     "flow",

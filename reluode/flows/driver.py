@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 from reluode.commutation import shear_run_starts
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import RELU, Params, State
+from reluode.fields import RELU, Momentum, Params, State
 from reluode.floats import is_traced
-from reluode.flows import ridges
+from reluode.flows import powers, ridges
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, obstacle
 from reluode.flows.solver import Diffrax
@@ -26,7 +26,7 @@ def default_integrator(control: Control) -> Integrator:
     """Euler for a ResNet; else the closed form where it is known to hold; else a solver."""
     if control.scheme == "euler":
         return Euler()
-    hidden = control.width > 1 and is_traced(control)
+    hidden = (control.width > 1 or isinstance(control.field, Momentum)) and is_traced(control)
     return Diffrax() if hidden or obstacle(control) else Exact(checked=True)
 
 
@@ -53,6 +53,18 @@ def flow_and_log_det(control: Control, x: Any) -> tuple[Float[Array, "... d"], A
     if control.scheme == "euler" or control.field != RELU:
         raise ReluodeError("the closed-form log-determinant is that of the ODE of ReLU neurons")
     return _scan_log_det(control, _as_states(control, x), _vetted(Exact(), control))
+
+
+def blow_up_time(control: Control, x: Any) -> Array:
+    """When the flow of ReLU powers takes each point to infinity; ∞ if it does not. From that
+    time on, `flow` gives NaN for the point."""
+    x, power = jnp.asarray(_as_states(control, x)), getattr(control.field, "power", None) or 0
+    if power < 2 or control.scheme == "euler":
+        raise ReluodeError('only the ODE of an activation such as "relu^2" has a blow-up time')
+    control, state = _points_last(control, x)
+    return powers.blow_up(power, _vetted(Exact(), control).prepare(control), state).reshape(
+        x.shape[:-1]
+    )
 
 
 def _as_states(control: Control, x: Any) -> Any:

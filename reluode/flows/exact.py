@@ -1,4 +1,4 @@
-"""Closed-form flows: of ReLU neurons, and of vector fields that act one at a time."""
+"""Closed-form flows: of ReLU neurons and their relatives, and of vector fields that act one at a time."""
 
 import math
 from dataclasses import dataclass
@@ -10,27 +10,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from reluode.commutation import layers_commute
+from reluode.commutation import layers_commute, orthogonal
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import RELU, Field, Params, State, contract
-from reluode.floats import accurate_dot, backend, is_traced
+from reluode.fields import Field, Momentum, Neurons, Params, State, contract
+from reluode.floats import accurate_dot, is_traced
+from reluode.flows import momentum, powers
+from reluode.flows.special import exprel
 from reluode.systems import VectorFields
-
-
-def exprel(z: Any) -> Any:
-    """(eᶻ − 1)/z, with accurate derivatives of every low order on the whole line.
-
-    Near 0, where every shear sits, a series carries the derivatives. Elsewhere `exp` does:
-    the derivative of `expm1` is computed as expm1 + 1, which is 0 below −37.
-    """
-    xp, z = backend(z)
-    near = xp.abs(z) < 1
-    small, large = xp.where(near, z, 0), xp.where(near, 1, z)
-    series = xp.zeros_like(small)
-    for n in range(20, 0, -1):
-        series = series * small + 1 / math.factorial(n)
-    return xp.where(near, series, (xp.exp(large) - 1) / large)
 
 
 @jax.custom_jvp
@@ -70,7 +57,14 @@ def obstacle(control: Control) -> str | None:
             not is_traced(control.u) and (np.count_nonzero(np.asarray(control.u), axis=1) > 1).any()
         )
         return "a layer that mixes fields has no closed form" if mixed else None
-    if control.field != RELU:
+    if control.field == Momentum():
+        w, a = control.w, control.a
+        if is_traced(w, a) or all(
+            orthogonal(np.asarray(a)[:, i, None], np.asarray(w)).all() for i in range(control.width)
+        ):
+            return None
+        return "with momentum, only layers in which every a_i·w_j is 0 have a closed form"
+    if not isinstance(control.field, Neurons) or control.field.power is None:
         return f"the field {control.field} has no closed-form flow"
     if not is_traced(control.w, control.a, control.durations):
         layer = control.coupled_layer()
@@ -97,11 +91,22 @@ class Exact:
             return {"index": jnp.abs(u).argmax(1), "time": time}
         w, a, t = control.w, control.a, control.durations[:, None]
         holds: Any = True
-        if control.width > 1:
+        second_order = isinstance(control.field, Momentum)
+        if control.width > 1 or second_order:
             w, a = _commuting(w, a)
             if not self.checked:
-                holds = layers_commute(*jax.lax.stop_gradient((w, a)))[:, None] | (t == 0)
+                holds = layers_commute(*jax.lax.stop_gradient((w, a)), shears=second_order)[
+                    :, None
+                ] | (t == 0)
         z = rate(a, w) * t
+        if getattr(control.field, "power", None) != 1:
+            return {
+                "w": w,
+                "a": a,
+                "b": control.b,
+                "z": z,
+                "time": jnp.where(holds, t + 0 * z, jnp.nan),
+            }
         # An overflowing gain must not reach frozen points, nor their gradients, as 0·∞.
         overflow = z > math.log(jnp.finfo(z.dtype).max) - 1
         gain = jnp.where(holds, t * exprel(jnp.where(overflow, 0, z)), jnp.nan)
@@ -111,6 +116,10 @@ class Exact:
         if isinstance(field, VectorFields) and field.flows:
             moved = jax.lax.switch(layer["index"], field.flows, layer["time"], x)
             return jnp.where(jnp.isnan(layer["time"]), jnp.nan, moved)
+        if isinstance(field, Momentum):
+            return momentum.step(layer, x)
+        if isinstance(field, Neurons) and field.power and field.power > 1:
+            return powers.step(field.power, layer, x)
         s = contract(layer["a"], x) + layer["b"][:, None]
         reach = layer["gain"][:, None] * jax.nn.relu(s)
         return x + contract(

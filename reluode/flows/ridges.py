@@ -12,7 +12,7 @@ import numpy as np
 from reluode.commutation import shear_run_starts
 from reluode.control import Control
 from reluode.floats import EPS, accurate_cumsum, accurate_dot, backend, exact_products
-from reluode.flows.exact import exprel
+from reluode.flows.special import exprel
 
 
 class Run(NamedTuple):
@@ -94,10 +94,12 @@ def replay(control: Control, x: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def enclose(control: Control, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def enclose(
+    control: Control, x: np.ndarray, replayable: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """`replay`, and for each coordinate a running bound on its distance from the true flow.
 
-    The bound also allows for what someone who replays the layers one by one in float64 loses:
+    A `replayable` bound also allows for what a replay of the layers one by one in float64 loses:
     their intermediate states are large, and under an oblique shear the rounding of those
     states leaks into the heights.
     """
@@ -107,10 +109,10 @@ def enclose(control: Control, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         h, piece, rise = _locate(r, x)
         steepest, size = np.abs(r.slopes).max(0), np.abs(r.a)
         doubt = radius @ size + (np.count_nonzero(size) + 1) * EPS * (np.abs(x) @ size)
-        if len(run.knots) > 1:
-            travel = np.maximum(h - r.knots[0], 0)
-            doubt += 4 * EPS * np.sqrt(piece) * travel * (steepest @ size)
-            radius = radius + EPS * travel[:, None] * steepest
+        if replayable and len(run.knots) > 1:
+            rounding = EPS * np.maximum(h - r.knots[0], 0)
+            leak = 2 * np.sqrt(piece) * (steepest @ size)
+            radius = radius + (rounding * (1 + leak))[:, None] * steepest
         values, slopes, value_errors, slope_errors = (np.abs(t.take(piece, 0)) for t in r[2:])
         radius = radius + value_errors + 2 * EPS * (np.abs(x) + values)
         radius += (slope_errors + 2 * EPS * slopes) * np.abs(rise)

@@ -18,7 +18,8 @@ class Diffrax:
 
     `DirectAdjoint` is the one that allows both forward and reverse mode. Tolerances default to
     1e-10 in float64 and 1e-5 in float32. `steps` asks for that many equal steps a layer in place
-    of adaptive ones. A point whose solve fails comes back as NaN and spoils no other.
+    of adaptive ones; `first_step` is the share of a layer to try first.
+    A point whose solve fails comes back as NaN and spoils no other.
     """
 
     solver: Any = None
@@ -27,6 +28,7 @@ class Diffrax:
     atol: float | None = None
     max_steps: int = 4096
     steps: int | None = None
+    first_step: float | None = None
 
     def __hash__(self) -> int:
         # `flow` keys its compilations on the integrator, and some adjoints hold a dict.
@@ -41,7 +43,16 @@ class Diffrax:
         def velocity(point: Array, layer: Params) -> Array:
             return layer["duration"] * field(layer, point[:, None])[:, 0]
 
-        return jax.vmap(lambda point: self.solve(velocity, point, layer), 1, 1)(x)
+        # A point that has failed would spend `max_steps` in every later layer, so a live one
+        # stands in for it, or else no time passes.
+        alive = jnp.isfinite(x).all(0)
+        start = jnp.where(
+            alive, x, jnp.nan_to_num(x[:, alive.argmax(), None], nan=1, posinf=1, neginf=1)
+        )
+        layer = {**layer, "duration": layer["duration"] * alive.any()}
+        return jnp.where(
+            alive, jax.vmap(lambda point: self.solve(velocity, point, layer), 1, 1)(start), jnp.nan
+        )
 
     def solve(self, velocity: Callable[[Any, Any], Any], start: Any, args: Any) -> Any:
         """The pytree y(1), where y′ = velocity(y, args) and y(0) = start; NaN on failure."""
@@ -56,7 +67,7 @@ class Diffrax:
             self.solver or diffrax.Tsit5(),
             t0=jnp.zeros((), dtype),
             t1=jnp.ones((), dtype),
-            dt0=None if self.steps is None else 1 / self.steps,
+            dt0=self.first_step if self.steps is None else 1 / self.steps,
             y0=start,
             args=args,
             stepsize_controller=(

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from reluode.checks import require_choice, require_count, require_float64
-from reluode.classifier import Classifier
+from reluode.classifier import Classifier, Labeller, Map, Model
+from reluode import regions
+from reluode.narrow import NarrowNetwork
+from reluode.transport import Transport
 from reluode.control import Control
 from reluode.errors import ReluodeError
 from reluode.families import from_recipe
-from reluode.fields import Neurons
+from reluode.fields import Field, Momentum, Neurons
 from reluode.flows import default_integrator
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
@@ -20,37 +23,50 @@ from reluode.systems import VectorFields
 FORMAT_VERSION = 1
 
 
-def save(path: str | os.PathLike[str], model: Control | Classifier) -> None:
-    """Write a control, or a classifier with its labels and column names, atomically."""
-    control = model if isinstance(model, Control) else getattr(model, "control", None)
+def save(path: str | os.PathLike[str], model: Control | Map) -> None:
+    """Write a control, or a result with its readout and column names, atomically."""
+    arrays, meta = _contents(model)
+    arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
+    if not all(np.isfinite(x).all() for x in arrays.values()):
+        raise ReluodeError("the control holds NaN or infinity, so could not be loaded again")
+    meta = {"format_version": FORMAT_VERSION, **meta, "labels": None, "columns": None}
+    if isinstance(model, Map):
+        meta.update(columns=model.columns, added_dimensions=model.added_dimensions)
+        if isinstance(model, Labeller) and model.labels:
+            meta.update(
+                labels=model.labels,
+                regions=model.regions and list(map(regions.describe, model.regions)),
+            )
+        else:
+            meta.update(
+                gain=getattr(model, "gain", None), converged=getattr(model, "converged", True)
+            )
+    with replacing(path) as stream:
+        np.savez(stream, **arrays, meta=json.dumps(meta))
+
+
+def _contents(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    if isinstance(model, NarrowNetwork):
+        arrays = {"first": model.first, "matrices": model.matrices, "offsets": model.offsets}
+        return arrays, {"field": "narrow", "activation": "relu", "integrator": None}
+    control = model.control if isinstance(model, Model) else model
     if not isinstance(control, Control):
         raise ReluodeError(f"save takes a path and then a control or a result, not {type(model)}")
     if control.durations.ndim != 1:
         raise ReluodeError("this is a batch of controls; save them one at a time")
-    arrays = {**control.params, "durations": control.durations}
-    arrays64: dict[str, Any] = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
-    if not all(np.isfinite(x).all() for x in arrays64.values()):
-        raise ReluodeError("the control holds NaN or infinity, so could not be loaded again")
-    meta = {
-        "format_version": FORMAT_VERSION,
-        **_describe(control),
-        "integrator": type(default_integrator(control)).__name__.lower(),
-        "dtype": control.amplitudes.dtype.name,
-        "labels": None,
-        "columns": None,
+    meta = _describe(control.field) | {
+        "integrator": type(default_integrator(control)).__name__.lower()
     }
-    if isinstance(model, Classifier) and model.labels:
-        meta.update(
-            labels=model.labels, columns=model.columns, added_dimensions=model.added_dimensions
-        )
-    with replacing(path) as stream:
-        np.savez(stream, **arrays64, meta=json.dumps(meta))
+    return {**control.params, "durations": control.durations}, meta | {
+        "dtype": control.amplitudes.dtype.name
+    }
 
 
-def _describe(control: Control) -> dict[str, Any]:
-    field = control.field
+def _describe(field: Field) -> dict[str, Any]:
     if isinstance(field, VectorFields):
         return {"activation": None, **json.loads(field.recipe or '{"field": "custom"}')}
+    if isinstance(field, Momentum):
+        return _describe(field.force) | {"field": "momentum"}
     if isinstance(field, Neurons) and isinstance(field.activation, str):
         return {"field": "neurons", "activation": field.activation}
     raise ReluodeError(
@@ -59,7 +75,7 @@ def _describe(control: Control) -> dict[str, Any]:
 
 
 def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> Any:
-    """What was saved: a `Classifier` if it had labels, else a `Control`.
+    """What was saved: a `Classifier`, a `Transport` of points to points, or a bare `Control`.
 
     A file holds no code, so a control of the user's own functions needs them as `fields`.
     """
@@ -95,26 +111,45 @@ def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> An
 
 def _restore(
     arrays: dict[str, np.ndarray], meta: dict[str, Any], fields: VectorFields | None
-) -> Control | Classifier:
-    require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
-    scheme: Any = "euler" if meta["integrator"] == "euler" else "ode"
+) -> Control | Map:
+    def read(*names: str) -> list[np.ndarray]:
+        return [arrays[name].astype(meta.get("dtype", "float64")) for name in names]
 
-    def read(name: str) -> np.ndarray:
-        return arrays[name].astype(meta.get("dtype", "float64"))
-
-    if meta["field"] == "neurons":
-        control = Control.neurons(
-            *map(read, ("w", "a", "b", "durations")), activation=meta["activation"], scheme=scheme
-        )
-    else:
-        control = Control.affine(
-            fields or from_recipe(meta), read("u"), read("durations"), scheme=scheme
-        )
-    if meta.get("labels") is None:
-        return control
-    columns, added = meta.get("columns"), meta.get("added_dimensions", 0)
+    columns, added, labels = (
+        meta.get("columns"),
+        meta.get("added_dimensions", 0),
+        meta.get("labels"),
+    )
     require_count(added, "added_dimensions", 0)
-    require_count(len(meta["labels"]), "the number of labels")
-    if columns is not None and len(columns) + added != control.dimension:
-        raise ReluodeError(f"{len(columns)} column names do not fit dimension {control.dimension}")
-    return Classifier(control, tuple(meta["labels"]), columns and tuple(columns), added)
+    known: dict[str, Any] = {"columns": columns and tuple(columns), "added_dimensions": added}
+    if labels is not None:
+        require_count(len(labels), "the number of labels")
+        known |= {
+            "labels": tuple(labels),
+            "regions": tuple(map(regions.from_description, meta.get("regions") or ())) or None,
+        }
+    if meta["field"] == "narrow":
+        first, matrices, offsets = read("first", "matrices", "offsets")
+        model: Map = NarrowNetwork(first=first, matrices=matrices, offsets=offsets, **known)
+    else:
+        require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
+        scheme: Any = "euler" if meta["integrator"] == "euler" else "ode"
+        if meta["field"] in ("neurons", "momentum"):
+            kind: dict[str, Any] = {
+                "activation": meta["activation"],
+                "momentum": meta["field"] == "momentum",
+            }
+            control = Control.neurons(*read("w", "a", "b", "durations"), scheme=scheme, **kind)
+        else:
+            control = Control.affine(
+                fields or from_recipe(meta), *read("u", "durations"), scheme=scheme
+            )
+        if labels is not None:
+            model = Classifier(control, **known)
+        elif "converged" in meta:
+            model = Transport(control, gain=meta.get("gain"), converged=meta["converged"], **known)
+        else:
+            return control
+    if columns is not None and len(columns) != model.features:
+        raise ReluodeError(f"{len(columns)} column names do not fit {model.features} coordinates")
+    return model

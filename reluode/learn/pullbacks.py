@@ -4,7 +4,6 @@ Each `*_forward` returns a value and what its `*_backward` needs. Each `*_backwa
 costate p and returns its pullbacks to the state and to the layer's parameters.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from reluode.fields import UNROLLED, Field, Neurons, Params, State, contract
-from reluode.flows import exprel
+from reluode.flows.special import exprel, exprel_slope
 from reluode.flows.exact import rate
 
 # σ′ as a function of σ, which spares storing or recomputing the pre-activation.
@@ -71,19 +70,11 @@ def euler_backward(
 ) -> tuple[State, Params, Array]:
     """p_k = p_{k+1} + h (D_x f)ᵀp_{k+1}, with the gradients in θ_k and in h."""
     to_state, to_params = field_backward(field, params, saved, p)
-    # f is linear in its amplitudes, so Σ p·f is their product with their own gradient.
-    to_h = (params[field.amplitude] * to_params[field.amplitude]).sum()
+    if isinstance(field, Neurons):  # f is linear in w, so Σ p·f is w times its own gradient
+        to_h = (params["w"] * to_params["w"]).sum()
+    else:
+        to_h = (p * field(params, *saved)).sum()
     return p + h * to_state, {name: h * g for name, g in to_params.items()}, to_h
-
-
-def exprel_slope(z: Array) -> Array:
-    """(z eᶻ − eᶻ + 1)/z², by its series near 0."""
-    near = jnp.abs(z) < 1
-    small, large = jnp.where(near, z, 0), jnp.where(near, 1, z)
-    series = jnp.zeros_like(z)
-    for n in range(20, 0, -1):
-        series = series * small + n / math.factorial(n + 1)
-    return jnp.where(near, series, (jnp.exp(large) - exprel(large)) / large)
 
 
 def exact_forward(field: Field, params: Params, t: Array, x: State) -> tuple[State, Any]:

@@ -116,8 +116,8 @@ def conclude(member: Member, outcome: Outcome, depth: int = 0) -> Training:
     return Training(
         control,
         member.labels,
-        member.columns,
-        member.added_dimensions,
+        columns=member.columns,
+        added_dimensions=member.added_dimensions,
         status=engine.STATUSES[
             engine.DIVERGED if blown or not np.isfinite(figures[0, 0]) else run.status
         ],

@@ -1,0 +1,149 @@
+"""Clusters: three shears move up to d points of one class, and no other point."""
+
+import math
+
+import numpy as np
+
+from reluode.construct.frames import frame
+from reluode.construct.job import Job
+from reluode.control import Control
+from reluode.errors import ReluodeError
+from reluode.floats import round_bits, snap
+from reluode.stats import spreads
+
+AUTO_WORK, MAX_WORK = 1.5e9, 2e11
+ON_PLANE = 1e-11  # in standard units; a point of the group's class this near joins it for free
+CANDIDATES = 32  # for a group's last point, which decides how near the others lie to its plane
+
+
+def _groups(job: Job) -> int:
+    """The number of groups in general position."""
+    counts = np.sort(np.bincount(job.problem.classes))[:-1]
+    return int(np.ceil(counts / job.problem.x.shape[1]).sum())
+
+
+def _work(job: Job) -> float:
+    n, d = job.problem.x.shape
+    return float(_groups(job)) * n * d * (min(d, n) + 30)
+
+
+def promising(job: Job) -> bool:
+    """Whether it could be the shortest construction, and is quick enough for `auto`."""
+    return 1 + _groups(job) * math.ceil(3 / job.width) < job.fewest and _work(job) <= AUTO_WORK
+
+
+def clusters(job: Job) -> None:
+    if _work(job) > MAX_WORK:
+        raise ReluodeError(
+            f"clusters would take {_work(job):.2g} operations, past the limit of {MAX_WORK:.2g}; use runs"
+        )
+    for attempt in range(3):
+        control = _build(
+            job, np.random.default_rng([job.seed, attempt]), clearance=10.0 ** (-2 + attempt / 2)
+        )
+        if control is not None and job.offer(
+            "clusters", control.regroup(job.width) if job.width > 1 else control
+        ):
+            return
+
+
+def _build(job: Job, rng: np.random.Generator, clearance: float) -> Control | None:
+    x, classes, binary = job.problem.x.copy(), job.problem.classes, len(job.problem.labels) <= 2
+    base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
+    neurons = []  # (w·duration, a, b, bits)
+    for gain, sign, pivot in _gather(x[:, 0], base, binary):
+        neurons.append((np.log(gain) * sign * e1, sign * e1, -sign * pivot, None))
+        x[:, 0] = pivot + gain * (x[:, 0] - pivot)
+    centre, scale = x.mean(0), spreads(x)
+    waiting = classes != base
+    while waiting.any():
+        k = classes[waiting.argmax()]
+        members, normal = _group(
+            (x - centre) / scale, waiting & (classes == k), clearance / len(x), rng
+        )
+        a, u, bits, _ = frame(normal / scale, scale)
+        h = x @ a
+        middle = h[members].mean()
+        reach = np.abs(h[~members] - middle).min()
+        if not reach > 1e3 * np.ptp(h[members]):
+            return None
+        # On a grid the knots are exactly equidistant, so the three shears cancel outside the hat.
+        middle, reach = snap(np.array([middle, 0.9 * reach]), 2 * (abs(middle) + reach))
+        ends = x[members, 0]
+        shift = (
+            k - base if not binary else max(1.5 - ends.min(), 0) if k else min(0.5 - ends.max(), 0)
+        )
+        for weight, knot in ((1, middle - reach), (-2, middle), (1, middle + reach)):
+            neurons.append((weight * shift / (reach * u[0]), a, -knot, (u, bits)))
+        x[members] += np.outer(1 - np.abs(h[members] - middle) / reach, shift * u / u[0])
+        waiting &= ~members
+    duration = job.horizon / len(neurons)
+    w = [
+        v / duration if along is None else round_bits(v / duration, along[1]) * along[0]
+        for v, _, _, along in neurons
+    ]
+    return Control.neurons(w, [n[1] for n in neurons], [n[2] for n in neurons], duration)
+
+
+def _gather(x1: np.ndarray, base: int, binary: bool) -> list[tuple[float, int, float]]:
+    """Maps x¹ ↦ pivot + gain·(x¹ − pivot), each one neuron, that put all in the base's strip."""
+    low, high = x1.min(), x1.max()
+    room = 4 * max(high - low, abs(low - base), abs(high - base), 1)
+    if binary:  # the strip is unbounded, so a distant pivot makes this nearly a shift
+        sign, edge = (-1, low) if base else (1, high)
+        pivot = edge - sign * 2 * room
+        return [((base + 0.5 - pivot) / (edge - pivot), sign, pivot)]
+    # Shift the points to one side of the strip's middle, and squeeze them towards it.
+    pivot, middle = low - room, base + 0.3
+    gain = (middle + (high - low) - pivot) / (low - pivot)
+    return [(gain, 1, pivot), (0.4 / max((1 + gain) * (high - low), 0.8), 1, middle)]
+
+
+def _group(
+    z: np.ndarray, free: np.ndarray, clearance: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Free points on one hyperplane that every other point clears, and its normal.
+
+    The group's affine hull grows a point at a time, passing over any point that would bring
+    another too close. In general position it reaches d points.
+    """
+    n, d = z.shape
+    order = rng.permutation(np.flatnonzero(free))
+    rest = z - z[order[0]]  # each point's offset from the hull
+    squares = (rest**2).sum(1)
+    members = squares == 0
+    for room in range(d - 1, 0, -1):
+        # The last point is the best of several; before that the first that serves will do.
+        trials = order[~members[order]][: CANDIDATES if room == 1 else 4]
+        order = np.roll(order, -1)
+        if not len(trials):
+            break
+        axes = rest[trials] / np.sqrt(squares[trials, None])
+        left = np.maximum(squares[:, None] - (rest @ axes.T) ** 2, 0)
+        # That difference cancels, so it only says which points need a closer look.
+        for i, j in zip(*np.nonzero((left < 1e-10) & ~members[:, None]), strict=True):
+            left[i, j] = ((rest[i] - (rest[i] @ axes[j]) * axes[j]) ** 2).sum()
+        joining = members[:, None] | (free[:, None] & (left < ON_PLANE**2))
+        gaps = np.sqrt(np.where(joining, np.inf, left).min(0))
+        best = gaps.argmax()
+        # A last group that fits is worth a narrower gap, as it saves three layers.
+        if gaps[best] > clearance * (1e-3 if (free & ~members).sum() <= 4 else 1):
+            rest -= np.outer(rest @ axes[best], axes[best])
+            squares, members = (rest**2).sum(1), joining[:, best]
+    hull = z[members] - z[members][0]
+    _, sizes, directions = np.linalg.svd(hull, full_matrices=len(hull) < d)
+    across = directions[np.count_nonzero(sizes > 1e-9) :]
+    normals = rng.normal(size=(CANDIDATES, len(across))) @ across
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    # Motion along the plane must change x¹, which is easy when the normal is far from e₁.
+    ease = np.abs(normals[:, 1:]).max(1)
+    gaps = np.abs((z[~members] - z[members][0]) @ normals.T).min(0) * np.minimum(
+        ease / (np.abs(normals[:, 0]) + 1e-9), 1
+    )
+    if ease[gaps.argmax()] < 1e-4:
+        return (
+            _group(z, np.arange(n) == order[0], clearance, rng)
+            if members.sum() > 1
+            else (members, np.ones(d))
+        )
+    return members, normals[gaps.argmax()]

@@ -1,0 +1,99 @@
+"""Open sets that can stand for labels in place of the strips."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from reluode.checks import require_choice, require_positive
+from reluode.errors import ReluodeError
+
+
+def _vector(region: Any, name: str, finite: bool = True) -> np.ndarray:
+    value = np.asarray(getattr(region, name), float)
+    if value.ndim != 1 or np.isnan(value).any() or (finite and np.isinf(value).any()):
+        raise ReluodeError(f"the {name} of a region must be a vector of numbers, not {value}")
+    object.__setattr__(region, name, tuple(value.tolist()))
+    return value
+
+
+@dataclass(frozen=True)
+class Ball:
+    centre: Any
+    radius: float
+
+    def __post_init__(self) -> None:
+        _vector(self, "centre")
+        require_positive(self.radius, "the radius")
+        object.__setattr__(self, "radius", float(self.radius))
+
+    def depth(self, x: np.ndarray) -> np.ndarray:
+        """The distance of each point from the boundary, negative outside."""
+        return self.radius - np.linalg.norm(x - self.centre, axis=-1)
+
+    def core(self) -> "Ball":
+        """A ball inside the region."""
+        return self
+
+
+@dataclass(frozen=True)
+class Box:
+    """low < x < high in every coordinate. Either side may be infinite."""
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        low, high = _vector(self, "low", False), _vector(self, "high", False)
+        if low.shape != high.shape or not (low < high).all():
+            raise ReluodeError(f"the box from {self.low} to {self.high} is empty")
+
+    def depth(self, x: np.ndarray) -> np.ndarray:
+        return np.minimum(x - self.low, self.high - x).min(-1)
+
+    def core(self) -> Ball:
+        low, high = np.array(self.low), np.array(self.high)
+        side = (high - low).min() if np.isfinite(high - low).any() else 2.0
+        low = np.where(np.isfinite(low), low, np.minimum(high - side, -side / 2))
+        return Ball((low + np.where(np.isfinite(high), high, low + side)) / 2, side / 2)
+
+
+@dataclass(frozen=True)
+class HalfSpace:
+    """normal·x > offset."""
+
+    normal: Any
+    offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not _vector(self, "normal").any() or not np.isfinite(self.offset):
+            raise ReluodeError("a half-space needs a non-zero normal and a finite offset")
+        object.__setattr__(self, "offset", float(self.offset))
+
+    def depth(self, x: np.ndarray) -> np.ndarray:
+        return (x @ self.normal - self.offset) / np.linalg.norm(self.normal)
+
+    def core(self) -> Ball:
+        length = np.linalg.norm(self.normal)
+        return Ball(np.array(self.normal) / length * (self.offset / length + 1), 1.0)
+
+
+Region = Ball | Box | HalfSpace
+KINDS: dict[str, Any] = {"Ball": Ball, "Box": Box, "HalfSpace": HalfSpace}
+
+
+def depths(regions: Any, classes: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Each point's depth in the region of its class."""
+    result = np.empty(len(x))
+    for k, region in enumerate(regions):
+        result[classes == k] = region.depth(x[classes == k])
+    return result
+
+
+def describe(region: Region) -> dict[str, Any]:
+    return {"kind": type(region).__name__, **asdict(region)}
+
+
+def from_description(description: dict[str, Any]) -> Region:
+    require_choice(description["kind"], "a region", KINDS)
+    return KINDS[description["kind"]](**{k: v for k, v in description.items() if k != "kind"})

@@ -1,0 +1,1 @@
+"""Finding the controls that steer N points with fixed vector fields."""

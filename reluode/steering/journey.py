@@ -1,0 +1,148 @@
+"""The search: follow a collision-free path, appending one fitted loop after another."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reluode.steering import paths
+from reluode.steering.block import Block, Probe
+from reluode.steering.loops import Basis, loop
+from reluode.steering.model import Model, Sweeps, derivative, end
+
+STRAIN_WEIGHT = 0.001
+SLACK = 0.03  # how closely waypoints are met, in units of the data's half range
+MAX_STRETCH = 1e6  # beyond it, rounding alone would spoil the landing
+MAX_SIZE = 4096
+PATIENCE = 12  # blocks over which progress is judged
+
+
+@dataclass
+class Journey:
+    """The blocks so far, where they have taken the points x [N, m], and with what Jacobians.
+
+    `truth` applies a block to the points as the ODE does, for a model that is not exact.
+    """
+
+    model: Model
+    x: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+    size: int
+    deadline: float
+    rng: np.random.Generator
+    truth: Callable[[Sweeps, np.ndarray], np.ndarray] | None = None
+    blocks: list[Sweeps] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.basis = Basis.of(self.model, self.centre, self.scale, self.rng)
+        self.jacobians = np.tile(np.eye(self.x.shape[1]), (len(self.x), 1, 1))
+
+    @property
+    def stretch(self) -> float:
+        return float(np.linalg.norm(self.jacobians, 2, (1, 2)).max())
+
+    def miss(self, goal: np.ndarray) -> float:
+        return float(np.abs((goal - self.x) / self.scale).max())
+
+    def _open(self, weight: float) -> tuple[Block, Sweeps]:
+        """A fresh block, and the loop from which its fit starts."""
+        units = 1 / self.basis.speeds[self.model.order]
+        probe = Probe.of(self.x, self.jacobians, weight, self.scale, units)
+        sweeps = loop(self.model, self.basis, self.x, self.centre, self.scale, self.size, self.rng)
+        return Block(self.model, probe, self.deadline), sweeps
+
+    def _apply(self, sweeps: Sweeps) -> np.ndarray:
+        return (
+            self.truth(sweeps, self.x)
+            if self.truth
+            else np.asarray(end(self.model, sweeps, self.x.T)).T
+        )
+
+    def _append(self, sweeps: Sweeps, moved: np.ndarray) -> None:
+        step = (
+            np.asarray(derivative(self.model, sweeps, self.x.T)) * self.scale / self.scale[:, None]
+        )
+        self.x, self.jacobians = moved, step @ self.jacobians
+        self.blocks.append(sweeps)
+
+    def travel(
+        self, path: np.ndarray, report: Callable[[float], None], stride: float = 0.05
+    ) -> float:
+        """Follow waypoints in standard units to the end, or until stuck; the share that was done."""
+        s, marks, care = 0.0, [0.0], 1.0
+        while s < 1 and time.monotonic() < self.deadline and self.stretch < MAX_STRETCH:
+            (block, sweeps), damping, reached = self._open(care * STRAIN_WEIGHT), 1e-2, s
+            for _ in range(6):
+                waypoint = paths.along(path, reached + stride)
+                fitted, miss, eased = block.fit(
+                    sweeps, waypoint + self.centre / self.scale, SLACK, damping, 8
+                )
+                if miss < SLACK:
+                    sweeps, damping, reached, stride = (
+                        fitted,
+                        eased,
+                        min(reached + stride, 1),
+                        stride * 1.3,
+                    )
+                else:
+                    stride /= 1.6
+                if reached == 1 or (miss >= SLACK and reached > s):
+                    break
+            if reached > s:
+                moved = self._apply(sweeps)
+                if (
+                    np.abs((moved - self.centre) / self.scale - paths.along(path, reached)).max()
+                    < 3 * SLACK
+                ):
+                    self._append(sweeps, moved)
+                    s = reached
+            # Where the path itself needs strain, insisting on none would stall.
+            care = min(1.5 * care, 1) if s - marks[-1] > 0.01 else max(care / 2, 0.1)
+            stride = max(stride, 2e-3)
+            marks.append(s)
+            report(s)
+            if len(marks) > PATIENCE and s - marks[-PATIENCE] < 0.05:
+                if self.size >= MAX_SIZE or s == marks[-PATIENCE]:
+                    break
+                self.size, marks = 2 * self.size, [s]
+        return s
+
+    def retrace(self, other: "Journey") -> None:
+        """Go on along another journey, backwards."""
+        self.blocks += [self.model.inverse(sweeps) for sweeps in reversed(other.blocks)]
+        self.jacobians = np.linalg.solve(other.jacobians, self.jacobians)
+
+    def shoot(self, goal: np.ndarray, tolerance: float) -> None:
+        """Try to go all the way in one block."""
+        if self.miss(goal) > tolerance:
+            block, sweeps = self._open(0)
+            sweeps, miss, _ = block.fit(sweeps, goal / self.scale, tolerance, 1e-2, 60)
+            if miss < SLACK / 10 and np.isfinite(moved := self._apply(sweeps)).all():
+                self._append(sweeps, moved)
+
+    def land(self, goal: np.ndarray, tolerance: float, attempts: int = 30) -> bool:
+        """Close a small miss. Each fresh block is more nearly linear than the one before."""
+        for _ in range(attempts):
+            miss = self.miss(goal)
+            if miss <= tolerance or time.monotonic() > self.deadline:
+                break
+            # The strain term would bias an exact landing, so it fades with the miss.
+            block, sweeps = self._open(
+                STRAIN_WEIGHT * miss / SLACK * (miss > 1e-3) * (miss < 2 * SLACK)
+            )
+            aim, damping, best = goal, min(miss**2, 1e-2), (0.7 * miss, sweeps, self.x)
+            for _ in range(1 if self.truth is None else 6):
+                sweeps, _, damping = block.fit(sweeps, aim / self.scale, tolerance / 4, damping, 25)
+                moved = self._apply(sweeps)
+                left = np.abs((moved - goal) / self.scale).max()
+                best = (left, sweeps, moved) if left < best[0] else best
+                if not tolerance < left < SLACK:
+                    break
+                aim = goal - (
+                    moved - np.asarray(end(self.model, sweeps, self.x.T)).T
+                )  # allow for the model's error
+            if best[2] is not self.x:
+                self._append(*best[1:])
+        return self.miss(goal) <= tolerance

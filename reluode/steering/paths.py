@@ -1,0 +1,52 @@
+"""A path from the sources to the targets along which no two points come close."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from jaxtyping import Array
+
+WAYPOINTS = 32
+
+
+@jax.jit
+@jax.value_and_grad
+def _action(inner: Array, x: Array, y: Array, spacing: Any) -> Array:
+    """Kinetic energy, plus the relative motion of close pairs, which is what stretches space."""
+    path = jnp.concatenate([x[None], inner.reshape(-1, *x.shape), y[None]])
+    steps, middles = jnp.diff(path, axis=0), (path[1:] + path[:-1]) / 2
+
+    def pairs(v: Array) -> Array:
+        return ((v[:, :, None] - v[:, None]) ** 2).sum(-1)
+
+    closeness = spacing**2 / (pairs(middles) + jnp.eye(len(x)))
+    return WAYPOINTS * ((steps**2).sum() + (pairs(steps) * closeness**2 / (1 + closeness)).sum())
+
+
+def plan(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Waypoints [T, N, m] between points of about unit range."""
+    (n, m), s = x.shape, np.linspace(0, 1, WAYPOINTS + 1)[:, None, None]
+    path = x + s * (y - x)
+    if n == 1 or m == 1:
+        return path
+    # A random bow decides on which side a head-on pair passes.
+    inner = (path + 0.1 * s * (1 - s) * rng.normal(size=x.shape))[1:-1]
+    best = scipy.optimize.minimize(
+        lambda z: jax.device_get(_action(z, x, y, 1.2 * n ** (-1 / m))),
+        inner.ravel(),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": 200},
+    )
+    path[1:-1] = best.x.reshape(inner.shape)
+    return path
+
+
+def along(path: np.ndarray, s: float) -> np.ndarray:
+    """The configuration at s in [0, 1]."""
+    if s >= 1:
+        return path[-1]
+    k, share = divmod(s * (len(path) - 1), 1)
+    return path[int(k)] + share * (path[int(k) + 1] - path[int(k)])
