@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import math
 import os
 import platform
 from importlib import metadata
@@ -20,6 +21,14 @@ NAMES = [
     "laboratory_sweep",
     "training_defaults",
     "bracket_rank",
+    "gradient",
+    "spirals",
+    "wide_sweep",
+    "steering",
+    "steering_peers",
+    "steering_frontier",
+    "few_layers",
+    "scaling",
 ]
 PACKAGES = {
     "reluode",
@@ -58,7 +67,7 @@ def draw(name: str, rows: list[Row], path: Path) -> None:
     figure, (ax,) = plot.panels()
     figure.set_size_inches(9, 1.5 + 0.3 * max(len(rows), len(keys)))
     for k, key in enumerate(keys):
-        points = [(row[key], i) for i, row in enumerate(rows) if row.get(key)]
+        points = [(row[key], i) for i, row in enumerate(rows) if 0 < row.get(key, 0) < math.inf]
         if points:
             look = {"color": plot.style.colour(k), "marker": plot.style.marker(k)}
             ax.scatter(*zip(*points, strict=True), label=key[:-2].replace("_", " "), **look)
@@ -84,9 +93,11 @@ def main() -> None:
     for name in args.names or NAMES:
         rows = importlib.import_module(name).run(args.quick)
         record = {"benchmark": name, "quick": args.quick, "machine": machine(), "rows": rows}
-        (args.out / f"{name}.json").write_text(json.dumps(record, indent=1))
+        (args.out / f"{name}.json").write_text(
+            json.dumps(record, indent=1).replace("Infinity", "null")
+        )
         draw(name, rows, args.out / f"{name}.png")
-        print(name)
+        print(name, flush=True)
         for row in rows:
             print(
                 "  "

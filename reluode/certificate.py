@@ -14,9 +14,9 @@ from reluode.classifier import Classifier
 from reluode.control import Control
 from reluode.errors import ReluodeError
 from reluode.fields import RELU, Momentum, Neurons
+from reluode.floats import EPS
 from reluode.flows.exact import obstacle
 from reluode.flows.ridges import Run, runs
-from reluode.floats import EPS
 from reluode.regions import depths
 from reluode.targets import classes_of, encode, strip_bounds
 

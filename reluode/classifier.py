@@ -47,7 +47,8 @@ class Map(ABC):
             points = points.T
         if points.shape[1] != self.features:
             raise ReluodeError(
-                f"the model takes {self.features} coordinates, but the points have {points.shape[1]}"
+                f"the model takes {self.features} coordinates, "
+                f"but the points have {points.shape[1]}"
             )
         return lift(points, self.added_dimensions)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,9 @@ from reluode.systems import VectorFields
 Scheme = Literal["ode", "euler"]
 
 
-class Control(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Control:
     """Layers of constant parameters, each held for its duration: a JAX pytree.
 
     Build one with `Control.neurons` or `Control.affine`.
@@ -30,8 +31,8 @@ class Control(eqx.Module):
 
     params: Params
     durations: Float[Array, " K"]
-    field: Field = eqx.field(static=True)
-    scheme: Scheme = eqx.field(static=True, default="ode")
+    field: Field = dataclasses.field(metadata={"static": True})
+    scheme: Scheme = dataclasses.field(default="ode", metadata={"static": True})
 
     @classmethod
     def neurons(
@@ -293,7 +294,7 @@ class Control(eqx.Module):
 
     def __repr__(self) -> str:
         if not isinstance(self.durations, jax.Array) or is_traced(self) or self.durations.ndim != 1:
-            return eqx.tree_pformat(self)
+            return f"Control({self.field}, {self.scheme}, {self.params}, {self.durations})"
         return (
             f"Control({self.field}, {self.scheme}, layers={self.layers}, width={self.width}, "
             f"dimension={self.dimension}, horizon={self.horizon:.6g})"

@@ -62,7 +62,7 @@ def changes_law(n: int, d: int = 1) -> np.ndarray:
     _validate(n, d)
     require_size(8 * n, "this law")
     k = np.arange(1, 2 * n)
-    logs = -sum(gammaln(r + 1) + gammaln(n - r) for r in (k // 2, (k - 1) // 2))
+    logs = -np.add(*(gammaln(r + 1) + gammaln(n - r) for r in (k // 2, (k - 1) // 2)))
     one = np.exp(logs - logs.max())
     one /= one.sum()
     # P(k) = Sᵈ(1 − (1 − p/S)ᵈ) with S = P(at least k), summed from whichever end is smaller.

@@ -78,4 +78,5 @@ def margins(x1: Any, classes: Any, count: int) -> Any:
     """The distance from each first coordinate to the edge of its strip, negative outside."""
     xp, x1, classes = backend(x1, classes)
     lower, upper = strip_bounds(classes, count)
-    return xp.minimum(x1 - lower, upper - x1)
+    with np.errstate(invalid="ignore"):  # an infinite x¹ has the margin NaN
+        return xp.minimum(x1 - lower, upper - x1)

@@ -109,7 +109,9 @@ def test_random_tables_in_mixed_units(seed, options, d, width):
 @pytest.mark.parametrize(("classes", "seed"), [(2, 0), (3, 1), (30, 2)])
 def test_auto_is_the_shortest(classes, seed):
     x, y = datasets.random_labels(jax.random.key(seed), 30, classes=classes)
-    assert classify(x, y).layers <= min(classify(x, y, m).layers for m in ("runs", "shear"))
+    assert classify(x, y).layers <= min(
+        classify(x, y, m).layers for m in ("runs", "shear", "clusters")
+    )
 
 
 def test_runs_take_a_layer_a_change():

@@ -2,7 +2,7 @@
 
 import typer
 
-from reluode.cli import classification, demo, geometry, learning
+from reluode.cli import classification, demo, figures, geometry, learning
 from reluode.cli.terminal import command
 
 app = typer.Typer(
@@ -22,5 +22,6 @@ for function in (
     learning.gradcheck,
     geometry.rank,
     geometry.steer,
+    figures.plot,
 ):
     app.command()(command(function))

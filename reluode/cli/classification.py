@@ -7,7 +7,7 @@ import typer
 
 import reluode
 from reluode.cli import options
-from reluode.cli.terminal import note, report
+from reluode.cli.terminal import report
 from reluode.errors import ReluodeError
 
 
@@ -107,10 +107,7 @@ def predict(
     """Print each row's label, or its image if the control has no labels. Columns match by name."""
     from reluode.cli import inputs
 
-    model = reluode.load(control)
-    model = reluode.Transport(model) if isinstance(model, reluode.Control) else model
-    if not getattr(model, "converged", True):
-        note(f"warning: {control} is a best effort that missed its targets")
+    model = inputs.load_map(control)
     table = inputs.open_table(data, header, decimal)
     with inputs.rows_of(table):
         predicted = model.predict(table.points(inputs.matched(model, table, columns)))

@@ -128,5 +128,6 @@ def steer(
     )
     if not result.converged:
         raise ReluodeError(
-            f"no convergence in {budget:g} s: the best control misses by {result.error:.2g}, and is in {path}"
+            f"no convergence in {budget:g} s: the best control "
+            f"misses by {result.error:.2g}, and is in {path}"
         )

@@ -4,6 +4,7 @@ import contextlib
 import csv
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from reluode.errors import ReluodeError, RowError
 from reluode.io.atomic import require_writable
 from reluode.io.controls import load
 from reluode.io.tables import Table, read_table
+from reluode.transport import Transport
 
 
 def open_table(path: Path, header: bool | None, decimal: str | None) -> Table:
@@ -25,6 +27,13 @@ def open_table(path: Path, header: bool | None, decimal: str | None) -> Table:
 def require_output(out: Path, *inputs: Path) -> None:
     if require_writable(out) in [path.resolve() for path in inputs]:
         raise ReluodeError(f"writing {out} would overwrite an input")
+
+
+def load_map(path: Path) -> Any:
+    model = load(path)
+    if not getattr(model, "converged", True):
+        note(f"warning: {path} is a best effort that missed its targets")
+    return model if isinstance(model, Map) else Transport(model)
 
 
 def load_classifier(path: Path) -> Classifier:
@@ -91,7 +100,7 @@ def matched(model: Map, table: Table, columns: str | None, label: int | None = N
 
 
 def matched_labelled(
-    model: Classifier, table: Table, label: str | None, columns: str | None
+    model: Labeller, table: Table, label: str | None, columns: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Points and labels for a known model. The label is the last column that is no coordinate."""
     j = None if label is None else table.position(label)

@@ -30,7 +30,7 @@ class Approximation(Transport):
 def steer_autonomous(
     sources: Any, targets: Any, width: int, *, key: Any, horizon: float = 1.0, steps: int = 3000
 ) -> Approximation:
-    """The constant ReLU field of this width, found by training, whose flow best meets the targets."""
+    """A constant ReLU field of this width, trained so that its flow nears the targets."""
     x, y, _ = distinct_pairs(sources, targets)
     solver = Diffrax(diffrax.Bosh3(), diffrax.RecursiveCheckpointAdjoint(16), steps=16)
     control = train(
@@ -64,7 +64,8 @@ def relaxed(atoms: Control, weights: Any) -> Control:
     weights = jnp.asarray(weights)
     if weights.shape not in (atoms.b.shape, atoms.b.shape[1:]):
         raise ReluodeError(
-            f"the weights must have shape {atoms.b.shape[1:]} or {atoms.b.shape}, not {weights.shape}"
+            f"the weights must have shape {atoms.b.shape[1:]} "
+            f"or {atoms.b.shape}, not {weights.shape}"
         )
     if not is_traced(weights) and not ((weights >= 0).all() and np.allclose(weights.sum(-1), 1)):
         raise ReluodeError("the weights of a probability measure are not negative, and sum to 1")

@@ -1,8 +1,10 @@
 """Clusters: three shears move up to d points of one class, and no other point."""
 
 import math
+from typing import Any
 
 import numpy as np
+from scipy.linalg.blas import dger
 
 from reluode.construct.frames import frame
 from reluode.construct.job import Job
@@ -35,7 +37,8 @@ def promising(job: Job) -> bool:
 def clusters(job: Job) -> None:
     if _work(job) > MAX_WORK:
         raise ReluodeError(
-            f"clusters would take {_work(job):.2g} operations, past the limit of {MAX_WORK:.2g}; use runs"
+            f"clusters would take {_work(job):.2g} operations, "
+            f"past the limit of {MAX_WORK:.2g}; use runs"
         )
     for attempt in range(3):
         control = _build(
@@ -50,7 +53,7 @@ def clusters(job: Job) -> None:
 def _build(job: Job, rng: np.random.Generator, clearance: float) -> Control | None:
     x, classes, binary = job.problem.x.copy(), job.problem.classes, len(job.problem.labels) <= 2
     base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
-    neurons = []  # (w·duration, a, b, bits)
+    neurons: list[Any] = []  # w·duration or its size, a, b, and for a shear (u, bits)
     for gain, sign, pivot in _gather(x[:, 0], base, binary):
         neurons.append((np.log(gain) * sign * e1, sign * e1, -sign * pivot, None))
         x[:, 0] = pivot + gain * (x[:, 0] - pivot)
@@ -121,15 +124,16 @@ def _group(
         axes = rest[trials] / np.sqrt(squares[trials, None])
         left = np.maximum(squares[:, None] - (rest @ axes.T) ** 2, 0)
         # That difference cancels, so it only says which points need a closer look.
-        for i, j in zip(*np.nonzero((left < 1e-10) & ~members[:, None]), strict=True):
-            left[i, j] = ((rest[i] - (rest[i] @ axes[j]) * axes[j]) ** 2).sum()
+        i, j = np.nonzero((left < 1e-10) & ~members[:, None])
+        left[i, j] = ((rest[i] - (rest[i] * axes[j]).sum(1, keepdims=True) * axes[j]) ** 2).sum(1)
         joining = members[:, None] | (free[:, None] & (left < ON_PLANE**2))
         gaps = np.sqrt(np.where(joining, np.inf, left).min(0))
         best = gaps.argmax()
         # A last group that fits is worth a narrower gap, as it saves three layers.
         if gaps[best] > clearance * (1e-3 if (free & ~members).sum() <= 4 else 1):
-            rest -= np.outer(rest @ axes[best], axes[best])
-            squares, members = (rest**2).sum(1), joining[:, best]
+            # In place: this rank-one update is most of the work.
+            rest = dger(-1.0, axes[best], rest @ axes[best], a=rest.T, overwrite_a=True).T
+            squares, members = np.einsum("ij,ij->i", rest, rest), joining[:, best]
     hull = z[members] - z[members][0]
     _, sizes, directions = np.linalg.svd(hull, full_matrices=len(hull) < d)
     across = directions[np.count_nonzero(sizes > 1e-9) :]

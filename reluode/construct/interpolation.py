@@ -63,7 +63,7 @@ def interpolate(
     allowed = 1e-6 * half_ranges(y) if tolerance is None else np.full(d, tolerance)
     checks.require_positive(allowed.min(), "the tolerance")
 
-    found = []
+    found: list[Any] = []
     for plan in _plans(x, y, rng):
         control = _build(x, plan, int(width), horizon)
         if control is None:
@@ -78,13 +78,14 @@ def interpolate(
         # One that also survives a plain layer-by-layer replay cannot be bettered.
         if true_excess <= 1 and (replay_excess <= 1 or len(plan) == 1 or n > 10**4):
             break
-    excess, _, _, error, control = min(found, key=lambda entry: entry[:3], default=(np.inf,) * 5)
+    nothing: Any = (np.inf,) * 5
+    excess, _, _, error, shortest = min(found or [nothing], key=lambda entry: entry[:3])
     if excess > 1:
         raise ReluodeError(
             f"float64 cannot interpolate these {n} points to within {allowed.min():.2g}: the error "
             f"reached is {error:.2g}. Some lie too close together; allow a larger tolerance"
         )
-    return Interpolation(control, columns=checks.column_names(sources), error=float(error))
+    return Interpolation(shortest, columns=checks.column_names(sources), error=float(error))
 
 
 def _widest(x: np.ndarray, span: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -115,7 +116,7 @@ def _plans(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> Iterator[l
             (_widest(x, axes[held], rng), np.where(held, x, y)),
             (_widest(y, axes[~held], rng), y),
         ]
-    # Tied coordinates need oblique heights. Phase two then moves along u, and phase one does the rest.
+    # Tied coordinates need oblique heights. Phase two moves along u; phase one does the rest.
     for _ in range(3):
         first, second = (Lattice.near(_widest(p, axes, rng)).a for p in (x, y))
         u = np.linalg.pinv(np.stack([first, second]) / axes.diagonal())[:, 0] / axes.diagonal()
@@ -188,7 +189,8 @@ def classify_into(
         rivals = [region.depth(candidates).max(1) for j, region in enumerate(owned) if j != k]
         if (np.max(rivals, 0, initial=-np.inf) >= owned[k].depth(candidates).min(1)).all():
             raise ReluodeError(
-                f"the region of label {problem.labels[k]!r} overlaps another at its centre, so points there would have no one label"
+                f"the region of label {problem.labels[k]!r} overlaps another "
+                "at its centre, so points there would have no one label"
             )
         goals[rows] = candidates[np.max(rivals, 0, initial=-np.inf).argmin() if rivals else 0]
     tolerance = min(core.radius for core in cores) / (8 * np.sqrt(d))

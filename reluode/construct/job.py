@@ -76,7 +76,7 @@ class Job:
         direction: np.ndarray | None = None,
         margin: float | None = None,
     ) -> bool:
-        """Whether the control verifies, or has a proved `margin`; it is kept if also the shortest."""
+        """Whether the control verifies, or has a proved `margin`; the shortest is kept."""
         margin = float(self.problem.margins(control).min()) if margin is None else margin
         if margin > 0 and control.layers < self.fewest:
             self.best = {

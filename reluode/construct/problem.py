@@ -8,11 +8,11 @@ import numpy as np
 
 from reluode.checks import as_points, column_names, first_equal_row, require_count, require_size
 from reluode.classifier import lift
-from reluode.control import Control
 from reluode.construct.directions import Projection, project
+from reluode.control import Control
 from reluode.errors import ReluodeError, RowError
-from reluode.stats import spreads
 from reluode.flows.ridges import enclose
+from reluode.stats import spreads
 from reluode.targets import encode, margins
 
 
@@ -53,15 +53,17 @@ class Problem:
         return np.where(np.isfinite(centre).all(1) & ~np.isnan(least), least, -np.inf)
 
     def unresolved(self, widest: Projection | None) -> ReluodeError:
-        """The refusal when nothing verified, naming the pair that the best direction parts least."""
+        """The refusal when nothing verified, naming the pair that is hardest to part."""
         widest = widest or project(self.x, self.classes, 1 / spreads(self.x))
         pair = list(widest.closest)
         if pair[0] == pair[1]:
             return ReluodeError("the coordinates are too large for float64 to land them in a strip")
         return RowError(
             self.rows[pair],
-            f"no control verified: float64 cannot part the heights of these points, {math.dist(*self.x[pair]):.3g} "
-            f"apart among coordinates up to {np.abs(self.x).max():.3g}, and land them in their strips",
+            "no control verified: float64 cannot part the heights "
+            f"of these points, {math.dist(*self.x[pair]):.3g} "
+            f"apart among coordinates up to {np.abs(self.x).max():.3g}, "
+            "and land them in their strips",
         )
 
 

@@ -107,7 +107,7 @@ def assemble(
     opening: Opening | None = None,
 ) -> Control:
     """The first `count` shears w_j σ(a·x − β_j), `width` to a layer, after the opening."""
-    layers, d = -(-len(w) // width), len(a)
+    layers = -(-len(w) // width)
 
     def grouped(values: Array) -> Array:
         live = jnp.expand_dims(jnp.arange(len(w)) < count, range(1, values.ndim))

@@ -197,7 +197,8 @@ class _Sample:
         )
         if not solution.success:
             raise ReluodeError(
-                f"the linear program failed, as heights nearly tie; allow slack ({solution.message})"
+                "the linear program failed, as heights nearly "
+                f"tie; allow slack ({solution.message})"
             )
         rates = solution.x[k : 2 * k] - solution.x[2 * k : 3 * k]
         used = np.abs(rates) > 1e-9

@@ -9,8 +9,8 @@ from reluode.flows.driver import (
 )
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact
-from reluode.flows.special import exprel
 from reluode.flows.solver import Diffrax
+from reluode.flows.special import exprel
 
 __all__ = [
     "Diffrax",

@@ -1,4 +1,4 @@
-"""Closed-form flows: of ReLU neurons and their relatives, and of vector fields that act one at a time."""
+"""Closed-form flows: of ReLU neurons and their relatives, and of one vector field at a time."""
 
 import math
 from dataclasses import dataclass

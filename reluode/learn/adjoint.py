@@ -129,7 +129,10 @@ def over_chunks(
         return padded.reshape(-1, size, *values.shape[1:])
 
     # Padding repeats a real point, whose flow is as finite as the data's, with weight 0.
-    weights = chunked(jnp.broadcast_to(jnp.asarray(batch.weights, dtype), n), "constant")
+    weights = chunked(
+        jnp.broadcast_to(jnp.asarray(1 / n if batch.weights is None else batch.weights, dtype), n),
+        "constant",
+    )
     y = batch.y.astype(dtype) if jnp.issubdtype(batch.y.dtype, jnp.floating) else batch.y
     chunks = Batch(chunked(batch.x.astype(dtype), "edge"), chunked(y, "edge"), weights)
 

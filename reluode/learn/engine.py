@@ -116,7 +116,7 @@ def _sample(plan: Plan, task: Task, step: Array) -> Batch:
     )
     if plan.batch_size is not None:
         rows = jax.random.randint(choose, (plan.batch_size,), 0, len(batch.x))
-        batch = Batch(batch.x[rows], batch.y[rows], 1 / plan.batch_size)
+        batch = Batch(batch.x[rows], batch.y[rows], None)
     if task.noise is not None:
         batch = batch._replace(
             x=batch.x + task.noise * jax.random.normal(shake, batch.x.shape, batch.x.dtype)

@@ -1,8 +1,8 @@
 """The cost of a control over all the points at once."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,25 +16,30 @@ from reluode.learn.losses import Logistic, Loss, as_loss
 
 
 class Batch(NamedTuple):
-    """Points [N, d], their targets [N, ...], and weights that sum to 1. Padding has weight 0."""
+    """Points [N, d], their targets [N, ...], and weights that sum to 1; None if equal."""
 
     x: Any
     y: Any
     weights: Any
 
 
-class Objective(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Objective:
     """J = mean_n [Φ_n(x_K) + running·Σ_k h_k ℓ_n(x_k)] + Σ_k h_k (l2·|θ_k|² + l1·|θ_k|₁).
 
     Φ is `loss` and ℓ is `running_loss`, which defaults to Φ; either may be a function of one
     state and its target. θ_k is all of layer k's parameters. A weight of None drops its term.
     """
 
-    loss: Loss = eqx.field(static=True, default=Logistic(), converter=as_loss)
+    loss: Any = field(default=Logistic(), metadata={"static": True})
     running: Any = None
     l2: Any = None
     l1: Any = None
-    running_loss: Any = eqx.field(static=True, default=None)
+    running_loss: Any = field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "loss", as_loss(self.loss))
 
     @property
     def along(self) -> Loss:
@@ -68,7 +73,7 @@ class Objective(eqx.Module):
             y = y if y.ndim == 1 else y.reshape(-1)
             if not is_traced(y):
                 _require_classes(np.asarray(y), max(self.loss.classes, 2))
-        return Batch(x, y, 1 / len(x))
+        return Batch(x, y, None)
 
     def on(self, control: Control, batch: Batch, integrator: Integrator | None) -> Float[Array, ""]:
         x, y, weights = batch
@@ -82,7 +87,9 @@ class Objective(eqx.Module):
             losses = self.loss.values(path[-1], y) + self.running * (
                 steps.durations[:, None] * along
             ).sum(0)
-        return (weights * losses).sum() + self.penalty(control)[0]
+        return (losses.mean() if weights is None else (weights * losses).sum()) + self.penalty(
+            control
+        )[0]
 
     def penalty(self, control: Control) -> tuple[Array, Control]:
         """The control cost, and its gradient by hand."""

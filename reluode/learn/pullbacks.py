@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from reluode.fields import UNROLLED, Field, Neurons, Params, State, contract
-from reluode.flows.special import exprel, exprel_slope
 from reluode.flows.exact import rate
+from reluode.flows.special import exprel, exprel_slope
 
 # σ′ as a function of σ, which spares storing or recomputing the pre-activation.
 SLOPES: dict[Any, Callable[[Array], Array]] = {

@@ -1,10 +1,17 @@
 """Figures. Each function draws on `ax=`, or on new axes, returns them and sets nothing global."""
 
+from reluode.plot.controls import basic_actions, collapse, control_over_time, coordinate, profile
 from reluode.plot.curves import history, rank_growth, sweep_curves, taylor_slope
-from reluode.plot.states import regions, trajectories
+from reluode.plot.states import animate, regions, trajectories
 from reluode.plot.style import panels, save
 
 __all__ = [
+    "animate",
+    "basic_actions",
+    "collapse",
+    "control_over_time",
+    "coordinate",
+    "profile",
     "history",
     "rank_growth",
     "sweep_curves",

@@ -1,76 +1,188 @@
-"""Pictures of state space: trajectories and decision regions."""
+"""Pictures of state space: trajectories, decision regions and animations."""
 
+import os
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
+from PIL import Image
 
-from reluode.classifier import Classifier
-from reluode.flows import flow
+from reluode.checks import require_count
+from reluode.classifier import Labeller, Map
+from reluode.control import Control
+from reluode.errors import ReluodeError
+from reluode.fields import Neurons
+from reluode.io.atomic import replacing
 from reluode.plot import style
-from reluode.targets import classes_of
+from reluode.plot.views import MAX_PATHS, Scene, fit_scale
+from reluode.stats import spreads
 
 
-def trajectories(model: Classifier, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
-    """Each point's path, from a ring at the start to a marker at the end."""
-    states = model.states(x)
-    classes = classes_of(y, len(states), model.labels)
-    path = np.asarray(
-        flow(
-            model.control.refine(max(1, 200 // len(model.control.durations))),
-            states,
-            trajectory=True,
-        )
-    )[..., :2]
-    ax = style.axes(ax, "$x^1$", "$x^2$")
-    for values, set_scale in zip(path.T, (ax.set_xscale, ax.set_yscale), strict=True):
-        # Constructions throw points far out; a linear axis would shrink the data to a dot.
-        near = 10 ** np.ceil(np.log10(np.abs(values[:, 0]).max() + 1e-300) - 0.5)
-        if np.abs(values).max() > 30 * near:
-            set_scale("symlog", linthresh=near, linscale=2)
-    colours = to_rgba_array([style.colour(k) for k in classes])
+def _stage(scene: Scene, ax: Axes | None, pieces: int = 200) -> tuple[Axes, np.ndarray, np.ndarray]:
+    """Axes for the paths, their times, and the paths in x¹ and one more coordinate, or time."""
+    (times, path), j = scene.path(pieces), scene.partner()
+    line = path.shape[-1] == 1
+    path = np.stack([path[..., 0], times[:, None] + 0 * path[..., 0] if line else path[..., j]], -1)
+    ax = style.axes(ax, scene.name(0), "time" if line else scene.name(j))
+    for set_scale, values in zip(
+        (ax.set_xscale, ax.set_yscale), np.moveaxis(path, -1, 0), strict=True
+    ):
+        fit_scale(set_scale, values[0], values)
+    for edge in scene.edges():
+        ax.axvline(edge, color=style.INK, linewidth=0.8, linestyle="--")
+    return ax, times, path
+
+
+def trajectories(
+    model: Map | Control, x: Any, y: Any = None, *, layer: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each point's path, from a ring at the start to a marker at the end.
+
+    With `layer`, counted from 0, the paths stop at that layer's end, and in the plane its
+    hyperplanes are drawn with their active sides shaded. Beyond the plane, the view is x¹ against
+    the coordinate that best tells the classes apart.
+    """
+    scene = Scene.of(model, x, y, MAX_PATHS)
+    ax, times, path = _stage(scene, ax)
+    if layer is not None:
+        if not 0 <= layer < len(scene.control.durations):
+            raise ReluodeError(
+                f"the control has layers 0 to {len(scene.control.durations) - 1}, not {layer}"
+            )
+        path = path[times <= np.sum(scene.control.durations[: layer + 1]) * (1 + 1e-9)]
     ax.add_collection(
-        LineCollection(list(path.swapaxes(0, 1)), colors=colours, linewidths=0.6, alpha=0.4)
+        LineCollection(
+            list(path.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.7, alpha=0.45
+        )
     )
     ax.scatter(
-        path[0, :, 0], path[0, :, 1], s=12, facecolors="none", edgecolors=colours, linewidths=0.6
+        path[0, :, 0],
+        path[0, :, 1],
+        s=14,
+        facecolors="none",
+        edgecolors=scene.colours(),
+        linewidths=0.7,
     )
-    _scatter(ax, path[-1], classes, model.labels)
-    for edge in range(1, len(model.labels)):
-        ax.axvline(edge, color=style.INK, linewidth=0.8, linestyle="--")
+    scene.scatter(ax, path[-1])
+    if layer is not None:
+        hyperplanes(ax, scene.control, layer)
     return ax
 
 
-def regions(model: Classifier, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
-    """The label that each point of the plane gets, under the data."""
-    states = model.states(x)
-    low, high = states.min(0) - 0.3, states.max(0) + 0.3
-    grid = np.stack(np.meshgrid(*np.linspace(low, high, 400).T), -1)
-    picture = model.classes(grid.reshape(-1, 2)).reshape(400, 400)
-    ax = style.axes(ax, "$x^1$", "$x^2$")
+def hyperplanes(ax: Axes, control: Control, layer: int) -> list[Any]:
+    """Shade the active side of each neuron of a layer in the plane; return what was drawn."""
+    if not isinstance(control.field, Neurons) or control.dimension != 2:
+        return []
+    limits = ax.get_xlim(), ax.get_ylim()
+    ax.set(xlim=limits[0], ylim=limits[1])
+    # A grid that is even on the page follows a hyperplane through any scale.
+    page = np.stack(np.meshgrid(*[np.linspace(0, 1, 150)] * 2), -1).reshape(-1, 2)
+    grid = (ax.transAxes + ax.transData.inverted()).transform(page).reshape(150, 150, 2)
+    drawn = []
+    for w, a, b in list(
+        zip(*(np.asarray(v)[layer] for v in (control.w, control.a, control.b)), strict=True)
+    )[:16]:
+        s = grid @ a + b
+        if w.any() and s.max() > 0:
+            drawn.append(
+                ax.contourf(
+                    grid[..., 0], grid[..., 1], s, [0, s.max()], colors=style.INK, alpha=0.08
+                )
+            )
+            drawn.append(
+                ax.contour(grid[..., 0], grid[..., 1], s, [0], colors=style.INK, linewidths=0.8)
+            )
+    return drawn
+
+
+def regions(model: Labeller, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
+    """The label that each point of the plane gets, under the data.
+
+    Beyond the plane it is the slice through the data's first two principal axes, onto which the
+    data are projected: a point can then lie over another label's colour and still be right.
+    """
+    if not getattr(model, "labels", ()):
+        raise ReluodeError("decision regions need a model with labels")
+    scene = Scene.of(model, x, y, 3000)
+    points = scene.states[:, : model.features]
+    centre, basis, names = (
+        np.zeros(model.features),
+        np.eye(2, model.features),
+        (scene.name(0), scene.name(1) if model.features > 1 else ""),
+    )
+    shown = points @ basis.T
+    if model.features > 2:
+        centre, scale = points.mean(0), spreads(points)
+        z = (points - centre) / scale
+        axes = np.linalg.svd(z, full_matrices=len(z) < 2)[2][:2]
+        shown, basis, names = z @ axes.T, axes * scale, ("principal axis 1", "principal axis 2")
+    border = 0.08 * np.where(np.ptp(shown, axis=0) > 0, np.ptp(shown, axis=0), 10)
+    low, high = shown.min(0) - border, shown.max(0) + border
+    side = 400 if model.features <= 2 else 150
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, side).T), -1).reshape(-1, 2)
+    picture = model.classes(centre + grid @ basis).reshape(side, side)
+    ax = style.axes(ax, *names)
     shades = to_rgba_array([style.colour(k) for k in range(len(model.labels))], alpha=0.22)
     ax.imshow(
         shades[picture], origin="lower", extent=(low[0], high[0], low[1], high[1]), aspect="auto"
     )
-    _scatter(ax, states, classes_of(y, len(states), model.labels), model.labels)
+    scene.scatter(ax, shown)
     return ax
 
 
-def _scatter(ax: Axes, points: np.ndarray, classes: np.ndarray, labels: tuple[Any, ...]) -> None:
-    present = np.unique(classes)
-    handles = [
-        ax.scatter(
-            points[classes == k, 0],
-            points[classes == k, 1],
-            s=20,
-            color=style.colour(k),
-            marker=style.marker(k),
-            edgecolors="white",
-            linewidths=0.4,
-            zorder=3,
+def animate(
+    model: Map | Control,
+    x: Any,
+    y: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    targets: Any = None,
+    times: Any = None,
+    frames: int = 80,
+    ax: Axes | None = None,
+) -> Axes:
+    """Write a GIF of the points in motion, at `frames` even times or at the given `times`.
+
+    Crosses mark any `targets`, and neurons in the plane show their active hyperplanes.
+    """
+    require_count(frames, "the number of frames", 2)
+    scene = Scene.of(model, x, y, MAX_PATHS)
+    ax, known, path = _stage(scene, ax or style.panels()[1][0], pieces=4 * frames)
+    times = np.linspace(0, known[-1], frames) if times is None else np.asarray(times)
+    shown = np.abs(known - times[:, None]).argmin(1)
+    ax.update_datalim(path[shown].reshape(-1, 2))
+    if targets is not None:
+        goals = Scene.of(scene.model, targets, None, MAX_PATHS).states[
+            :, [0, min(scene.partner(), scene.states.shape[1] - 1)]
+        ]
+        ax.scatter(goals[:, 0], goals[:, 1], c=scene.colours(), marker="x", s=50)
+    dots = ax.scatter(
+        path[0, :, 0], path[0, :, 1], c=scene.colours(), s=30, edgecolors="white", zorder=3
+    )
+    ax.autoscale_view()
+    figure: Any = ax.figure
+    canvas, ends = FigureCanvasAgg(figure), np.cumsum(np.asarray(scene.control.durations))
+    images, drawn = [], []  # type: ignore[var-annotated]
+    for k in shown:
+        for artist in drawn:
+            artist.remove()
+        layer = min(int(np.searchsorted(ends, known[k] * (1 - 1e-9))), len(ends) - 1)
+        drawn = hyperplanes(ax, scene.control, layer)
+        dots.set_offsets(path[k])
+        ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
+        canvas.draw()
+        figure.set_layout_engine("none")  # laid out once, so that the axes hold still
+        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    with replacing(out) as stream:
+        images[0].save(
+            stream,
+            "GIF",
+            save_all=True,
+            append_images=images[1:],
+            duration=[700, *[70] * (len(images) - 2), 1500],
+            loop=0,
         )
-        for k in present
-    ]
-    style.legend(ax, handles, [labels[k] for k in present], "label")
+    return ax

@@ -66,18 +66,17 @@ def axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def legend(ax: Axes, handles: list[Any], names: Any, title: str | None = None) -> None:
+def legend(ax: Axes, handles: list[Any], names: Any, title: str, outside: bool = False) -> None:
     """Names are passed explicitly, since matplotlib hides labels that begin with an underscore."""
     if 0 < len(handles) <= 12:
-        texts = [literal(name) for name in names]
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        small: dict[str, Any] = {
+            "fontsize": "small",
+            "title_fontsize": "small",
+            "handletextpad": 0.3,
+        }
         ax.legend(
-            handles,
-            texts,
-            title=title,
-            fontsize="small",
-            title_fontsize="small",
-            framealpha=0.85,
-            ncols=1 + len(texts) // 7,
+            handles, list(map(literal, names)), title=title, **small, **(place if outside else {})
         )
 
 

@@ -12,7 +12,7 @@ from reluode.steering.loops import Basis, loop
 from reluode.steering.model import Model, Sweeps, derivative, end
 
 STRAIN_WEIGHT = 0.001
-SLACK = 0.03  # how closely waypoints are met, in units of the data's half range
+SLACK = 0.04  # how closely waypoints are met, in units of the data's half range
 MAX_STRETCH = 1e6  # beyond it, rounding alone would spoil the landing
 MAX_SIZE = 4096
 PATIENCE = 12  # blocks over which progress is judged
@@ -37,7 +37,7 @@ class Journey:
 
     def __post_init__(self) -> None:
         self.basis = Basis.of(self.model, self.centre, self.scale, self.rng)
-        self.jacobians = np.tile(np.eye(self.x.shape[1]), (len(self.x), 1, 1))
+        self.jacobians: np.ndarray = np.tile(np.eye(self.x.shape[1]), (len(self.x), 1, 1))
 
     @property
     def stretch(self) -> float:
@@ -68,43 +68,34 @@ class Journey:
         self.blocks.append(sweeps)
 
     def travel(
-        self, path: np.ndarray, report: Callable[[float], None], stride: float = 0.05
+        self, path: np.ndarray, report: Callable[[float], None], stride: float = 0.1
     ) -> float:
-        """Follow waypoints in standard units to the end, or until stuck; the share that was done."""
-        s, marks, care = 0.0, [0.0], 1.0
+        """Follow waypoints in standard units until stuck, and return the share that was done."""
+        s, marks, care, first_size = 0.0, [0.0], 1.0, self.size
+        path = path + self.centre / self.scale
         while s < 1 and time.monotonic() < self.deadline and self.stretch < MAX_STRETCH:
             (block, sweeps), damping, reached = self._open(care * STRAIN_WEIGHT), 1e-2, s
-            for _ in range(6):
+            for _ in range(6):  # one block goes on for as long as it can
                 waypoint = paths.along(path, reached + stride)
-                fitted, miss, eased = block.fit(
-                    sweeps, waypoint + self.centre / self.scale, SLACK, damping, 8
-                )
-                if miss < SLACK:
-                    sweeps, damping, reached, stride = (
-                        fitted,
-                        eased,
-                        min(reached + stride, 1),
-                        stride * 1.3,
-                    )
-                else:
-                    stride /= 1.6
-                if reached == 1 or (miss >= SLACK and reached > s):
+                fitted, miss, damping = block.fit(sweeps, waypoint, SLACK, damping, 8)
+                if miss >= SLACK:
+                    stride = max(stride / 1.6, 0.02)
                     break
-            if reached > s:
-                moved = self._apply(sweeps)
-                if (
-                    np.abs((moved - self.centre) / self.scale - paths.along(path, reached)).max()
-                    < 3 * SLACK
-                ):
-                    self._append(sweeps, moved)
-                    s = reached
+                sweeps, reached, stride = fitted, min(reached + stride, 1), stride * 1.3
+                if reached == 1:
+                    break
+            # A block that falls short of its waypoint is kept if it comes nearer.
+            moved = self._apply(fitted)
+            gaps = [np.linalg.norm(x / self.scale - waypoint) for x in (self.x, moved)]
+            if gaps[1] < 0.95 * gaps[0] or gaps[1] < SLACK:
+                self._append(fitted, moved)
+                s = reached
             # Where the path itself needs strain, insisting on none would stall.
-            care = min(1.5 * care, 1) if s - marks[-1] > 0.01 else max(care / 2, 0.1)
-            stride = max(stride, 2e-3)
+            care = min(1.5 * care, 1) if s > marks[-1] else max(care / 1.5, 0.15)
             marks.append(s)
             report(s)
             if len(marks) > PATIENCE and s - marks[-PATIENCE] < 0.05:
-                if self.size >= MAX_SIZE or s == marks[-PATIENCE]:
+                if self.size >= min(MAX_SIZE, 8 * first_size):
                     break
                 self.size, marks = 2 * self.size, [s]
         return s

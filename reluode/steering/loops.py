@@ -58,7 +58,7 @@ class Basis(NamedTuple):
 
 
 @jax.jit(static_argnums=0)
-def _values(model: Model, x: np.ndarray) -> Array:
+def _values(model: Model, x: Any) -> Array:
     return jax.vmap(model.fields.values)(x)
 
 

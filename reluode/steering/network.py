@@ -31,7 +31,10 @@ class EulerNetwork(Transport):
     history: np.ndarray
 
     def __repr__(self) -> str:
-        return f"EulerNetwork(depth={self.control.layers}, gain={self.gain:.4g}, error={self.error:.2g})"
+        return (
+            f"EulerNetwork(depth={self.control.layers}, "
+            f"gain={self.gain:.4g}, error={self.error:.2g})"
+        )
 
 
 def train_network(

@@ -21,19 +21,28 @@ def obstacle(fields: VectorFields, x: np.ndarray, y: np.ndarray) -> str | None:
         degrees = {sum(e) for v in polynomials for terms in v.components for e, _ in terms}
         kind = "linear" if degrees <= {1} else "affine" if degrees <= {0, 1} else "projective"
         if _misfit(kind, x, y) > CLEAR:
-            return f"every flow of these fields is a {kind} map, and none takes the sources to the targets"
+            return (
+                f"every flow of these fields is a {kind} map, "
+                "and none takes the sources to the targets"
+            )
         source, target = (np.c_[p, np.ones(len(p))] if kind == "affine" else p for p in (x, y))
         if kind != "projective" and np.linalg.matrix_rank(source, rtol=CLEAR) == source.shape[1]:
             determinant = np.linalg.det(np.linalg.lstsq(source, target)[0])
             if determinant <= 0 or (
                 all(map(_traceless, polynomials)) and abs(determinant - 1) > 1e-3
             ):
-                return f"only a {kind} map of determinant {determinant:.3g} takes the sources to the targets, and no flow of these fields has it"
+                return (
+                    f"only a {kind} map of determinant {determinant:.3g} takes the "
+                    "sources to the targets, and no flow of these fields has it"
+                )
     # The rank is constant along every trajectory. It is exact where the algebra closes.
     before = hormander_rank(fields, x, budget=0.5)
     after = hormander_rank(fields, y, budget=0.5)
     if before.proved and after.proved and before.rank != after.rank:
-        return f"the brackets have rank {before.rank} at the sources and {after.rank} at the targets, and flows keep rank"
+        return (
+            f"the brackets have rank {before.rank} at the sources "
+            f"and {after.rank} at the targets, and flows keep rank"
+        )
     return None
 
 

@@ -16,12 +16,12 @@ from reluode.errors import ReluodeError
 from reluode.families import five_fields
 from reluode.flows import Diffrax, flow
 from reluode.progress import reporting
+from reluode.stats import half_ranges
 from reluode.steering import paths
 from reluode.steering.journey import SLACK, Journey
 from reluode.steering.model import Model, Sweeps, derivative, end
 from reluode.steering.obstacles import obstacle
 from reluode.steering.units import normalising
-from reluode.stats import half_ranges
 from reluode.systems import VectorField, VectorFields, as_fields
 from reluode.transport import Transport, distinct_pairs
 
@@ -51,7 +51,8 @@ class Steering(Transport):
     def __repr__(self) -> str:
         gain = "" if self.gain is None else f", gain={self.gain:.4g}"
         return (
-            f"Steering({'converged' if self.converged else 'NOT CONVERGED'}, error={self.error:.2g}, "
+            f"Steering({'converged' if self.converged else 'NOT CONVERGED'}, "
+            f"error={self.error:.2g}, "
             f"layers={self.layers}, cost={self.cost:.4g}, stretch={self.stretch:.3g}{gain})"
         )
 
@@ -144,9 +145,9 @@ class _Search:
             journey = Journey(
                 self.model, start, centre, scale, size, self.deadline, self.rng, truth
             )
-            gain = (
-                self._direct(journey, goal, report) if direct else self._displace(journey, report)
-            )
+            gain = None if direct else self._displace(journey, report)
+            if direct:
+                self._direct(journey, goal, report)
             landed = self._verify(journey, gain)
             if best is None or (landed[2] / self.allowed).max() < (best[2] / self.allowed).max():
                 best = landed
@@ -163,8 +164,8 @@ class _Search:
             return
         # Both ends set out, and meet halfway. The path has spread the points out there, which
         # makes it the one place where landing exactly is well conditioned.
-        ends = ((p - journey.centre) / journey.scale for p in (journey.x, goal))
-        path, half = paths.plan(*ends, self.rng), paths.WAYPOINTS // 2
+        first, last = ((p - journey.centre) / journey.scale for p in (journey.x, goal))
+        path, half = paths.plan(first, last, self.rng), paths.WAYPOINTS // 2
         if journey.travel(path[: half + 1], lambda s: report(s, 2.2, journey.miss(goal))) < 1:
             return
         back = dataclasses.replace(journey, x=goal, blocks=[])
@@ -206,12 +207,7 @@ class _Search:
     ) -> tuple[Control, float | None, np.ndarray, float]:
         sweeps = np.concatenate([self.head, *journey.blocks, self.model.inverse(self.tail)])
         control = self.model.control(sweeps)
-        # Standard lengths spare the verifier most compilations.
-        padded = control.pad(
-            max(4 ** int(np.ceil(np.log2(control.layers) / 2)), 1)
-            if control.layers < 4**6
-            else -(-control.layers // 4**6) * 4**6
-        )
+        padded = control.pad(-(-control.layers // 1024) * 1024)  # few shapes, so few compilations
         ends = np.asarray(flow(padded, self.x, VERIFIER))
         with np.errstate(all="ignore"):
             misses = np.abs((ends if gain is None else gain * (ends - self.x)) - self.y).max(0)

@@ -1,0 +1,169 @@
+"""Pictures of what a control does: its actions, its course in time, and its profile."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba_array
+from matplotlib.ticker import MaxNLocator
+
+from reluode.checks import require_choice, require_count
+from reluode.classifier import Map
+from reluode.control import Control
+from reluode.errors import ReluodeError
+from reluode.fields import RELU
+from reluode.flows import flow, ridges
+from reluode.flows.exact import obstacle
+from reluode.narrow import NarrowNetwork, collapse_regions, relu_layer
+from reluode.plot import style
+from reluode.plot.states import hyperplanes
+from reluode.plot.views import MAX_PATHS, Scene, fit_scale
+
+ACTIONS = {"shear": (0.7, 0.0), "contraction": (0.0, -0.8), "expansion": (0.0, 0.45)}
+
+
+def basic_actions(action: str, *, ax: Axes | None = None) -> Axes:
+    """A grid before and after one neuron's "shear", "contraction" or "expansion"."""
+    require_choice(action, "the action", ACTIONS)
+    control, ticks = Control.neurons([ACTIONS[action]], [[0, 1]], [0]), np.linspace(-1, 1, 9)
+    grid = np.stack(np.meshgrid(ticks, ticks), -1)
+    ax = style.axes(ax, "$x^1$", "$x^2$")
+    for points, colour, width in (
+        (grid, "#BBBBBB", 0.6),
+        (np.asarray(flow(control, grid)), style.colour(0), 1.1),
+    ):
+        ax.add_collection(
+            LineCollection([*points, *points.swapaxes(0, 1)], colors=colour, linewidths=width)
+        )
+    sign = {"shear": "=", "contraction": "<", "expansion": ">"}[action]
+    ax.set(xlim=(-1.3, 1.9), ylim=(-1.2, 1.7), title=f"{action.title()}: a·w {sign} 0")
+    hyperplanes(ax, control, 0)
+    return ax
+
+
+def coordinate(
+    model: Map | Control, x: Any, y: Any = None, *, index: int = 0, ax: Axes | None = None
+) -> Axes:
+    """One coordinate of every point, layer by layer; by default x¹, with the strips' edges."""
+    scene = Scene.of(model, x, y, MAX_PATHS)
+    require_count(index, "the coordinate's index", 0)
+    if index >= scene.control.dimension:
+        raise ReluodeError(f"the control has no coordinate of index {index}")
+    times, path = scene.path(pieces=1)
+    layers = np.searchsorted(
+        np.append(0, np.cumsum(np.asarray(scene.control.durations))), times * (1 - 1e-12)
+    )
+    curves = np.stack(np.broadcast_arrays(layers[:, None], path[..., index]), -1)
+    ax = style.axes(ax, "layer", scene.name(index))
+    fit_scale(ax.set_yscale, curves[0, :, 1], curves[..., 1])
+    ax.add_collection(
+        LineCollection(
+            list(curves.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.8, alpha=0.6
+        )
+    )
+    scene.scatter(ax, curves[-1])
+    for edge in scene.edges() if index == 0 else ():
+        ax.axhline(edge, color=style.INK, linewidth=0.8, linestyle="--")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def control_over_time(model: Any, *, ax: Axes | None = None) -> Axes:
+    """The amplitudes w or u against time: each entry if few move, and else their norm."""
+    control = getattr(model, "control", model)
+    if not isinstance(control, Control):
+        raise ReluodeError("this picture needs a control, and a narrow network has none")
+    name, edges = control.field.amplitude, np.append(0, np.cumsum(np.asarray(control.durations)))
+    values = np.asarray(control.amplitudes).reshape(len(edges) - 1, -1)
+    moving = np.flatnonzero(values.any(0))
+    curves = {f"${name}^{{{j + 1}}}$": values[:, j] for j in moving}
+    if not 0 < len(moving) <= 7 or (name == "w" and control.width > 1) or len(values) > 500:
+        curves = {f"$|{name}|$": np.linalg.norm(values, axis=1)}
+    ax = style.axes(ax, "time", "amplitude")
+    for label, curve in curves.items():
+        ax.plot(
+            edges,
+            np.append(curve, curve[-1]),
+            drawstyle="steps-post",
+            label=label,
+            linewidth=1.2 if len(values) < 200 else 0.4,
+        )
+    ax.legend(fontsize="small")
+    return ax
+
+
+def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
+    """The displacement D of x¹ against height, for the last run of commuting shears."""
+    scene = Scene.of(model, x, y, MAX_PATHS)
+    control, states = scene.control, scene.states
+    chain = (
+        []
+        if control.field != RELU or control.scheme == "euler" or obstacle(control)
+        else list(ridges.runs(control))
+    )
+    if not chain:
+        raise ReluodeError("only a closed-form ReLU control that moves has a displacement profile")
+    for run in chain[:-1]:
+        states = ridges.displace(ridges.ridge(run), states)
+    last = ridges.ridge(chain[-1])
+    h = states @ last.a
+    ends = np.array([h.min(), h.max()]) + 0.05 * (np.ptp(h) or 1) * np.array([-1, 1])
+    heights = np.sort(np.append(ends, last.knots[(ends[0] < last.knots) & (last.knots < ends[1])]))
+
+    def displacement(h: np.ndarray) -> np.ndarray:
+        points = np.outer(h, last.a / (last.a @ last.a))
+        return (ridges.displace(last, points) - points)[:, 0]
+
+    ax = style.axes(ax, "height a·x", "displacement of $x^1$")
+    fit_scale(ax.set_yscale, displacement(h), displacement(heights))
+    ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
+    scene.scatter(ax, np.c_[h, displacement(h)])
+    return ax
+
+
+def collapse(
+    network: NarrowNetwork | tuple[Any, Any],
+    x: Any = None,
+    *,
+    layer: int = 1,
+    after: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """The four regions of one layer σ(Ax + b) of width 2, or with `after` their images.
+
+    It takes a pair (A, b), or a narrow network with its points and a layer from 1 on.
+    """
+    if isinstance(network, Map) and not isinstance(network, NarrowNetwork):
+        raise ReluodeError("only a narrow network collapses points; a flow never does")
+    if isinstance(network, NarrowNetwork):
+        if not 1 <= layer < network.depth or x is None:
+            raise ReluodeError(
+                f"give the network's points, and a layer from 1 to {network.depth - 1}"
+            )
+        matrix, offset, points = (
+            network.matrices[layer - 1],
+            network.offsets[layer],
+            network.transform(x, layer),
+        )
+    else:
+        matrix, offset = (np.asarray(v, float) for v in network)
+        points = (
+            np.stack(np.meshgrid(*[np.linspace(-1, 1, 21)] * 2), -1).reshape(-1, 2)
+            if x is None
+            else np.asarray(x, float)
+        )
+    region = collapse_regions(matrix, offset, points)
+    shown = relu_layer(matrix, offset, points) if after else points
+    ax = style.axes(ax, "channel 1", "channel 2")
+    names = ("to the origin", "to axis 1", "to axis 2", "kept apart")
+    for k in np.unique(region)[::-1]:
+        look: dict[str, Any] = {
+            "color": to_rgba_array(style.colour(k)),
+            "marker": style.marker(k),
+            "s": 70 if after and k == 0 else 12,
+        }
+        ax.scatter(shown[region == k, 0], shown[region == k, 1], label=names[k], **look)
+    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    ax.set_title("After the layer" if after else "Before the layer")
+    return ax

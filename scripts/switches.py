@@ -1,0 +1,44 @@
+"""Switches against dimension and against N on random labels, beside the bounds."""
+
+import numpy as np
+from common import arguments
+
+from reluode import classify, plot
+
+args = arguments(__doc__, "switches.png")
+draws, budget = (1, 0.1) if args.quick else (3, 4)
+studies = {
+    "dimension d, with 30 + 30 points": {
+        d: (30, d) for d in ([20] if args.quick else [2, 3, 5, 10, 20])
+    },
+    "points n in a class, with d = 5": {n: (n, 5) for n in ([] if args.quick else [10, 20, 40])},
+}
+figure, axes = plot.panels(2)
+for ax, (name, cases) in zip(axes, studies.items(), strict=True):
+    plot.style.axes(ax, name, "switches: median and range").set_xticks(list(cases))
+    for k, method in enumerate(("runs", "clusters", "search") if cases else ()):
+        samples = [
+            [
+                (np.random.default_rng([seed, n, d]).random((2 * n, d)), np.arange(2 * n) % 2)
+                for seed in range(draws)
+            ]
+            for n, d in cases.values()
+        ]
+        counts = [
+            [classify(*data, method, budget=budget).switches for data in sample]
+            for sample in samples
+        ]
+        low, middle, high = np.percentile(counts, [0, 50, 100], axis=1)
+        ax.errorbar(
+            list(cases),
+            middle,
+            [middle - low, high - middle],
+            marker=plot.style.marker(k),
+            label=method,
+        )
+        print(f"{name}: {method} {dict(zip(cases, counts, strict=True))}")
+    groups = np.array([-(-n // d) for n, d in cases.values()])
+    ax.plot(list(cases), 4 * groups - 1, "--", color=plot.style.INK, label="published, 4⌈n/d⌉ − 1")
+    ax.plot(list(cases), 3 * groups, ":", color=plot.style.INK, label="ours, 3⌈n/d⌉")
+    ax.legend(fontsize="small")
+plot.save(figure, args.out)

@@ -1,0 +1,47 @@
+"""The scripts, the benchmarks and the manual's code all run."""
+
+import json
+import re
+import runpy
+import sys
+
+import pytest
+from oracles import ROOT, python
+
+import reluode
+
+SCRIPTS = sorted({path.stem for path in (ROOT / "scripts").glob("*.py")} - {"common", "laboratory"})
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_script(name, tmp_path, monkeypatch):
+    out = tmp_path / {"gallery": "gallery", "permutation": "figure.gif"}.get(name, "figure.png")
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(out)])
+    runpy.run_path(str(ROOT / "scripts" / f"{name}.py"), run_name="__main__")
+    assert all(path.stat().st_size > 5000 for path in (out.iterdir() if out.is_dir() else [out]))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
+        exec(block, names)
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for file in re.findall(r"`((?:scripts|tests|benchmarks)/\w+\.py)`", text):
+        assert (ROOT / file).exists(), file
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in reluode.__all__ if f"`{name}" not in text] == []
+
+
+def test_benchmarks(tmp_path):
+    python("benchmarks/run.py", "--quick", "--out", tmp_path)
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    assert len(records) >= 14
+    assert all(record["rows"] and "jax" in record["machine"]["versions"] for record in records)

@@ -1,0 +1,151 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracles import cli, cli_json
+from scipy.integrate import solve_ivp
+
+import reluode
+from reluode import ReluodeError, five_fields, load, polynomial_fields, steer
+
+
+def pairing(n, m=2):
+    return np.random.default_rng([n, m]).uniform(-1, 1, (2, n, m))
+
+
+def replay_five(u, durations, x):
+    """The planar five fields, one at a time, from their definitions in extended precision."""
+    x1, x2 = np.asarray(x, np.longdouble).T
+    for row in np.asarray(u, np.longdouble) * np.asarray(durations)[:, None]:
+        assert np.count_nonzero(row) <= 1
+        x1, x2 = x1 + row[0] * x2 + row[3] * x2**2, x2 + row[1] * x1 + row[2]
+        assert (row[4] * x2 < 1).all()
+        x1, x2 = x1 / (1 - row[4] * x2), x2 / (1 - row[4] * x2)
+    return np.c_[x1, x2].astype(float)
+
+
+def by_scipy(control, x):
+    velocity = jax.jit(
+        lambda u, z: jax.vmap(lambda p: u @ control.field.values(p))(z.reshape(x.shape)).ravel()
+    )
+    z = x.ravel()
+    for u, t in zip(np.asarray(control.u), np.asarray(control.durations), strict=True):
+        z = solve_ivp(
+            lambda _, z, u=u: velocity(u, z),
+            (0, t),
+            z,
+            "DOP853",
+            first_step=t,
+            rtol=1e-13,
+            atol=1e-13,
+        ).y[:, -1]
+    return z.reshape(x.shape)
+
+
+def test_the_command_steers_eight_points(tmp_path):
+    x, y = pairing(8)
+    np.savetxt(tmp_path / "a.csv", x, delimiter=",", header="u,v", comments="")
+    np.savetxt(tmp_path / "b.csv", y[:, ::-1], delimiter=",", header="v,u", comments="")
+    words = (
+        "steer",
+        tmp_path / "a.csv",
+        tmp_path / "b.csv",
+        "--fields",
+        "five",
+        "--out",
+        tmp_path / "c.npz",
+    )
+    figures = cli_json(*words)
+    with np.load(tmp_path / "c.npz") as file:
+        assert len(file["u"]) == figures["layers"] and file["durations"].sum() == pytest.approx(1)
+        assert figures["error"] <= 1e-7
+        assert_allclose(replay_five(file["u"], file["durations"], x), y, atol=1e-7)
+        nudged = [
+            (
+                replay_five(file["u"], file["durations"], x + 1e-9 * e)
+                - replay_five(file["u"], file["durations"], x)
+            )
+            / 1e-9
+            for e in np.eye(2)
+        ]
+    assert np.linalg.norm(np.stack(nudged, -1), 2, (1, 2)).max() == pytest.approx(
+        figures["stretch"], rel=0.02
+    )
+    assert_allclose(
+        cli_json("predict", tmp_path / "c.npz", tmp_path / "a.csv")["points"], y, atol=1e-7
+    )
+
+    before = (tmp_path / "c.npz").read_bytes()
+    hurried = cli(*words, "--budget", 1e-3)
+    assert hurried.exit_code == 1 and "no convergence" in hurried.stderr
+    assert (tmp_path / "c.npz").read_bytes() == before
+    assert load(tmp_path / "c.unconverged.npz").converged is False
+
+
+def test_any_units():
+    x, y = pairing(8)
+    x, y = x * [300, 0.5] + 2000, y * 0.1
+    result = steer(five_fields(2), x, y, key=0)
+    assert result.converged
+    assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-8)
+
+
+def test_three_dimensions():
+    x, y = pairing(8, 3)
+    result = steer(five_fields(3), x, y, key=0)
+    assert result.converged
+    assert_allclose(by_scipy(result.control, x), y, atol=1e-7)
+
+
+def test_random_neural_fields_with_the_displacement_readout(tmp_path):
+    x, y = pairing(10)
+    y[1] = y[0]  # only this readout lets targets coincide
+    result = steer(
+        reluode.random_neural_fields(jax.random.key(3), 2), x, y, key=0, readout="displacement"
+    )
+    assert result.converged and result.gain > 0
+    assert_allclose(result.gain * (by_scipy(result.control, x) - x), y, atol=1e-7)
+    reluode.save(tmp_path / "c.npz", result)
+    assert load(tmp_path / "c.npz").gain == result.gain
+
+
+def test_a_deficient_system_of_the_users_own_reaches_its_orbit():
+    fields = [lambda z: jnp.array([1.0, 0]), lambda z: jnp.array([0, jnp.sin(z[0])])]
+    x, y = pairing(1)
+    result = steer(fields, x, y, key=0)
+    assert_allclose(by_scipy(result.control, x), y, atol=1e-7)
+    x = pairing(5)[0]
+    assert steer(five_fields(2).subset([0, 1]), x, x @ [[2, 1], [1, 1]], key=0).converged
+
+
+def test_the_euler_network():
+    (x, y), fields = pairing(4), reluode.random_neural_fields(jax.random.key(0), 2)
+    network, z = reluode.train_network(fields, x, y, key=0, depth=16), x
+    for u in network.control.u:
+        z = z + u @ jax.vmap(fields.values)(z) / 16
+    assert network.converged and network.gain != 1
+    assert_allclose(network.gain * (z - x), y, atol=1e-2)
+
+
+X, Y = pairing(6)
+
+
+@pytest.mark.parametrize(
+    ("fields", "x", "y", "cause"),
+    [
+        (five_fields(2), X[[0, 1, 0]], Y[:3], "rows 0 and 2: equal sources"),
+        (five_fields(2), X[:3], Y[[0, 1, 1]], "rows 1 and 2: different sources"),
+        (polynomial_fields(["1", "x^3"]), [0, 1, 2], [0, 2, 1], "rows 1 and 2.*order"),
+        (five_fields(2).subset([0, 1]), X, Y, "linear map"),
+        (five_fields(2).subset([0, 1]), X, 2 * X, "determinant 4"),
+        (five_fields(2).subset([0, 1, 2, 4]), X, Y, "projective map"),
+        (five_fields(2).subset([0, 3]), X, Y, "coordinate 2"),
+        (five_fields(2).subset([0, 1]), [[0, 0]], [[1, 0]], "cannot be reached"),
+        (five_fields(2), X, Y[:5], "shape"),
+        (five_fields(2), *pairing(1000), "limit"),
+    ],
+)
+def test_refusals(fields, x, y, cause):
+    with pytest.raises(ReluodeError, match=cause):
+        steer(fields, x, y, key=0, budget=5)
