@@ -3,6 +3,7 @@ from . import datasets as datasets
 from . import lie as lie
 from . import plot as plot
 from . import probability as probability
+from . import runtime as runtime
 from . import stats as stats
 from .certificate import Certificate as Certificate
 from .certificate import certify as certify

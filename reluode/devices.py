@@ -1,5 +1,6 @@
 """Spreading work over devices, in one process or in several joined by `jax.distributed`."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,13 @@ SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 def mesh_of(devices: Sequence[Any] | None) -> Mesh | None:
     """None for a single device. `Mesh` has automatic axes; explicit ones break scans."""
     return None if devices is None or len(devices) < 2 else Mesh(np.array(devices), (AXIS,))
+
+
+def idle_cores(mesh: Mesh | None) -> int:
+    """Threads that can run programs side by side. Collectives need a fixed order, so allow none."""
+    if mesh is not None or jax.default_backend() != "cpu":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def place(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:

@@ -1,5 +1,9 @@
 import json
+import os
 from pathlib import Path
+
+# Two workers share two cores, where idle BLAS threads would spin against each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest

@@ -48,7 +48,7 @@ def huber(x, y):
     [
         ("relu", 1, 1, 17, Objective(), Euler()),
         ("relu", 12, 10, 17, Objective(Logistic(5), 0.7, 0.1, 0.2), Euler()),
-        ("relu", 8, 2, 2101, Objective(Squared(), running=0.3), Euler()),
+        ("relu", 8, 2, 4101, Objective(Squared(), running=0.3), Euler()),
         ("tanh", 8, 2, 17, Objective(l2=0.01), Euler()),
         ("tanh", 3, 9, 300, Objective(huber, 0.5, running_loss=Squared()), Euler(3)),
         ("sigmoid", 2, 3, 17, Objective(Squared(), l1=0.1), Euler()),

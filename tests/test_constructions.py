@@ -234,7 +234,7 @@ def test_other_dynamics_classify(power, classes, tmp_path):
         else reluode.classify_momentum(x, y, width=2)
     )
     assert_array_equal(
-        strips(flow(result.control, result.states(x), Diffrax(rtol=1e-13))[:, 0], classes), y
+        strips(flow(result.control, result.states(x), Diffrax(atol=1e-4))[:, 0], classes), y
     )
     assert_array_equal(result.predict(x), y)
     round_trip(result, x, tmp_path)

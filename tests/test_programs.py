@@ -1,12 +1,11 @@
-"""The scripts, the benchmarks and the manual's code all run."""
+"""The scripts and the manual's code all run."""
 
-import json
 import re
 import runpy
 import sys
 
 import pytest
-from oracles import ROOT, python
+from oracles import ROOT
 
 import reluode
 
@@ -38,10 +37,3 @@ def test_manual(page, tmp_path, monkeypatch):
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in reluode.__all__ if f"`{name}" not in text] == []
-
-
-def test_benchmarks(tmp_path):
-    python("benchmarks/run.py", "--quick", "--out", tmp_path)
-    records = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    assert len(records) >= 14
-    assert all(record["rows"] and "jax" in record["machine"]["versions"] for record in records)

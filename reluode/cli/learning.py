@@ -27,7 +27,7 @@ def train(
     start: Annotated[Path | None, Option(help="A saved control to start from.")] = None,
     layers: Annotated[int | None, Option(help="Default: 8, or 64 if exact.")] = None,
     width: Annotated[int | None, Option(help="Default: the dimension, but from 32 to 256.")] = None,
-    horizon: Annotated[float | None, Option(help="Default: 2.")] = None,
+    horizon: Annotated[float | None, Option(help="Default: 2, or 16 if exact.")] = None,
     activation: Annotated[Activation | None, Option(help="Default: relu.")] = None,
     integrator: Annotated[
         Literal["euler", "exact", "diffrax"] | None, Option(help="Default: euler.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg.blas import dger
+from threadpoolctl import threadpool_limits
 
 from reluode.construct.frames import frame
 from reluode.construct.job import Job
@@ -41,9 +42,12 @@ def clusters(job: Job) -> None:
             f"past the limit of {MAX_WORK:.2g}; use runs"
         )
     for attempt in range(3):
-        control = _build(
-            job, np.random.default_rng([job.seed, attempt]), clearance=10.0 ** (-2 + attempt / 2)
-        )
+        with threadpool_limits(1, "blas"):  # thousands of thin products, which threads only slow
+            control = _build(
+                job,
+                np.random.default_rng([job.seed, attempt]),
+                clearance=10.0 ** (-2 + attempt / 2),
+            )
         if control is not None and job.offer(
             "clusters", control.regroup(job.width) if job.width > 1 else control
         ):

@@ -5,7 +5,6 @@ g itself, which needs no exponential, and converts to the speed w at the end.
 """
 
 import functools
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from reluode.certificate import certify
 from reluode.classifier import Classifier
 from reluode.construct.job import Job
 from reluode.control import Control
+from reluode.devices import idle_cores
 from reluode.flows.special import logrel
 from reluode.learn.units import Units
 from reluode.stats import spreads
@@ -88,10 +88,7 @@ def _generation(
 def search(job: Job, deadline: float) -> None:
     """Replace the job's control by ever shorter certified ones, until the deadline."""
     job.result()  # there must be a construction to improve on
-    lock, threads = (
-        threading.Lock(),
-        min(os.cpu_count() or 1, 8) if jax.default_backend() == "cpu" else 1,
-    )
+    lock, threads = threading.Lock(), min(idle_cores(None), 8)
     halt = threading.Event()
     with ThreadPoolExecutor(threads) as pool:
         try:

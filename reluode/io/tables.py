@@ -15,6 +15,7 @@ from reluode.io.archives import read_archive
 from reluode.io.layout import MISSING, layout, split
 from reluode.io.text import read_lines
 
+MAX_CELLS = 50_000_000
 BLOCK = 50_000  # rows held as Python strings at once
 TEXT = np.dtypes.StringDType()
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
@@ -156,6 +157,7 @@ def read_table(
 
 def _from_text(path: Path, text: list[str], header: bool | None, decimal: str | None) -> Table:
     delimiter, width, titles, header = layout(text, header)
+    require_size(len(text) * width, "a text table of this shape", MAX_CELLS)
     notes = (
         [f"passed over the title above line {titles + 1}"] if "".join(text[:titles]).strip() else []
     )

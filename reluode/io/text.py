@@ -1,10 +1,12 @@
 """Reading text files."""
 
+import itertools
 from pathlib import Path
 
 from reluode.errors import ReluodeError
 
 MAX_TEXT_BYTES = 500_000_000
+MAX_LINES = 10_000_000
 
 
 def read_lines(path: Path) -> list[str]:
@@ -14,8 +16,11 @@ def read_lines(path: Path) -> list[str]:
         )
     try:
         with path.open(encoding="utf-8-sig") as stream:
-            return stream.readlines()
+            lines = list(itertools.islice(stream, MAX_LINES + 1))
     except UnicodeDecodeError as error:
         raise ReluodeError(
             f"{path} is not UTF-8 text; save it as UTF-8 (in Excel, CSV UTF-8)"
         ) from error
+    if len(lines) > MAX_LINES:
+        raise ReluodeError(f"{path} has more than {MAX_LINES:,} lines, the limit for text")
+    return lines

@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from reluode import devices as spread
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import RELU, State
+from reluode.fields import MANY, RELU, State
+from reluode.floats import is_traced
 from reluode.flows import Diffrax, Euler, Exact, Integrator
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
@@ -20,7 +23,10 @@ from reluode.learn.loops import scan_to
 from reluode.learn.objective import Batch, Objective, single_steps
 
 CPU_CHUNK = 1024  # points a pass, so that a layer's activations stay in the cache
+THREAD_WORK = 2**21  # N·K·P·d that repays starting a thread
 TAPE_BYTES = 2**29  # of stored states and activations in one pass
+
+PLAIN = Objective()
 
 Gradient = tuple[Array, Control]
 
@@ -41,11 +47,39 @@ def adjoint_grad(
     term as an integral. The default is the map that the control stands for. Points go through in
     chunks, so memory does not grow with N·K, and `devices` shares them out. It can be traced.
     """
-    objective = Objective() if objective is None else objective
+    objective = objective or PLAIN
     batch = objective.batch(control, x, y)
-    return _value_and_grad(
-        control, batch, objective, differentiable(control, integrator), spread.mesh_of(devices)
-    )
+    integrator, mesh = differentiable(control, integrator), spread.mesh_of(devices)
+    parts = min(len(batch.x) * control.amplitudes.size // THREAD_WORK, len(batch.x) // CPU_CHUNK)
+    parts = parts and min(parts, spread.idle_cores(mesh))
+    if parts < 2 or is_traced(control, batch, objective):
+        return _compiled(integrator, mesh)(control, batch, objective)
+    # XLA runs a chain of small kernels on one core, so each core takes a part of the points.
+    with ThreadPoolExecutor(parts) as pool:
+        part = functools.partial(_part, control, batch, objective, integrator, parts)
+        return _mean(list(pool.map(lambda k: jax.block_until_ready(part(k)), range(parts))))
+
+
+@jax.jit(static_argnums=(3, 4))
+def _part(
+    control: Control,
+    batch: Batch,
+    objective: Objective,
+    integrator: Integrator,
+    parts: int,
+    k: Array,
+) -> Gradient:
+    """The k-th of equal parts. The last overlaps its neighbour, with weight 0 where it does."""
+    n, size = len(batch.x), -(-len(batch.x) // parts)
+    start = jnp.minimum(k * size, n - size)
+    x, y = (jax.lax.dynamic_slice_in_dim(v, start, size) for v in (batch.x, batch.y))
+    weights = jnp.where(start + jnp.arange(size) >= k * size, parts / n, 0)
+    return value_and_grad(control, Batch(x, y, weights), objective, integrator)
+
+
+@jax.jit
+def _mean(parts: list[Gradient]) -> Gradient:
+    return jax.tree.map(lambda *v: sum(v) / len(v), *parts)
 
 
 def differentiable(control: Control, integrator: Integrator | None) -> Integrator:
@@ -96,7 +130,10 @@ def value_and_grad(
     return jax.tree.map(jnp.add, (value, gradient), objective.penalty(control))
 
 
-_value_and_grad = jax.jit(value_and_grad, static_argnums=(3, 4))
+@functools.lru_cache(64)
+def _compiled(integrator: Integrator, mesh: Mesh | None) -> Callable[..., Gradient]:
+    """Static arguments would cost a small gradient a good part of its time on every call."""
+    return jax.jit(functools.partial(value_and_grad, integrator=integrator, mesh=mesh))
 
 
 def chunk_size(control: Control, n: int) -> int:
@@ -108,7 +145,7 @@ def chunk_size(control: Control, n: int) -> int:
     )
     most = max(TAPE_BYTES // tape, 16)
     if jax.default_backend() == "cpu":
-        most = min(most, CPU_CHUNK)
+        most = min(most, CPU_CHUNK if control.width + control.dimension < 64 else CPU_CHUNK // 2)
     return -(-n // -(-n // most))
 
 
@@ -165,23 +202,26 @@ def _discrete_adjoint(
         (control.params, control.durations),
     )
 
+    compact = depth is not None and len(batch.x) < MANY  # small sweeps mostly wait for the compiler
+
     def advance(x: State, layer: Any) -> tuple[State, Any]:
         moved, saved = forward(control.field, layer[0], layer[1], x)
         return moved, (saved, None if objective.running is None else x)
 
     def retreat(p: State, step: Any) -> tuple[State, Any]:
         (params, h), (saved, x) = step
-        p, to_params, to_h = backward(control.field, params, h, saved, p)
+        p, to_params, to_h = backward(control.field, params, h, saved, p, compact)
         if x is None:
-            return p, (to_params, to_h, None)
+            return p, ravel_pytree((to_params, to_h, jnp.zeros_like(h)))[0]
         cost = objective.running * (weights * objective.along.values(x, y)).sum()
         p += h * objective.running * weights * objective.along.gradients(x, y)
-        return p, (to_params, to_h + cost, h * cost)
+        return p, ravel_pytree((to_params, to_h + cost, h * cost))[0]
 
     end, tape = scan_to(advance, batch.x.T, layers, depth)
     terminal = weights * objective.loss.gradients(end, y)
-    to_params, to_h, costs = scan_to(retreat, terminal, (layers, tape), depth, reverse=True)[1]
-    value = (weights * objective.loss.values(end, y)).sum()
-    return value if costs is None else value + costs.sum(), control.replace(
-        params=to_params, durations=to_h
-    )
+    # A layer's results leave the loop as one row, since small kernels cost more than their work.
+    rows = scan_to(retreat, terminal, (layers, tape), depth, reverse=True)[1]
+    unravel = ravel_pytree(jax.tree.map(lambda v: v[0], (*layers, control.durations)))[1]
+    to_params, to_h, costs = jax.vmap(unravel)(rows)
+    value = (weights * objective.loss.values(end, y)).sum() + costs.sum()
+    return value, control.replace(params=to_params, durations=to_h)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ STRETCHES = 40  # between writes when several processes must agree on the moment
 class Checkpoint:
     """The state of every job. With a path of None it keeps nothing."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, jobs: list[tuple[Plan, Task]]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None, jobs: Iterable[tuple[Plan, Task]]
+    ) -> None:
         self.path = path and require_writable(path)
         self.arrays: dict[str, Any] = {}
         self.pending: dict[int, tuple[Run, list[Record]]] = {}
@@ -73,7 +76,7 @@ class Checkpoint:
         self.pending, self.written = {}, time.monotonic()
 
 
-def _fingerprint(jobs: list[tuple[Plan, Task]]) -> str:
+def _fingerprint(jobs: Iterable[tuple[Plan, Task]]) -> str:
     """A hash of the inputs and of the programs, whose text holds the optimiser and the losses."""
     digest = hashlib.sha256()
     for plan, tasks in jobs:

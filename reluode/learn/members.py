@@ -203,6 +203,6 @@ def _initial(settings: Settings, z: np.ndarray, rng: np.random.Generator) -> Con
     a = rng.normal(size=shape) / np.sqrt(d)
     b = -(a * z[rng.integers(len(z), size=shape[:2])]).sum(-1) + 0.1 * rng.normal(size=shape[:2])
     params: Any = {"w": np.zeros(shape), "a": a, "b": b}
-    durations: Any = np.full(layers, settings.horizon / layers)
+    durations: Any = np.full(layers, (settings.horizon or (16 if exact else 2)) / layers)
     scheme: Any = "euler" if settings.integrator is None else "ode"
     return Control(params, durations, Neurons(settings.activation), scheme)

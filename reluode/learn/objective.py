@@ -111,9 +111,7 @@ def single_steps(control: Control, integrator: Integrator | None) -> tuple[Contr
 
 
 def _require_classes(y: np.ndarray, count: int) -> None:
-    valid = (y >= 0) & (y < count)
-    if y.dtype.kind == "f":
-        valid &= y == np.rint(y)
+    valid = (y == 0) | (y == 1) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
     if not valid.all():
         row = valid.argmin()
         raise RowError(

@@ -23,11 +23,10 @@ SLOPES: dict[Any, Callable[[Array], Array]] = {
 }
 
 
-def over_points(left: Float[Array, "m N"], right: Any) -> Float[Array, "m n"]:
-    """left @ right.T, for n rows [N]. Over many points, a few matrix-vector products beat a
-    thin matmul; over few, one kernel beats several, and compiles sooner."""
-    if len(right) > UNROLLED or left.shape[1] < 256:
-        return jnp.matmul(left, jnp.asarray(right).T, precision="highest")
+def over_points(left: Float[Array, "m N"], right: Float[Array, "n N"]) -> Float[Array, "m n"]:
+    """left @ right.T. A few matrix-vector products beat a thin matmul."""
+    if len(right) > UNROLLED // 2:
+        return jnp.matmul(left, right.T, precision="highest")
     return jnp.stack([jnp.matmul(left, row, precision="highest") for row in right], 1)
 
 
@@ -42,22 +41,24 @@ def field_forward(field: Field, params: Params, x: State) -> tuple[State, Any]:
     return contract(params["w"].T, z), (x, z, slope)
 
 
-def field_backward(field: Field, params: Params, saved: Any, p: State) -> tuple[State, Params]:
-    """(D_x f)ᵀp, and Σ_n (D_θ f)ᵀp."""
+def field_backward(
+    field: Field, params: Params, saved: Any, p: State, compact: bool = False
+) -> tuple[State, Params]:
+    """(D_x f)ᵀp, and Σ_n (D_θ f)ᵀp. A `compact` one has fewer kernels, and compiles sooner."""
     if not isinstance(field, Neurons):
         # A user's fields are black boxes: only their own derivatives come from autodiff.
         to_params, to_state = jax.vjp(field, params, *saved)[1](p)
         return to_state, to_params
     x, z, slope = saved
     q = contract(params["w"], p) * (SLOPES[field.activation](z) if slope is None else slope)
-    to_ab = over_points(
-        q, [*x, jnp.ones_like(x[0])] if len(x) < UNROLLED else jnp.vstack([x, jnp.ones_like(x[0])])
-    )
-    return contract(params["a"].T, q), {
-        "w": over_points(z, p),
-        "a": to_ab[:, :-1],
-        "b": to_ab[:, -1],
-    }
+    if compact:
+        to_w, to_ab = (
+            jnp.matmul(u, v.T, precision="highest")
+            for u, v in ((z, p), (q, jnp.vstack([x, jnp.ones_like(x[0])])))
+        )
+        return contract(params["a"].T, q), {"w": to_w, "a": to_ab[:, :-1], "b": to_ab[:, -1]}
+    to_b = jnp.matmul(q, jnp.ones_like(x[0]), precision="highest")
+    return contract(params["a"].T, q), {"w": over_points(z, p), "a": over_points(q, x), "b": to_b}
 
 
 def euler_forward(field: Field, params: Params, h: Array, x: State) -> tuple[State, Any]:
@@ -66,10 +67,10 @@ def euler_forward(field: Field, params: Params, h: Array, x: State) -> tuple[Sta
 
 
 def euler_backward(
-    field: Field, params: Params, h: Array, saved: Any, p: State
+    field: Field, params: Params, h: Array, saved: Any, p: State, compact: bool
 ) -> tuple[State, Params, Array]:
     """p_k = p_{k+1} + h (D_x f)ᵀp_{k+1}, with the gradients in θ_k and in h."""
-    to_state, to_params = field_backward(field, params, saved, p)
+    to_state, to_params = field_backward(field, params, saved, p, compact)
     if isinstance(field, Neurons):  # f is linear in w, so Σ p·f is w times its own gradient
         to_h = (params["w"] * to_params["w"]).sum()
     else:
@@ -87,11 +88,11 @@ def exact_forward(field: Field, params: Params, t: Array, x: State) -> tuple[Sta
 
 
 def exact_backward(
-    field: Field, params: Params, t: Array, saved: Any, p: State
+    field: Field, params: Params, t: Array, saved: Any, p: State, compact: bool
 ) -> tuple[State, Params, Array]:
     """Euler's pullback at step g, then the chain rule: ∂g/∂c = t² exprel′(ct), ∂g/∂t = e^{ct}."""
     z, saved = saved
-    p, to_params, to_gain = euler_backward(field, params, t * exprel(z), saved, p)
+    p, to_params, to_gain = euler_backward(field, params, t * exprel(z), saved, p, compact)
     to_c = to_gain * t**2 * exprel_slope(z)
     to_params["w"] += to_c * params["a"]
     to_params["a"] += to_c * params["w"]

@@ -1,7 +1,6 @@
 """Running members: grouped by shape, batched to fit memory, spread over cores and devices."""
 
 import dataclasses
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -33,17 +32,16 @@ def execute(
 ) -> list[Outcome]:
     """Each member's final state, and its records stacked along a leading axis."""
     mesh = spread.mesh_of(devices)
-    # Threads use the cores that one small program leaves idle; collectives need a fixed order.
-    threads = (os.cpu_count() or 1) if mesh is None and jax.default_backend() == "cpu" else 1
+    threads = spread.idle_cores(mesh)
     jobs = _jobs(members, mesh, threads)
-    store = Checkpoint(checkpoint, [(job.plan, job.tasks) for job in jobs])
+    store = Checkpoint(checkpoint, ((job.plan, job.stacked()) for job in jobs))
     halt, lock, compiling = threading.Event(), threading.Lock(), threading.Lock()
     total, done = sum(job.steps for job in jobs), [0] * len(jobs)
 
     def work(index: int) -> Outcome:
         job = jobs[index]
         layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
-        tasks = spread.place(job.tasks, *layout)
+        tasks = spread.place(job.stacked(), *layout)
         with compiling:  # so that threads do not each compile the same program
             runs = engine.begin(job.plan, tasks)
             # The first stretch takes no step: it evaluates the start.
@@ -93,10 +91,14 @@ class _Job:
     """Members that run as one vmapped program."""
 
     plan: Plan
-    tasks: Task
+    tasks: list[Task]
     members: list[int]
     steps: int
     depth: np.int32 | None
+
+    def stacked(self) -> Task:
+        """Built only when the job runs, as it copies the data for every member."""
+        return jax.tree.map(lambda *v: np.stack(v), *self.tasks)
 
 
 def _jobs(members: Sequence[Member], mesh: Any, threads: int) -> list[_Job]:
@@ -130,9 +132,8 @@ def _jobs(members: Sequence[Member], mesh: Any, threads: int) -> list[_Job]:
             chosen = indices[first : first + size]
             # The last batch repeats a member, so that the group compiles once.
             filled = [tasks[i] for i in chosen + chosen[-1:] * (size - len(chosen))]
-            stacked = jax.tree.map(lambda *v: np.stack(v), *filled)
             depth = np.int32(depths[chosen[0]]) if kinds > 1 else None
-            jobs.append(_Job(plan, stacked, chosen, int(stacked.steps.max()), depth))
+            jobs.append(_Job(plan, filled, chosen, int(max(task.steps for task in filled)), depth))
     return jobs
 
 

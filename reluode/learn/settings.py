@@ -24,7 +24,8 @@ class Settings:
     """8, or 64 for the closed form, whose layers have one neuron."""
     width: int | None = None
     """The dimension, but from 32 to 256; 1 for the closed form."""
-    horizon: float = 2.0
+    horizon: float | None = None
+    """2, or 16 for the closed form."""
     activation: str | Activation = "relu"
     added_dimensions: int = 0
     integrator: Integrator | None = None
@@ -73,7 +74,8 @@ class Settings:
         checks.require_count(self.steps, "steps", 0)
         checks.require_size(self.steps, "the history of these steps")
         checks.require_count(self.added_dimensions, "added_dimensions", 0)
-        checks.require_positive(self.horizon, "the horizon")
+        if self.horizon is not None:
+            checks.require_positive(self.horizon, "the horizon")
         for name in ("layers", "width", "batch_size", "patience"):
             if getattr(self, name) is not None:
                 checks.require_count(getattr(self, name), name)

@@ -1,15 +1,17 @@
 """`sweep`: train a grid of settings and data sets as vmapped programs."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from reluode.errors import ReluodeError
-from reluode.learn.members import prepare
+from reluode.learn.members import Member, prepare
 from reluode.learn.schedule import Progress, execute
 from reluode.learn.settings import Settings
 from reluode.learn.training import Training, conclude
@@ -73,16 +75,34 @@ def sweep(
     if not 0 < (count := math.prod(map(len, axes))) <= MAX_MEMBERS:
         raise ReluodeError(f"the grid has {count} members; it needs from 1 to {MAX_MEMBERS}")
     points, members = [], []
+    arrays: dict[Any, np.ndarray] = {}
     for choice in itertools.product(*axes):
         options = settings | {axis: value for axis, (_, value) in zip(grid, choice, strict=True)}
         data = options.pop("data", (x, y))
-        members.append(prepare(data[0], data[1], Settings.of(options)))
+        members.append(_sharing(prepare(data[0], data[1], Settings.of(options)), arrays))
         points.append({axis: name for axis, (name, _) in zip(grid, choice, strict=True)})
     with reporting(progress, "sweeping") as report:
         outcomes = execute(members, devices, checkpoint, report)
     depth = max(len(member.task.start.durations) for member in members)
     return Sweep(
         tuple(points), tuple(conclude(*pair, depth) for pair in zip(members, outcomes, strict=True))
+    )
+
+
+def _sharing(member: Member, arrays: dict[Any, np.ndarray]) -> Member:
+    """The member with its data replaced by equal arrays that earlier members hold."""
+
+    def shared(array: np.ndarray) -> np.ndarray:
+        return arrays.setdefault(
+            (array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()), array
+        )
+
+    task = member.task
+    data, validation, batch, held = jax.tree.map(
+        shared, (member.data, member.validation, task.data, task.validation)
+    )
+    return replace(
+        member, data=data, validation=validation, task=task._replace(data=batch, validation=held)
     )
 
 

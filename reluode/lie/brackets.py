@@ -28,7 +28,7 @@ def bracket_field(fields: VectorFields | Sequence[VectorField], bracket: Bracket
     """An iterated bracket such as (0, (0, 1)), by nesting. Each level costs several times the
     last; `bracket_values` evaluates many long brackets at once."""
     if not isinstance(bracket, tuple):
-        return fields[bracket]
+        return lambda x: jnp.asarray(fields[bracket](x))
     return lie_bracket(bracket_field(fields, bracket[0]), bracket_field(fields, bracket[1]))
 
 

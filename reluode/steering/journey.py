@@ -14,6 +14,8 @@ from reluode.steering.model import Model, Sweeps, derivative, end
 STRAIN_WEIGHT = 0.001
 SLACK = 0.04  # how closely waypoints are met, in units of the data's half range
 MAX_STRETCH = 1e6  # beyond it, rounding alone would spoil the landing
+TOLERABLE_STRETCH = 300
+ROUNDING = 1e-11  # a miss that a failed block says is as small as it gets
 MAX_SIZE = 4096
 PATIENCE = 12  # blocks over which progress is judged
 
@@ -92,6 +94,7 @@ class Journey:
                 s = reached
             # Where the path itself needs strain, insisting on none would stall.
             care = min(1.5 * care, 1) if s > marks[-1] else max(care / 1.5, 0.15)
+            self.relax(TOLERABLE_STRETCH, 2)
             marks.append(s)
             report(s)
             if len(marks) > PATIENCE and s - marks[-PATIENCE] < 0.05:
@@ -99,6 +102,21 @@ class Journey:
                     break
                 self.size, marks = 2 * self.size, [s]
         return s
+
+    def relax(self, stretch: float, attempts: int) -> None:
+        """Hold the points in place and undo strain, until the stretch is at most this."""
+        for _ in range(attempts):
+            before = self.stretch
+            if before <= stretch or time.monotonic() > self.deadline:
+                return
+            block, sweeps = self._open(3 * STRAIN_WEIGHT)
+            sweeps, miss, _ = block.fit(sweeps, self.x / self.scale, 0, 1e-2, 8)
+            if miss < SLACK and np.isfinite(moved := self._apply(sweeps)).all():
+                state = self.x, self.jacobians
+                self._append(sweeps, moved)
+                if self.stretch >= before:
+                    self.x, self.jacobians = state
+                    self.blocks.pop()
 
     def retrace(self, other: "Journey") -> None:
         """Go on along another journey, backwards."""
@@ -136,4 +154,6 @@ class Journey:
                 )  # allow for the model's error
             if best[2] is not self.x:
                 self._append(*best[1:])
+            elif miss < ROUNDING:
+                break
         return self.miss(goal) <= tolerance

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import diffrax
 import numpy as np
 from scipy.spatial.distance import pdist
+from threadpoolctl import threadpool_limits
 
 from reluode import checks
 from reluode.control import Control
@@ -95,7 +96,8 @@ def steer(
         )
         tail = normalising(model, y, rng) if direct and len(x) > 2 * system.m else head
     search = _Search(model, x, y, head, tail, allowed, started + budget, rng)
-    with reporting(progress, "steering, miss") as report:
+    # The factorisations are small, and idle BLAS threads would spin on the cores that XLA needs.
+    with threadpool_limits(1, "blas"), reporting(progress, "steering, miss") as report:
         control, gain, misses, stretch = search.run(direct, report or (lambda *_: None))
     return Steering(
         control,
@@ -174,6 +176,9 @@ class _Search:
             == 1
         ):
             journey.size = back.size
+            # Rounding on the way out is magnified by both stretches in turn.
+            for traveller in (journey, back):
+                traveller.relax(50, 10)
             journey.land(back.x, max(precision / back.stretch, 1e-13))
             if journey.miss(back.x) * back.stretch < SLACK:  # else the way back would magnify it
                 journey.retrace(back)
