@@ -22,8 +22,8 @@ def sample(seed: int, n: int) -> tuple[np.ndarray, np.ndarray]:
 
 def ours(seed: int, n: int) -> Row:
     x, y = sample(seed, n)
-    seconds, result = timed(lambda: train(x, y, key=seed, target_accuracy=1))
-    again = timed(lambda: train(x, y, key=seed, target_accuracy=1))[0]
+    seconds, result = timed(lambda: train(x, y, key=seed, noise=0, target_accuracy=1))
+    again = timed(lambda: train(x, y, key=seed, noise=0, target_accuracy=1))[0]
     start = train(x, y, key=seed, steps=0).control
     theta = jax.device_get((start.w, start.a, start.b))
     return {

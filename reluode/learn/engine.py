@@ -22,6 +22,8 @@ from reluode.targets import strip_of
 
 STRETCH = 25  # steps between evaluations, checkpoints and updates of the progress bar
 RUNAWAY = 1e8  # an objective this many times its start, or this large, has diverged
+# A step is a hundred tiny kernels, which XLA's older CPU code generator compiles in half the time.
+COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 STATUSES = ("running", "finished", "stopped early", "reached target", "diverged")
 RUNNING, FINISHED, STOPPED, REACHED, DIVERGED = range(5)
 
@@ -240,7 +242,7 @@ def begin(plan: Plan, tasks: Task) -> Run:
     )  # weak types would compile `advance` twice
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=COMPILER)
 def advance(plan: Plan, tasks: Task, runs: Run, count: Any, depth: Any) -> tuple[Run, Record]:
     """`count` ≤ STRETCH more steps of every run, then an evaluation."""
 
