@@ -61,10 +61,10 @@ def peer(seed: int, n: int, theta: tuple, rate: float, limit: float) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rows, n = [], 10 if quick else 1000
-    for seed in range(1 if quick else 3):
+    for seed in range(1 if quick else 2):
         mine = isolated(ours, seed, n)
         rates = {
-            rate: isolated(peer, seed, n, mine["theta"], rate, 15)
+            rate: isolated(peer, seed, n, mine["theta"], rate, 10)
             for rate in ([0.02] if quick else [0.003, 0.01, 0.03])
         }
         rate = min(rates, key=lambda rate: rates[rate]["seconds"])

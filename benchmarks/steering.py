@@ -42,11 +42,11 @@ def measure(fields: str, m: int, n: int, seeds: int, budget: float, more: tuple 
         "median_s": np.median(times),
         "slowest_s": max(times),
     }
+    row["worst_error"] = max(
+        np.inf if figures["error"] is None else figures["error"] for _, figures in runs
+    )
     if solved:
-        row |= {
-            "worst_error": max(f["error"] for f in solved),
-            "median_layers": np.median([f["layers"] for f in solved]),
-        }
+        row["median_layers"] = np.median([figures["layers"] for figures in solved])
     return row
 
 

@@ -10,7 +10,10 @@ n = 2 if args.quick else 6
 angles = 2 * np.pi * np.arange(n) / n
 targets = np.stack([np.cos(angles), np.sin(angles)], 1)
 sources = targets[[1, 0] if args.quick else [2, 0, 4, 1, 5, 3]]
-result = reluode.steer(reluode.five_fields(2), sources, targets, key=0)
+# Of a few solutions, the one that stretches least is the easiest to watch.
+keys = range(1 if args.quick else 8)
+results = [reluode.steer(reluode.five_fields(2), sources, targets, key=key) for key in keys]
+result = min(results, key=lambda result: result.stretch)
 print(result)
 reluode.plot.animate(
     result, sources, targets=targets, out=args.out, frames=3 if args.quick else 150

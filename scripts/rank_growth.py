@@ -17,9 +17,7 @@ families = {
 }
 sizes = [2, 3] if args.quick else [2, 5, 10, 20, 50]
 figure, (left, right) = plot.panels(2)
-plot.style.axes(right, "points N", "length that reaches rank 2N").set(
-    xscale="log", title="Brackets needed"
-)
+plot.style.axes(right, "points N", "length that reaches rank 2N").set(title="Brackets needed")
 for k, (name, fields) in enumerate(families.items()):
     ranks = [reluode.hormander_rank(fields, rng.uniform(-1, 1, (n, 2))) for n in sizes]
     lengths = [len(rank.growth) if rank.verdict == "full" else np.nan for rank in ranks]
