@@ -80,18 +80,8 @@ class Table:
         return usual
 
     def _numbers(self, j: int, decimal: str) -> np.ndarray:
-        cells = text = self.cells[j]
-        if cells.dtype == TEXT:
-            text = np.strings.replace(cells, "−", "-")
-            foreign = (np.strings.find(text, "," if decimal == "." else ".") >= 0) | (
-                np.strings.find(text, "_") >= 0
-            )
-            text = np.strings.replace(text, ",", ".") if decimal == "," else text
-            text[foreign] = "nan"
-        try:
-            values = text.astype(np.float64)
-        except ValueError:
-            values = np.array([_number(cell) for cell in text.tolist()])
+        cells = self.cells[j]
+        values = _parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
         if np.isfinite(values).all():
             return values
         row = int(np.isfinite(values).argmin())
@@ -128,6 +118,16 @@ class Table:
                 continue
             raise self._refuse(int((cells == label).argmax()), j, cause)
         return cells
+
+
+def _parse(cells: list[str], decimal: str) -> np.ndarray:
+    """NaN where a cell is no number. Python would read 1_0, which no table means as ten."""
+    swaps = {"−": "-", "_": "?"} | ({".": "?", ",": "."} if decimal == "," else {})
+    joined = "".join(cells)
+    if any(mark in joined for mark in swaps):
+        table = str.maketrans(swaps)
+        cells = [cell.translate(table) for cell in cells]
+    return np.fromiter(map(_number, cells), float, len(cells))
 
 
 def _number(cell: str) -> float:

@@ -1,12 +1,13 @@
 """Checking a gradient against autodiff, central differences and Taylor's theorem."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 from reluode.checks import require_float64
 from reluode.control import Control
@@ -102,17 +103,32 @@ def _check_control(
     tolerance = tolerance or (1e-5 if solved else 1e-9)
 
     def on(rows: np.ndarray) -> tuple[Callable[[Control], Any], Control]:
-        return lambda c: cost(c, x[rows], y[rows], stepper), claim(control, x[rows], y[rows])
+        data = jax.device_put((x[rows], y[rows]))
+        return Partial(_cost_through(stepper), cost, *data), claim(control, x[rows], y[rows])
 
     kinked = _at_kinks(*single_steps(control, stepper), x)
     whole = on(np.ones(len(x), bool))
     smooth = None if kinked.all() else on(~kinked) if kinked.any() else whole
     # |θ|₁ has kinks of its own, which no step of the Taylor test may cross.
-    still = None if cost.l1 is None else np.abs(ravel_pytree(control)[0]) < 1e-3
+    still = None if cost.l1 is None else np.abs(_flat(control, control)) < 1e-3
     return replace(
         _compare(control, whole, smooth, tolerance, still),
         kinks=tuple(np.flatnonzero(kinked).tolist()),
     )
+
+
+@functools.lru_cache(16)
+def _cost_through(integrator: Integrator) -> Callable[..., Any]:
+    """One function for each integrator, so that repeated checks share their compilations."""
+    return lambda objective, x, y, control: objective(control, x, y, integrator)
+
+
+@jax.jit
+def _value(function: Partial, params: Any) -> Any:
+    return function(params)
+
+
+_autodiff = jax.jit(jax.grad(_value, 1))
 
 
 def _at_kinks(control: Control, integrator: Integrator, x: Any) -> np.ndarray:
@@ -130,7 +146,8 @@ def _check_function(
     function: Callable[[Any], Any], params: Any, gradient: Any, tolerance: float = 1e-9
 ) -> GradientCheck:
     params = jax.tree.map(lambda v: np.asarray(v, float), params)
-    pair = (function, gradient(params) if callable(gradient) else gradient)
+    # A fresh wrapper, since the function may read state that has changed since its last trace.
+    pair = (Partial(lambda p: function(p)), gradient(params) if callable(gradient) else gradient)
     return _compare(params, pair, pair, tolerance, None)
 
 
@@ -138,28 +155,27 @@ def _compare(
     params: Any, whole: Any, smooth: Any, tolerance: float, still: np.ndarray | None
 ) -> GradientCheck:
     """`whole` and `smooth` pair a function with its claimed gradient; `smooth` has no kinks."""
-    theta: Any
-    unravel: Any
-    theta, unravel = ravel_pytree(params)
-    cells, claimed = _cells(params), _flat(whole[1], params)
+    theta, (leaves, structure) = _flat(params, params), jax.tree.flatten(params)
+    cells, claimed, ends = (
+        _cells(params),
+        _flat(whole[1], params),
+        np.cumsum([v.size for v in leaves]),
+    )
     try:
-        exact, traced = _flat(jax.jit(jax.grad(whole[0]))(params), params), True
+        exact, traced = _flat(_autodiff(whole[0], params), params), True
     except (jax.errors.JAXTypeError, TypeError):  # NumPy code, which differences can still check
         exact, traced = np.full_like(claimed, np.nan), False
 
     differences, noise = np.full((2, len(theta)), np.nan)
     smooth_claimed, slope, remainders = claimed, np.nan, np.full_like(TAYLOR_STEPS, np.nan)
     if smooth is not None:
-        compiled = jax.jit(lambda v: smooth[0](unravel(v)))
 
         def f(v: np.ndarray) -> float:
-            return float(compiled(v) if traced else smooth[0](jax.tree.map(np.array, unravel(v))))
+            pieces = zip(np.split(v, ends[:-1]), leaves, strict=True)
+            moved = structure.unflatten([piece.reshape(leaf.shape) for piece, leaf in pieces])
+            return float(_value(smooth[0], moved) if traced else smooth[0](moved))
 
-        theta, smooth_claimed, rng = (
-            np.asarray(theta),
-            _flat(smooth[1], params),
-            np.random.default_rng(0),
-        )
+        smooth_claimed, rng = _flat(smooth[1], params), np.random.default_rng(0)
         share = min(1, ENTRIES / len(theta))
         for _, _, entries in cells:
             for i in rng.permutation(entries)[: int(np.ceil(share * len(entries)))]:

@@ -171,29 +171,24 @@ class _Search:
         if journey.travel(path[: half + 1], lambda s: report(s, 2.2, journey.miss(goal))) < 1:
             return
         back = dataclasses.replace(journey, x=goal, blocks=[])
-        if (
-            back.travel(path[: half - 1 : -1], lambda s: report(1 + s, 2.2, journey.miss(back.x)))
-            == 1
-        ):
-            journey.size = back.size
-            # Rounding on the way out is magnified by both stretches in turn.
-            for traveller in (journey, back):
-                traveller.relax(50, 10)
-            journey.land(back.x, max(precision / back.stretch, 1e-13))
-            if journey.miss(back.x) * back.stretch < SLACK:  # else the way back would magnify it
-                journey.retrace(back)
+        done = back.travel(
+            path[: half - 1 : -1], lambda s: report(1 + s, 2.2, journey.miss(back.x))
+        )
+        if done < 1:
+            return
+        journey.size = back.size
+        # Rounding on the way out is magnified by both stretches in turn.
+        for traveller in (journey, back):
+            traveller.relax(50, 10)
+        journey.land(back.x, max(precision / back.stretch, 1e-13))
+        if journey.miss(back.x) * back.stretch < SLACK:  # else the way back would magnify it
+            journey.retrace(back)
 
     def _displace(self, journey: Journey, report: Callable[..., None]) -> float:
         """Continuation in 1/λ from 0, where the targets x + y/λ are the sources themselves: as far
         as a few blocks go, and never so far that two points could meet."""
-        start = journey.x
-        push = (
-            self._through(
-                self.head,
-                self.x + self.y * (unit := (half_ranges(self.x) / half_ranges(self.y)).min()),
-            )
-            - start
-        )
+        start, unit = journey.x, (half_ranges(self.x) / half_ranges(self.y)).min()
+        push = self._through(self.head, self.x + unit * self.y) - start
         apart = pdist(start / journey.scale).min(initial=1)
         reach = min(0.5, apart / 3) / max(np.linalg.norm(push / journey.scale, axis=1).max(), 1e-9)
         for _ in range(6):
