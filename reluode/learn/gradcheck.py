@@ -172,7 +172,9 @@ def _compare(
 
         def f(v: np.ndarray) -> float:
             pieces = zip(np.split(v, ends[:-1]), leaves, strict=True)
-            moved = structure.unflatten([piece.reshape(leaf.shape) for piece, leaf in pieces])
+            moved = jax.tree.unflatten(
+                structure, [piece.reshape(leaf.shape) for piece, leaf in pieces]
+            )
             return float(_value(smooth[0], moved) if traced else smooth[0](moved))
 
         smooth_claimed, rng = _flat(smooth[1], params), np.random.default_rng(0)
