@@ -91,6 +91,15 @@ def test_any_units():
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-8)
 
 
+@pytest.mark.parametrize(("n", "noise"), [(2, 1e-16), (2, 1e-7), (5, 1e-16), (5, 1e-7)])
+def test_points_on_a_line_but_for_rounding(n, noise):
+    y = np.c_[np.linspace(-1, 1, n), noise * np.cos(np.arange(n))]
+    x = np.roll(y, 1, axis=0)
+    result = steer(five_fields(2), x, y, key=0, budget=60)
+    assert result.converged
+    assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
+
+
 def test_three_dimensions():
     x, y = pairing(8, 3)
     result = steer(five_fields(3), x, y, key=0)

@@ -37,7 +37,7 @@ class Probe(NamedTuple):
         axes, stretch, _ = np.linalg.svd(jacobians)
         outline = axes * np.clip(stretch, 1 / 3, 3)[:, None, :]
         ghosts = x + GHOST * scale * outline.transpose(2, 0, 1)
-        worst = np.maximum(stretch[:, 0], 1 / stretch[:, -1])
+        worst = np.maximum(stretch[:, 0], 1 / np.maximum(stretch[:, -1], 1e-12))
         return cls(
             np.concatenate([x[None], ghosts]).reshape(-1, x.shape[1]).T,
             weight * np.minimum(worst, 1e4) ** (1 / 3),

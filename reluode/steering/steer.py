@@ -22,7 +22,7 @@ from reluode.steering import paths
 from reluode.steering.journey import SLACK, Journey
 from reluode.steering.model import Model, Sweeps, derivative, end
 from reluode.steering.obstacles import obstacle
-from reluode.steering.units import normalising
+from reluode.steering.units import extents, normalising
 from reluode.systems import VectorField, VectorFields, as_fields
 from reluode.transport import Transport, distinct_pairs
 
@@ -72,8 +72,9 @@ def steer(
     """Steer all the sources [N, m] to their targets with one control of horizon 1.
 
     With the "displacement" readout the targets are λ(X − x), and the gain λ is solved for too.
-    `tolerance` defaults to 1e-7 of the targets' size. The search stops after `budget` seconds;
-    check `converged`, since it then returns its best control. `key` is a JAX key or a seed.
+    `tolerance` defaults to 1e-7 of each target coordinate's half range, and no less than 1e-11 of
+    the widest. The search stops after `budget` seconds; check `converged`, since it then returns
+    its best control. `key` is a JAX key or a seed.
     """
     started = time.monotonic()
     checks.require_float64("Steering")
@@ -83,7 +84,9 @@ def steer(
     x, y, _ = distinct_pairs(sources, targets, merging=not direct)
     checks.require_size(x.size, "the stacked state", MAX_STATE)
     system = as_fields(fields, x.shape[1])
-    allowed = 1e-7 * half_ranges(y) if tolerance is None else np.full(system.m, tolerance)
+    # Fields mix the coordinates, so the widest one's rounding reaches them all.
+    allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
+    allowed = allowed if tolerance is None else np.full(system.m, tolerance)
     checks.require_positive(allowed.min(), "the tolerance")
     if direct and (reason := obstacle(system, x, y)):
         raise ReluodeError(f"the targets cannot be reached: {reason}")
@@ -135,8 +138,7 @@ class _Search:
         start, (n, m) = self._through(self.head, self.x), self.x.shape
         goal = self._through(self.tail, self.y) if direct else start
         both = np.vstack([start, goal])
-        centre, scale = (both.max(0) + both.min(0)) / 2, half_ranges(both)
-        scale = np.maximum(scale, scale.max() / 2) if n <= 2 * m else scale
+        centre, scale = (both.max(0) + both.min(0)) / 2, extents(both)
         size = 2 ** int(np.ceil(np.log2(max(2 * n * m / len(self.model.order), 1.5 * n**2 / m, 4))))
         size *= 1 if self.model.exact else 2  # Runge–Kutta steps must be short
         best: Any = None
@@ -157,7 +159,7 @@ class _Search:
         return best
 
     def _direct(self, journey: Journey, goal: np.ndarray, report: Callable[..., None]) -> None:
-        precision = (self.allowed / half_ranges(self.y)).min() / 1000
+        precision = (self.allowed / extents(self.y)).min() / 1000
         # A few points need one block. It also serves where a deficient system cannot follow a path.
         if len(goal) <= 3 * goal.shape[1] or self.rng.random() < 0.25:
             journey.shoot(goal, precision)
@@ -187,12 +189,12 @@ class _Search:
     def _displace(self, journey: Journey, report: Callable[..., None]) -> float:
         """Continuation in 1/λ from 0, where the targets x + y/λ are the sources themselves: as far
         as a few blocks go, and never so far that two points could meet."""
-        start, unit = journey.x, (half_ranges(self.x) / half_ranges(self.y)).min()
+        start, unit = journey.x, (extents(self.x) / extents(self.y)).min()
         push = self._through(self.head, self.x + unit * self.y) - start
         apart = pdist(start / journey.scale).min(initial=1)
         reach = min(0.5, apart / 3) / max(np.linalg.norm(push / journey.scale, axis=1).max(), 1e-9)
         for _ in range(6):
-            precision = (self.allowed * unit * reach / half_ranges(self.x)).min() / 100
+            precision = (self.allowed * unit * reach / extents(self.x)).min() / 100
             journey.land(start + reach * push, precision, attempts=8)
             report(0.5, 1, journey.miss(start + reach * push) / reach)
             if journey.miss(start + reach * push) <= precision or time.monotonic() > self.deadline:

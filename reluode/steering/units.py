@@ -10,16 +10,23 @@ import numpy as np
 import scipy.special
 
 from reluode.errors import ReluodeError
+from reluode.stats import half_ranges
 from reluode.steering.model import Model, Sweeps, end
 
 FAR = 3  # data within this factor of the unit cube stay as they are
+THIN = 1e-6  # a coordinate this much narrower than the widest is constant but for noise
+
+
+def extents(x: np.ndarray) -> np.ndarray:
+    """The unit of each coordinate. Few points, or points in a subspace, say nothing about the unit
+    of a thin direction."""
+    half = half_ranges(x)
+    blind = (len(x) <= 2 * x.shape[1]) | (half < THIN * half.max())
+    return np.where(blind, half.max(), half)
 
 
 def normalising(model: Model, x: np.ndarray, rng: np.random.Generator) -> Sweeps:
-    m, centre, half = x.shape[1], (x.max(0) + x.min(0)) / 2, np.ptp(x, axis=0) / 2
-    # Few points, or points in a subspace, say nothing about the unit of a thin direction.
-    if len(x) <= 2 * m or not half.all():
-        half = np.full(m, half.max() or 1)
+    m, centre, half = x.shape[1], (x.max(0) + x.min(0)) / 2, extents(x)
     parts = [np.zeros((0, 10))]
     if (np.abs(centre) > FAR * half).any() or (np.abs(np.log(half)) > np.log(FAR)).any():
         parts.append(_translation(model, -centre))
