@@ -26,7 +26,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "softplus": jax.nn.softplus,
 }
 UNROLLED = 8  # a contraction this short is faster as fused multiply-adds than as a matmul
-MANY = 256  # points, from which only half that length is
+MANY = 256  # points, from which only a thin one is
+THIN = 4  # rows, up to which matrix-vector products beat a matmul
 
 
 class Field(Protocol):
@@ -41,9 +42,11 @@ class Field(Protocol):
 
 def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array, "m N"]:
     """matrix @ x at full precision; GPUs would otherwise round the factors to TF32."""
-    if len(x) > (UNROLLED if x.shape[1] < MANY else UNROLLED // 2):
-        return jnp.matmul(matrix, x, precision="highest")
-    return sum((matrix[:, i, None] * x[i] for i in range(1, len(x))), matrix[:, 0, None] * x[0])
+    if len(x) <= (UNROLLED if x.shape[1] < MANY else THIN):
+        return sum((matrix[:, i, None] * x[i] for i in range(1, len(x))), matrix[:, 0, None] * x[0])
+    if len(matrix) <= THIN:
+        return jnp.stack([jnp.matmul(row, x, precision="highest") for row in matrix])
+    return jnp.matmul(matrix, x, precision="highest")
 
 
 @dataclass(frozen=True)

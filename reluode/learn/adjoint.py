@@ -14,15 +14,16 @@ from jaxtyping import Array
 from reluode import devices as spread
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import MANY, RELU, State
-from reluode.floats import is_traced
+from reluode.fields import RELU, THIN, State
 from reluode.flows import Diffrax, Euler, Exact, Integrator
+from reluode.kernels import at_top_level, compiled
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
 from reluode.learn.loops import scan_to
 from reluode.learn.objective import Batch, Objective, single_steps
 
 CPU_CHUNK = 1024  # points a pass, so that a layer's activations stay in the cache
+NARROW = 64  # neurons, up to which one core does a layer best
 THREAD_WORK = 2**21  # N·K·P·d that repays starting a thread
 TAPE_BYTES = 2**29  # of stored states and activations in one pass
 
@@ -52,29 +53,33 @@ def adjoint_grad(
     integrator, mesh = differentiable(control, integrator), spread.mesh_of(devices)
     parts = min(len(batch.x) * control.amplitudes.size // THREAD_WORK, len(batch.x) // CPU_CHUNK)
     parts = parts and min(parts, spread.idle_cores(mesh))
-    if parts < 2 or is_traced(control, batch, objective):
-        return _compiled(integrator, mesh)(control, batch, objective)
+    small = mesh is None and is_small(control)
+    if parts < 2 or not at_top_level():
+        return compiled(value_and_grad, integrator, mesh, small=small)(control, batch, objective)
     # XLA runs a chain of small kernels on one core, so each core takes a part of the points.
+    program = compiled(_part, integrator, parts, small=small)
+
+    def part(k: int) -> Gradient:
+        return jax.block_until_ready(program(control, batch, objective, k))
+
     with ThreadPoolExecutor(parts) as pool:
-        part = functools.partial(_part, control, batch, objective, integrator, parts)
-        return _mean(list(pool.map(lambda k: jax.block_until_ready(part(k)), range(parts))))
+        return _mean(list(pool.map(part, range(parts))))
 
 
-@jax.jit(static_argnums=(3, 4))
+def is_small(control: Control) -> bool:
+    """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
+    return control.dimension <= THIN and control.amplitudes.shape[1] <= NARROW
+
+
 def _part(
-    control: Control,
-    batch: Batch,
-    objective: Objective,
-    integrator: Integrator,
-    parts: int,
-    k: Array,
+    integrator: Integrator, parts: int, control: Control, batch: Batch, objective: Objective, k: Array
 ) -> Gradient:
     """The k-th of equal parts. The last overlaps its neighbour, with weight 0 where it does."""
     n, size = len(batch.x), -(-len(batch.x) // parts)
     start = jnp.minimum(k * size, n - size)
     x, y = (jax.lax.dynamic_slice_in_dim(v, start, size) for v in (batch.x, batch.y))
     weights = jnp.where(start + jnp.arange(size) >= k * size, parts / n, 0)
-    return value_and_grad(control, Batch(x, y, weights), objective, integrator)
+    return value_and_grad(integrator, None, control, Batch(x, y, weights), objective)
 
 
 @jax.jit
@@ -100,11 +105,11 @@ def differentiable(control: Control, integrator: Integrator | None) -> Integrato
 
 
 def value_and_grad(
+    integrator: Integrator,
+    mesh: Mesh | None,
     control: Control,
     batch: Batch,
     objective: Objective,
-    integrator: Integrator,
-    mesh: Mesh | None = None,
     depth: Array | None = None,
 ) -> Gradient:
     """The kernel of `adjoint_grad`, for weighted points. Layers from `depth` on, which may be
@@ -128,12 +133,6 @@ def value_and_grad(
     if objective.l2 is None and objective.l1 is None:
         return value, gradient
     return jax.tree.map(jnp.add, (value, gradient), objective.penalty(control))
-
-
-@functools.lru_cache(64)
-def _compiled(integrator: Integrator, mesh: Mesh | None) -> Callable[..., Gradient]:
-    """Static arguments would cost a small gradient a good part of its time on every call."""
-    return jax.jit(functools.partial(value_and_grad, integrator=integrator, mesh=mesh))
 
 
 def chunk_size(control: Control, n: int) -> int:
@@ -202,15 +201,13 @@ def _discrete_adjoint(
         (control.params, control.durations),
     )
 
-    compact = depth is not None and len(batch.x) < MANY  # small sweeps mostly wait for the compiler
-
     def advance(x: State, layer: Any) -> tuple[State, Any]:
         moved, saved = forward(control.field, layer[0], layer[1], x)
         return moved, (saved, None if objective.running is None else x)
 
     def retreat(p: State, step: Any) -> tuple[State, Any]:
         (params, h), (saved, x) = step
-        p, to_params, to_h = backward(control.field, params, h, saved, p, compact)
+        p, to_params, to_h = backward(control.field, params, h, saved, p)
         if x is None:
             return p, ravel_pytree((to_params, to_h, jnp.zeros_like(h)))[0]
         cost = objective.running * (weights * objective.along.values(x, y)).sum()

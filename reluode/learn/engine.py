@@ -22,8 +22,6 @@ from reluode.targets import strip_of
 
 STRETCH = 25  # steps between evaluations, checkpoints and updates of the progress bar
 RUNAWAY = 1e8  # an objective this many times its start, or this large, has diverged
-# A step is a hundred tiny kernels, which XLA's older CPU code generator compiles in half the time.
-COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 STATUSES = ("running", "finished", "stopped early", "reached target", "diverged")
 RUNNING, FINISHED, STOPPED, REACHED, DIVERGED = range(5)
 
@@ -138,7 +136,7 @@ def _gradient(plan: Plan, task: Task, batch: Batch, params: Params) -> tuple[Arr
         value, gradient = jax.tree.map(jnp.add, parts, task.objective.penalty(control))
     else:
         value, gradient = value_and_grad(
-            control, batch, task.objective, plan.integrator, plan.point_mesh, task.depth
+            plan.integrator, plan.point_mesh, control, batch, task.objective, task.depth
         )
     return value, control_of(task, gradient.params).params
 
@@ -242,7 +240,6 @@ def begin(plan: Plan, tasks: Task) -> Run:
     )  # weak types would compile `advance` twice
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=COMPILER)
 def advance(plan: Plan, tasks: Task, runs: Run, count: Any, depth: Any) -> tuple[Run, Record]:
     """`count` ≤ STRETCH more steps of every run, then an evaluation."""
 

@@ -42,7 +42,7 @@ class Logistic:
             real * sign * jax.nn.sigmoid(self.sharpness * past)
             for sign, past, real in self._edges(x, y)
         )
-        return jnp.zeros_like(x).at[0].set(self.sharpness * pull)
+        return jnp.pad(self.sharpness * pull[None], [(0, len(x) - 1), (0, 0)])
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Squared:
 
     def gradients(self, x: State, y: Array) -> State:
         y = y.reshape(-1, x.shape[1])
-        return jnp.zeros_like(x).at[: len(y)].set(2 * (x[: len(y)] - y))
+        return jnp.pad(2 * (x[: len(y)] - y), [(0, len(x) - len(y)), (0, 0)])
 
 
 @dataclass(frozen=True)

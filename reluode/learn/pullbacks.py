@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from reluode.fields import UNROLLED, Field, Neurons, Params, State, contract
+from reluode.fields import THIN, Field, Neurons, Params, State, contract
 from reluode.flows.exact import rate
 from reluode.flows.special import exprel, exprel_slope
 
@@ -25,7 +25,7 @@ SLOPES: dict[Any, Callable[[Array], Array]] = {
 
 def over_points(left: Float[Array, "m N"], right: Float[Array, "n N"]) -> Float[Array, "m n"]:
     """left @ right.T. A few matrix-vector products beat a thin matmul."""
-    if len(right) > UNROLLED // 2:
+    if len(right) > THIN:
         return jnp.matmul(left, right.T, precision="highest")
     return jnp.stack([jnp.matmul(left, row, precision="highest") for row in right], 1)
 
@@ -41,22 +41,14 @@ def field_forward(field: Field, params: Params, x: State) -> tuple[State, Any]:
     return contract(params["w"].T, z), (x, z, slope)
 
 
-def field_backward(
-    field: Field, params: Params, saved: Any, p: State, compact: bool = False
-) -> tuple[State, Params]:
-    """(D_x f)ᵀp, and Σ_n (D_θ f)ᵀp. A `compact` one has fewer kernels, and compiles sooner."""
+def field_backward(field: Field, params: Params, saved: Any, p: State) -> tuple[State, Params]:
+    """(D_x f)ᵀp, and Σ_n (D_θ f)ᵀp."""
     if not isinstance(field, Neurons):
         # A user's fields are black boxes: only their own derivatives come from autodiff.
         to_params, to_state = jax.vjp(field, params, *saved)[1](p)
         return to_state, to_params
     x, z, slope = saved
     q = contract(params["w"], p) * (SLOPES[field.activation](z) if slope is None else slope)
-    if compact:
-        to_w, to_ab = (
-            jnp.matmul(u, v.T, precision="highest")
-            for u, v in ((z, p), (q, jnp.vstack([x, jnp.ones_like(x[0])])))
-        )
-        return contract(params["a"].T, q), {"w": to_w, "a": to_ab[:, :-1], "b": to_ab[:, -1]}
     to_b = jnp.matmul(q, jnp.ones_like(x[0]), precision="highest")
     return contract(params["a"].T, q), {"w": over_points(z, p), "a": over_points(q, x), "b": to_b}
 
@@ -67,10 +59,10 @@ def euler_forward(field: Field, params: Params, h: Array, x: State) -> tuple[Sta
 
 
 def euler_backward(
-    field: Field, params: Params, h: Array, saved: Any, p: State, compact: bool
+    field: Field, params: Params, h: Array, saved: Any, p: State
 ) -> tuple[State, Params, Array]:
     """p_k = p_{k+1} + h (D_x f)ᵀp_{k+1}, with the gradients in θ_k and in h."""
-    to_state, to_params = field_backward(field, params, saved, p, compact)
+    to_state, to_params = field_backward(field, params, saved, p)
     if isinstance(field, Neurons):  # f is linear in w, so Σ p·f is w times its own gradient
         to_h = (params["w"] * to_params["w"]).sum()
     else:
@@ -88,11 +80,11 @@ def exact_forward(field: Field, params: Params, t: Array, x: State) -> tuple[Sta
 
 
 def exact_backward(
-    field: Field, params: Params, t: Array, saved: Any, p: State, compact: bool
+    field: Field, params: Params, t: Array, saved: Any, p: State
 ) -> tuple[State, Params, Array]:
     """Euler's pullback at step g, then the chain rule: ∂g/∂c = t² exprel′(ct), ∂g/∂t = e^{ct}."""
     z, saved = saved
-    p, to_params, to_gain = euler_backward(field, params, t * exprel(z), saved, p, compact)
+    p, to_params, to_gain = euler_backward(field, params, t * exprel(z), saved, p)
     to_c = to_gain * t**2 * exprel_slope(z)
     to_params["w"] += to_c * params["a"]
     to_params["a"] += to_c * params["w"]

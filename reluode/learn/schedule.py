@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from reluode import devices as spread
+from reluode.kernels import compiled
 from reluode.learn import engine
-from reluode.learn.adjoint import chunk_size
+from reluode.learn.adjoint import chunk_size, is_small
 from reluode.learn.checkpoint import Checkpoint
 from reluode.learn.engine import Plan, Record, Run, Task
 from reluode.learn.members import Member
@@ -42,16 +43,16 @@ def execute(
         job = jobs[index]
         layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
         tasks = spread.place(job.stacked(), *layout)
+        advance = compiled(engine.advance, job.plan, small=mesh is None and is_small(job.tasks[0].start))
         with compiling:  # so that threads do not each compile the same program
             runs = engine.begin(job.plan, tasks)
             # The first stretch takes no step: it evaluates the start.
-            runs, record = engine.advance(job.plan, tasks, runs, np.int32(0), job.depth)
+            runs, record = advance(tasks, runs, np.int32(0), job.depth)
         records = [spread.fetch(record)]
         if saved := store.restore(index, runs):
             runs, records = spread.place(saved[0], *layout), saved[1]
         while not halt.is_set() and (spread.fetch(runs.status) == engine.RUNNING).any():
-            runs, record = engine.advance(
-                job.plan, tasks, runs, np.int32(engine.STRETCH), job.depth
+            runs, record = advance(tasks, runs, np.int32(engine.STRETCH), job.depth
             )
             records = [*records, spread.fetch(record)]
             with lock:

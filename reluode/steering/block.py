@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array
 
+from reluode.kernels import small_program
 from reluode.steering.model import GHOST, Model, Sweeps, end, sensitivity
 
 
@@ -56,20 +57,17 @@ def _observe(ends: Array, probe: Probe) -> Array:
     return jnp.concatenate([ends[:, 0].T.ravel(), (probe.weights * strain).ravel()])
 
 
-@jax.jit(static_argnums=0)
+@small_program
 def _outputs(model: Model, sweeps: Any, probe: Probe) -> Array:
     return _observe(end(model, sweeps, probe.states), probe)
 
 
-@jax.jit(static_argnums=0)
-def _linearise(model: Model, sweeps: Any, probe: Probe) -> tuple[Array, Array]:
-    """The transposed Jacobian of the outputs in the scaled parameters, and its Gram matrix."""
+@small_program
+def _linearise(model: Model, sweeps: Any, probe: Probe) -> Array:
+    """The transposed Jacobian of the outputs in the scaled parameters."""
     linear = jax.linearize(lambda ends: _observe(ends, probe), end(model, sweeps, probe.states))[1]
-    rows = (
-        jax.vmap(linear)(sensitivity(model, sweeps, probe.states))
-        * jnp.tile(probe.units, len(sweeps))[:, None]
-    )
-    return rows, rows.T @ rows
+    rows = jax.vmap(linear)(sensitivity(model, sweeps, probe.states))
+    return rows * jnp.tile(probe.units, len(sweeps))[:, None]
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,8 @@ class Block:
 
         r = residual(sweeps)
         for _ in range(iterations):
-            rows, gram = map(np.asarray, _linearise(self.model, sweeps, self.probe))
+            rows = np.asarray(_linearise(self.model, sweeps, self.probe))
+            gram = rows.T @ rows
             for _ in range(24):
                 factor, failed = scipy.linalg.lapack.dpotrf(gram + damping * np.eye(len(gram)))
 

@@ -16,6 +16,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array
 
+from reluode.kernels import small_program
 from reluode.steering.model import GHOST, Model, Sweeps
 
 CANDIDATES = 48
@@ -77,7 +78,7 @@ def _draw(model: Model, basis: Basis, length: int, rng: np.random.Generator) -> 
     return model.sweeps(np.take_along_axis(legs, leg[:, :, None], 1))
 
 
-@jax.jit(static_argnums=0)
+@small_program
 def _explore(model: Model, candidates: Any, x: Any, centre: Any, scale: Any) -> tuple[Array, Array]:
     """The states [C, length, m, m + 1, N] of the points and their ghosts before each sweep, in
     standard units, and whether the sweep stays within the limits."""
@@ -132,7 +133,8 @@ def loop(
     parts, room = [], size // 2
     total = 1e-3 * np.eye(n * m)
     while room and lengths.any():
-        inverse = np.linalg.inv(total)
+        # An excursion that squeezes space has a Gramian that would round the others away.
+        inverse = np.linalg.inv(total + 1e-13 * np.trace(total) * np.eye(n * m))
         gains = np.einsum("cij,ij->c", gramians, inverse @ inverse)
         best = np.argmax(np.where(lengths > 0, gains, -1))
         out = candidates[best, : min(lengths[best], room)]

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from reluode.control import Control
 from reluode.fields import State
+from reluode.kernels import small_program
 from reluode.systems import VectorFields
 
 GHOST = 1e-6  # the distance of the neighbours that measure stretch
@@ -71,7 +72,7 @@ class Model:
         return Control.affine(self.fields, u * len(u))
 
 
-@jax.jit(static_argnums=0)
+@small_program
 def end(model: Model, sweeps: Any, x: Any) -> State:
     return jax.lax.scan(lambda x, row: (model.step(row, x), None), x, sweeps)[0]
 
@@ -84,13 +85,13 @@ def _tangents(function: Any, at: Array, count: int) -> Array:
     return jax.vmap(lambda e: jax.jvp(function, (at,), (e,))[1])(basis)
 
 
-@jax.jit(static_argnums=0)
+@small_program
 def derivative(model: Model, sweeps: Any, x: Any) -> Float[Array, "N m m"]:
     """The Jacobian of the map at each point."""
     return _tangents(functools.partial(end, model, sweeps), x, len(x)).transpose(2, 1, 0)
 
 
-@jax.jit(static_argnums=0)
+@small_program
 def sensitivity(model: Model, sweeps: Any, x: Any) -> Float[Array, "parameters m N"]:
     """The derivative of every end point in every parameter.
 
