@@ -23,10 +23,10 @@ Scheme = Literal["ode", "euler"]
 class Control:
     """Layers of constant parameters, each held for its duration: a JAX pytree.
 
-    Build one with `Control.neurons` or `Control.affine`.
-    `scheme` says which map it stands for: the true flow
-    ("ode") or one Euler step a layer ("euler"), which is a ResNet. A layer of zero duration is
-    padding. Everything but `prune` and `regroup`, whose shapes depend on values, can be traced.
+    Build one with `Control.neurons` or `Control.affine`. `scheme` says which map it stands for: the
+    true flow ("ode") or one Euler step a layer ("euler"), which is a ResNet. A layer of zero
+    duration is padding. Everything but `prune` and `regroup`, whose shapes depend on values, can be
+    traced.
     """
 
     params: Params

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,6 +23,12 @@ def idle_cores(mesh: Mesh | None) -> int:
     if mesh is not None or jax.default_backend() != "cpu":
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_pool(threads: int) -> ThreadPoolExecutor:
+    """Threads with the caller's precision, which `with jax.enable_x64()` sets for one thread."""
+    x64 = jax.enable_x64.value
+    return ThreadPoolExecutor(threads, initializer=lambda: jax.enable_x64(x64).__enter__())
 
 
 def place(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:

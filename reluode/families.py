@@ -76,18 +76,16 @@ def five_fields(m: int, cutoff: float | None = None) -> VectorFields:
         functools.partial(_nilpotent_flow, np.arange(1.0, m), -1),
         lambda t, x: jnp.stack([*x[:-1], x[-1] + t]),
         lambda t, x: jnp.stack([x[0] + t * x[-1] ** 2, *x[1:]]),
-        lambda t, x: (
-            x / jnp.where(t * x[-1] < 1, 1 - t * x[-1], jnp.nan)
-        ),  # no flow passes the pole
+        # No flow passes the pole.
+        lambda t, x: x / jnp.where(t * x[-1] < 1, 1 - t * x[-1], jnp.nan),
     )
     return VectorFields(fields, m, flows, recipe=recipe)
 
 
 def _cut_off(field: VectorField, radius: float) -> VectorField:
     def bounded(x: Array) -> Array:
-        s = (
-            jnp.sum(jnp.asarray(x) ** 2) / radius**2 - 1
-        ) / 3  # from 0 at the radius to 1 at twice it
+        # From 0 at the radius to 1 at twice it.
+        s = (jnp.sum(jnp.asarray(x) ** 2) / radius**2 - 1) / 3
         between = (s > 1e-3) & (s < 1 - 1e-3)  # outside this, the weight is 0 or 1 in floats
         safe = jnp.where(between, s, 0.5)
         return jnp.where(between, jax.nn.sigmoid(1 / safe - 1 / (1 - safe)), s < 0.5) * field(x)

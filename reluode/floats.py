@@ -17,6 +17,13 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def as_array(value: Any) -> Any:
+    """An array, left where it is: on a device, under a trace, or else on the host."""
+    if isinstance(value, jax.Array):
+        return value
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+
+
 def backend(*arrays: Any) -> tuple[Any, ...]:
     """`(xp, *arrays)`: jax.numpy under a trace, else NumPy, which compiles nothing."""
     xp = jnp if is_traced(arrays) else np

@@ -24,13 +24,13 @@ NAIVE_PRODUCT = 2**12  # multiplications up to which a matrix product needs no l
 
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """
-    abs add add_any and broadcast_in_dim clamp closed_call concatenate convert_element_type copy cos
-    custom_jvp_call custom_vmap_call div dot_general dynamic_slice dynamic_update_slice eq erf_inv
-    exp expm1 floor ge gather gt integer_pow iota is_finite jit le log log1p logistic lt lt_to max min
-    mul ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev
-    rsqrt scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tanh tile
-    transpose unstack while bitcast_convert_type shift_right_logical random_bits random_fold_in
-    random_split random_wrap ceil
+    abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate
+    convert_element_type copy cos custom_jvp_call custom_vmap_call div dot_general dynamic_slice
+    dynamic_update_slice eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le
+    log log1p logistic lt lt_to max min mul ne neg not or pad pow random_bits random_fold_in
+    random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev
+    rsqrt scan select_n shift_right_logical sign sin slice split sqrt square squeeze stack
+    stop_gradient sub tanh tile transpose unstack while
 """
 PRIMITIVES = frozenset(_PRIMITIVES.split())
 
@@ -51,7 +51,12 @@ def compiled(function: Callable[..., Any], *static: Hashable, small: bool) -> Ca
 
 def small_program(function: Callable[..., Any]) -> Callable[..., Any]:
     """A decorator: `compiled` as small, with the first argument static."""
-    return functools.wraps(function)(lambda first, *args: compiled(function, first, small=True)(*args))
+
+    @functools.wraps(function)
+    def call(static: Hashable, *args: Any) -> Any:
+        return compiled(function, static, small=True)(*args)
+
+    return call
 
 
 @functools.lru_cache(256)
@@ -75,18 +80,20 @@ class _Fused:
         return result, mark
 
     def __call__(self, *args: Any) -> Any:
-        return self.program(*args)[0]
+        try:
+            return self.program(*args)[0]
+        except jax.errors.JaxRuntimeError:  # the mark is no stable interface of XLA
+            self.program = self.plain
+            return self.plain(*args)[0]
 
 
 def fits_one_kernel(jaxpr: Any) -> bool:
-    import os
-    r = True
-    for equation in jaxpr.eqns:
-        if not (equation.primitive.name in PRIMITIVES and not _needs_blas(equation)):
-            r = False
-            if os.environ.get("WHY"): print("no", equation.primitive.name, [v.aval for v in equation.invars], flush=True)
-        r &= all([fits_one_kernel(j) for j in jaxprs_in_params(equation.params)])
-    return r and not os.environ.get("NOFUSE")
+    return all(
+        equation.primitive.name in PRIMITIVES
+        and not _needs_blas(equation)
+        and all(map(fits_one_kernel, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _needs_blas(equation: Any) -> bool:

@@ -7,7 +7,6 @@ g itself, which needs no exponential, and converts to the speed w at the end.
 import functools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from reluode.certificate import certify
 from reluode.classifier import Classifier
 from reluode.construct.job import Job
 from reluode.control import Control
-from reluode.devices import idle_cores
+from reluode.devices import idle_cores, thread_pool
 from reluode.flows.special import logrel
 from reluode.learn.units import Units
 from reluode.stats import spreads
@@ -90,7 +89,7 @@ def search(job: Job, deadline: float) -> None:
     job.result()  # there must be a construction to improve on
     lock, threads = threading.Lock(), min(idle_cores(None), 8)
     halt = threading.Event()
-    with ThreadPoolExecutor(threads) as pool:
+    with thread_pool(threads) as pool:
         try:
             list(pool.map(functools.partial(_evolve, job, deadline, lock, halt), range(threads)))
         finally:

@@ -12,7 +12,7 @@ from reluode.commutation import shear_run_starts
 from reluode.control import Control
 from reluode.errors import ReluodeError
 from reluode.fields import RELU, Momentum, Params, State
-from reluode.floats import is_traced
+from reluode.floats import as_array, is_traced
 from reluode.flows import powers, ridges
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, obstacle
@@ -70,8 +70,7 @@ def blow_up_time(control: Control, x: Any) -> Array:
 def _as_states(control: Control, x: Any) -> Any:
     if control.durations.ndim != 1:
         raise ReluodeError("this is a batch of controls; map over it with jax.vmap")
-    if not isinstance(x, jax.Array):
-        x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
+    x = as_array(x)
     if x.shape[-1:] != (control.dimension,):
         raise ReluodeError(
             f"the control has dimension {control.dimension}, but the points have shape {x.shape}"
@@ -79,11 +78,15 @@ def _as_states(control: Control, x: Any) -> Any:
     return x
 
 
-def _vetted(integrator: Any, control: Control) -> Any:
+def require_integrator(integrator: Any) -> None:
     if not isinstance(integrator, Integrator):
         raise ReluodeError(
             f"the integrator must be Exact(), Euler() or Diffrax(), not {integrator!r}"
         )
+
+
+def _vetted(integrator: Any, control: Control) -> Any:
+    require_integrator(integrator)
     if not isinstance(integrator, Exact):
         return integrator
     if reason := obstacle(control):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from reluode.control import Control
 from reluode.errors import ReluodeError
 from reluode.fields import RELU, THIN, State
 from reluode.flows import Diffrax, Euler, Exact, Integrator
+from reluode.flows.driver import require_integrator
 from reluode.kernels import at_top_level, compiled
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
@@ -27,7 +27,7 @@ NARROW = 64  # neurons, up to which one core does a layer best
 THREAD_WORK = 2**21  # N·K·P·d that repays starting a thread
 TAPE_BYTES = 2**29  # of stored states and activations in one pass
 
-PLAIN = Objective()
+PLAIN, EULER = Objective(), Euler()
 
 Gradient = tuple[Array, Control]
 
@@ -51,7 +51,8 @@ def adjoint_grad(
     objective = objective or PLAIN
     batch = objective.batch(control, x, y)
     integrator, mesh = differentiable(control, integrator), spread.mesh_of(devices)
-    parts = min(len(batch.x) * control.amplitudes.size // THREAD_WORK, len(batch.x) // CPU_CHUNK)
+    n = batch.x.shape[0]
+    parts = n // CPU_CHUNK and min(n // CPU_CHUNK, n * control.amplitudes.size // THREAD_WORK)
     parts = parts and min(parts, spread.idle_cores(mesh))
     small = mesh is None and is_small(control)
     if parts < 2 or not at_top_level():
@@ -62,7 +63,7 @@ def adjoint_grad(
     def part(k: int) -> Gradient:
         return jax.block_until_ready(program(control, batch, objective, k))
 
-    with ThreadPoolExecutor(parts) as pool:
+    with spread.thread_pool(parts) as pool:
         return _mean(list(pool.map(part, range(parts))))
 
 
@@ -72,7 +73,12 @@ def is_small(control: Control) -> bool:
 
 
 def _part(
-    integrator: Integrator, parts: int, control: Control, batch: Batch, objective: Objective, k: Array
+    integrator: Integrator,
+    parts: int,
+    control: Control,
+    batch: Batch,
+    objective: Objective,
+    k: Array,
 ) -> Gradient:
     """The k-th of equal parts. The last overlaps its neighbour, with weight 0 where it does."""
     n, size = len(batch.x), -(-len(batch.x) // parts)
@@ -89,13 +95,12 @@ def _mean(parts: list[Gradient]) -> Gradient:
 
 def differentiable(control: Control, integrator: Integrator | None) -> Integrator:
     """The integrator, checked to stay valid when the parameters move."""
+    if integrator is None and control.scheme == "euler":
+        return EULER
     closed = control.field == RELU and control.width == 1
     if integrator is None:
-        return Euler() if control.scheme == "euler" else Exact() if closed else Diffrax()
-    if not isinstance(integrator, Integrator):
-        raise ReluodeError(
-            f"the integrator must be Exact(), Euler() or Diffrax(), not {integrator!r}"
-        )
+        return Exact() if closed else Diffrax()
+    require_integrator(integrator)
     if isinstance(integrator, Exact) and not closed:
         raise ReluodeError(
             "the closed form has an adjoint only for ReLU layers of width 1, since wider ones "
@@ -195,11 +200,8 @@ def _discrete_adjoint(
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
     forward = pullbacks.exact_forward if exact else pullbacks.euler_forward
     backward = pullbacks.exact_backward if exact else pullbacks.euler_backward
-    y, weights, layers = (
-        jnp.moveaxis(batch.y, 0, -1),
-        batch.weights,
-        (control.params, control.durations),
-    )
+    y, weights = jnp.moveaxis(batch.y, 0, -1), batch.weights
+    layers = control.params, control.durations
 
     def advance(x: State, layer: Any) -> tuple[State, Any]:
         moved, saved = forward(control.field, layer[0], layer[1], x)

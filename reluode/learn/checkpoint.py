@@ -81,7 +81,10 @@ def _fingerprint(jobs: Iterable[tuple[Plan, Task]]) -> str:
     digest = hashlib.sha256()
     for plan, tasks in jobs:
         runs = engine.begin.eval_shape(plan, tasks)
-        digest.update(engine.advance.lower(plan, tasks, runs, np.int32(0), None).as_text().encode())
+        program = jax.jit(engine.advance, static_argnums=0).lower(
+            plan, tasks, runs, np.int32(0), None
+        )
+        digest.update(program.as_text().encode())
         for leaf in jax.tree.leaves(tasks):
             digest.update(leaf.tobytes())
     return digest.hexdigest()

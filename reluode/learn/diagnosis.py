@@ -37,12 +37,10 @@ def check_flow(control: Control, x: Any, classes: int = 2) -> FlowCheck:
     affordable = max(int(WORK / (len(control.durations) * d * d * (d + control.width))), 16)
     x = x[:: -(-len(x) // affordable)]
     coarse, fine = (np.asarray(flow(control, x, Euler(steps))) for steps in (1, REFINEMENT))
-    kept = strip_of(np.nan_to_num(coarse[:, 0]), classes) == strip_of(
-        np.nan_to_num(fine[:, 0]), classes
-    )
+    before, after = (strip_of(np.nan_to_num(end[:, 0]), classes) for end in (coarse, fine))
     with np.errstate(invalid="ignore"):
         drift = np.abs(coarse - fine).max()
-    flips = ~kept | ~np.isfinite(fine[:, 0])
+    flips = (before != after) | ~np.isfinite(fine[:, 0])
     return FlowCheck(len(x), int(np.sum(_folds(control, x))), int(flips.sum()), float(drift))
 
 

@@ -182,9 +182,8 @@ def _evaluate(plan: Plan, task: Task, control: Control, batch: Batch) -> tuple[A
     def sweep(control: Control, batch: Batch, objective: Objective) -> tuple[Array, Array]:
         end, loss = flow(control, batch.x, plan.integrator).T, objective.loss
         wrong = strip_of(end[0], loss.classes) != batch.y if isinstance(loss, Logistic) else jnp.nan
-        return (batch.weights * loss.values(end, jnp.moveaxis(batch.y, 0, -1))).sum(), (
-            batch.weights * wrong
-        ).sum()
+        losses = loss.values(end, jnp.moveaxis(batch.y, 0, -1))
+        return (batch.weights * losses).sum(), (batch.weights * wrong).sum()
 
     return over_chunks(sweep, control, batch, task.objective, plan.point_mesh)
 
@@ -235,9 +234,8 @@ def _over_members(function: Any, tasks: Task, *more: Any) -> Any:
 def begin(plan: Plan, tasks: Task) -> Run:
     local = functools.partial(_over_members, functools.partial(_begin, plan))
     runs = spread.sharded(local, plan.member_mesh, spread.SPLIT, spread.SPLIT)(tasks)
-    return jax.tree.map(
-        lambda v: v.astype(v.dtype), runs
-    )  # weak types would compile `advance` twice
+    # Weak types would compile `advance` twice.
+    return jax.tree.map(lambda v: v.astype(v.dtype), runs)
 
 
 def advance(plan: Plan, tasks: Task, runs: Run, count: Any, depth: Any) -> tuple[Run, Record]:

@@ -38,7 +38,7 @@ class Logistic:
         return sum(terms[1:], terms[0])
 
     def gradients(self, x: State, y: Array) -> State:
-        pull = sum(
+        pull: Any = sum(
             real * sign * jax.nn.sigmoid(self.sharpness * past)
             for sign, past, real in self._edges(x, y)
         )

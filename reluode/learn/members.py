@@ -70,9 +70,9 @@ def prepare(x: Any, y: Any, settings: Settings) -> Member:
             raise ReluodeError(
                 "the validation points have another dimension than the training points"
             )
-        return points, classes_of(targets, len(points), labels) if labels else _targets(
-            targets, points, loss
-        )
+        if labels:
+            return points, classes_of(targets, len(points), labels)
+        return points, _targets(targets, points, loss)
 
     rng = _generator(settings, len(x))
     training, validation = data(x, y), None

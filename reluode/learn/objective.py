@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from reluode.control import Control
 from reluode.errors import ReluodeError, RowError
-from reluode.floats import is_traced
+from reluode.floats import as_array
 from reluode.flows import Euler, Integrator, flow
 from reluode.learn.losses import Logistic, Loss, as_loss
 
@@ -54,24 +54,16 @@ class Objective:
 
     def batch(self, control: Control, x: Any, y: Any) -> Batch:
         """The data with equal weights, checked as far as a trace allows."""
-        x, y = (
-            jnp.asarray(v) if is_traced(v) else v if isinstance(v, jax.Array) else np.asarray(v)
-            for v in (x, y)
-        )
-        if (
-            x.ndim != 2
-            or x.shape[1] != control.dimension
-            or y.shape[:1] != x.shape[:1]
-            or not len(x)
-        ):
+        x, y = as_array(x), as_array(y)
+        if x.shape[1:] != (control.dimension,) or y.shape[:1] != x.shape[:1] or not x.size:
             raise ReluodeError(
                 f"need points [N, {control.dimension}] and N targets, not {x.shape} and {y.shape}"
             )
         if isinstance(self.loss, Logistic):
-            if y.size != len(x) or y.dtype.kind not in "biuf":
+            if y.size != x.shape[0] or y.dtype.kind not in "biuf":
                 raise ReluodeError("the logistic loss takes one class number for each point")
             y = y if y.ndim == 1 else y.reshape(-1)
-            if not is_traced(y):
+            if not isinstance(y, jax.core.Tracer):
                 _require_classes(np.asarray(y), max(self.loss.classes, 2))
         return Batch(x, y, None)
 
@@ -84,12 +76,10 @@ class Objective:
             steps, integrator = single_steps(control, integrator)
             path = flow(steps, x, integrator, trajectory=True).mT
             along = jax.vmap(self.along.values, (0, None))(path[:-1], y)
-            losses = self.loss.values(path[-1], y) + self.running * (
-                steps.durations[:, None] * along
-            ).sum(0)
-        return (losses.mean() if weights is None else (weights * losses).sum()) + self.penalty(
-            control
-        )[0]
+            integral = (steps.durations[:, None] * along).sum(0)
+            losses = self.loss.values(path[-1], y) + self.running * integral
+        mean = losses.mean() if weights is None else (weights * losses).sum()
+        return mean + self.penalty(control)[0]
 
     def penalty(self, control: Control) -> tuple[Array, Control]:
         """The control cost, and its gradient by hand."""
@@ -111,8 +101,8 @@ def single_steps(control: Control, integrator: Integrator | None) -> tuple[Contr
 
 
 def _require_classes(y: np.ndarray, count: int) -> None:
-    valid = (y == 0) | (y == 1) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
-    if not valid.all():
+    valid = y == y.astype(bool) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
+    if np.count_nonzero(valid) < len(y):
         row = valid.argmin()
         raise RowError(
             [row], f"{y[row]} is not a class from 0 to {count - 1}; see Logistic(classes=)"

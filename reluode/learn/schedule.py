@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any
 
 import jax
@@ -43,7 +43,9 @@ def execute(
         job = jobs[index]
         layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
         tasks = spread.place(job.stacked(), *layout)
-        advance = compiled(engine.advance, job.plan, small=mesh is None and is_small(job.tasks[0].start))
+        advance = compiled(
+            engine.advance, job.plan, small=mesh is None and is_small(job.tasks[0].start)
+        )
         with compiling:  # so that threads do not each compile the same program
             runs = engine.begin(job.plan, tasks)
             # The first stretch takes no step: it evaluates the start.
@@ -52,8 +54,7 @@ def execute(
         if saved := store.restore(index, runs):
             runs, records = spread.place(saved[0], *layout), saved[1]
         while not halt.is_set() and (spread.fetch(runs.status) == engine.RUNNING).any():
-            runs, record = advance(tasks, runs, np.int32(engine.STRETCH), job.depth
-            )
+            runs, record = advance(tasks, runs, np.int32(engine.STRETCH), job.depth)
             records = [*records, spread.fetch(record)]
             with lock:
                 store.update(index, runs, records)
@@ -69,7 +70,7 @@ def execute(
         if threads == 1 or len(jobs) == 1:
             results = [work(index) for index in range(len(jobs))]
         else:
-            with ThreadPoolExecutor(threads) as pool:
+            with spread.thread_pool(threads) as pool:
                 try:
                     futures = [pool.submit(work, index) for index in range(len(jobs))]
                     for future in wait(futures, return_when=FIRST_EXCEPTION).done:

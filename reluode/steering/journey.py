@@ -1,4 +1,4 @@
-"""The search: follow a collision-free path, appending one fitted loop after another."""
+"""One attempt: follow a collision-free path, appending one fitted loop after another."""
 
 import time
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from reluode.steering.block import Block, Probe
 from reluode.steering.loops import Basis, loop
 from reluode.steering.model import Model, Sweeps, derivative, end
 
-STRAIN_WEIGHT = 0.001
+STRAIN_WEIGHT = 3e-4
 SLACK = 0.04  # how closely waypoints are met, in units of the data's half range
 MAX_STRETCH = 1e6  # beyond it, rounding alone would spoil the landing
-TOLERABLE_STRETCH = 300
+TOLERABLE_STRETCH = 2000
 ROUNDING = 1e-11  # a miss that a failed block says is as small as it gets
+ROUND_TRIP = 1e-10  # how closely a block's inverse must bring the points back
 MAX_SIZE = 4096
 PATIENCE = 12  # blocks over which progress is judged
 
@@ -38,6 +39,7 @@ class Journey:
     blocks: list[Sweeps] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.start = self.x
         self.basis = Basis.of(self.model, self.centre, self.scale, self.rng)
         self.jacobians: np.ndarray = np.tile(np.eye(self.x.shape[1]), (len(self.x), 1, 1))
 
@@ -55,12 +57,16 @@ class Journey:
         sweeps = loop(self.model, self.basis, self.x, self.centre, self.scale, self.size, self.rng)
         return Block(self.model, probe, self.deadline), sweeps
 
+    def _modelled(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
+        return np.asarray(end(self.model, sweeps, x.T)).T
+
     def _apply(self, sweeps: Sweeps) -> np.ndarray:
-        return (
-            self.truth(sweeps, self.x)
-            if self.truth
-            else np.asarray(end(self.model, sweeps, self.x.T)).T
-        )
+        """Where a block takes the points, or NaN if it magnifies rounding too much to be of use."""
+        if self.truth:
+            return self.truth(sweeps, self.x)
+        moved = self._modelled(sweeps, self.x)
+        back = self._modelled(self.model.inverse(sweeps), moved)
+        return moved if self.miss(back) < ROUND_TRIP else np.full_like(moved, np.nan)
 
     def _append(self, sweeps: Sweeps, moved: np.ndarray) -> None:
         step = (
@@ -122,6 +128,7 @@ class Journey:
         """Go on along another journey, backwards."""
         self.blocks += [self.model.inverse(sweeps) for sweeps in reversed(other.blocks)]
         self.jacobians = np.linalg.solve(other.jacobians, self.jacobians)
+        self.x = other.start
 
     def shoot(self, goal: np.ndarray, tolerance: float) -> None:
         """Try to go all the way in one block."""
@@ -149,9 +156,7 @@ class Journey:
                 best = (left, sweeps, moved) if left < best[0] else best
                 if not tolerance < left < SLACK:
                     break
-                aim = goal - (
-                    moved - np.asarray(end(self.model, sweeps, self.x.T)).T
-                )  # allow for the model's error
+                aim = goal - (moved - self._modelled(sweeps, self.x))  # allow for the model's error
             if best[2] is not self.x:
                 self._append(*best[1:])
             elif miss < ROUNDING:

@@ -21,7 +21,7 @@ from reluode.steering.model import GHOST, Model, Sweeps
 
 CANDIDATES = 48
 SAMPLES = 24
-STRETCH = 20.0  # at which an excursion turns back
+STRETCH = 10.0  # at which an excursion turns back
 RADIUS = 5.0  # or this far from the centre, in half ranges of the data
 STEP_ERROR = 1e-6  # or where a Runge–Kutta step does not retrace itself this closely
 

@@ -9,12 +9,14 @@ import scipy.optimize
 from jaxtyping import Array
 
 WAYPOINTS = 32
+REPULSION = 0.3
 
 
 @jax.jit
 @jax.value_and_grad
 def _action(inner: Array, x: Array, y: Array, spacing: Any) -> Array:
-    """Kinetic energy, plus the relative motion of close pairs, which is what stretches space."""
+    """Kinetic energy, plus the relative motion of close pairs, which is what stretches space,
+    plus a repulsion that peaks halfway, where the landing needs the points apart."""
     path = jnp.concatenate([x[None], inner.reshape(-1, *x.shape), y[None]])
     steps, middles = jnp.diff(path, axis=0), (path[1:] + path[:-1]) / 2
 
@@ -22,7 +24,10 @@ def _action(inner: Array, x: Array, y: Array, spacing: Any) -> Array:
         return ((v[:, :, None] - v[:, None]) ** 2).sum(-1)
 
     closeness = spacing**2 / (pairs(middles) + jnp.eye(len(x)))
-    return WAYPOINTS * ((steps**2).sum() + (pairs(steps) * closeness**2 / (1 + closeness)).sum())
+    motion = (steps**2).sum() + (pairs(steps) * closeness**2 / (1 + closeness)).sum()
+    halfway = np.sin(np.pi * (np.arange(WAYPOINTS) + 0.5) / WAYPOINTS) ** 2
+    crowding = (closeness**2 / (1 + closeness / 4)).sum((1, 2))
+    return WAYPOINTS * motion + REPULSION * (halfway * crowding).mean()
 
 
 def plan(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
