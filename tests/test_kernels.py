@@ -1,0 +1,78 @@
+"""Programs compiled as one kernel give what ordinary ones do."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracles import python
+
+from reluode import Control, Objective, adjoint_grad, kernels
+from reluode.learn import adjoint
+
+cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU fuses")
+
+
+def problem(n, d, width, depth):
+    rng = np.random.default_rng([n, d, width, depth])
+    w, a = rng.normal(size=(2, depth, width, d)) / width**0.5
+    control = Control.neurons(w, a, rng.normal(size=(depth, width)), scheme="euler")
+    return control, rng.normal(size=(n, d)), rng.integers(2, size=n)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1), (77, 2, 8, 20), (1025, 4, 64, 3), (200_001, 3, 5, 2)], ids=str
+)
+def test_one_kernel_agrees_with_autodiff(shape):
+    control, x, y = problem(*shape)
+    fused = adjoint_grad(control, x, y)
+    expected = jax.value_and_grad(Objective())(control, x, y)
+    for ours, theirs in zip(*map(jax.tree.leaves, (fused, expected)), strict=True):
+        assert_allclose(ours, theirs, rtol=0, atol=1e-12 * np.abs(theirs).max())
+
+
+@cpu_only
+def test_a_small_gradient_really_is_one_kernel():
+    control, x, y = problem(77, 2, 8, 20)
+    adjoint_grad(control, x, y)
+    fused = kernels.compiled(adjoint.value_and_grad, adjoint.EULER, None, small=True)
+    lowered = fused.program.lower(control, Objective().batch(control, x, y), Objective())
+    entry = lowered.compile().as_text().split("ENTRY")[1]
+    assert "xla_cpu_small_call" in entry and " while(" not in entry
+
+
+@pytest.mark.parametrize("function", [jnp.sort, jnp.linalg.inv, lambda x: x @ x])
+def test_what_needs_a_library_is_not_fused(function):
+    x = np.random.default_rng(0).normal(size=(40, 40))
+    assert not kernels.fits_one_kernel(jax.make_jaxpr(function)(x).jaxpr)
+    assert_allclose(kernels.compiled(function, small=True)(x), function(x), atol=1e-12)
+
+
+@cpu_only
+def test_a_kernel_that_the_compiler_refuses_compiles_as_usual(monkeypatch):
+    monkeypatch.setattr(kernels, "fits_one_kernel", lambda _: True)
+    fused = kernels.compiled(lambda x, i: x.at[i].add(x[:3]), small=True)
+    assert fused(np.arange(4.0), np.array([3, 3, 0])).tolist() == [2, 1, 2, 4]
+    assert fused.program is fused.plain
+
+
+def test_inside_transformations_and_without_jit():
+    control, x, y = problem(9, 2, 3, 2)
+    gradient = functools.partial(adjoint_grad, control, x, y)
+    with jax.disable_jit():
+        unjitted = gradient()
+    for other in (jax.jit(gradient)(), unjitted):
+        assert_allclose(other[1].a, gradient()[1].a, rtol=1e-12)
+
+
+def test_threads_keep_a_precision_that_a_context_set():
+    script = (
+        "import jax, numpy as np, reluode\n"
+        "with jax.enable_x64():\n"
+        "    w, x = np.full((16, 8, 2), 0.1), np.ones((40000, 2))\n"
+        "    control = reluode.Control.neurons(w, w, w[..., 0], scheme='euler')\n"
+        "    print(reluode.adjoint_grad(control, x, x[:, 0])[0].dtype)"
+    )
+    assert python("-c", script).strip() == "float64"
