@@ -99,7 +99,7 @@ def attempt(name: str, seed: int, n: int, budget: float) -> Row:
 def run(quick: bool) -> list[Row]:
     rows = []
     for name in ("reluode", "marquardt", "adam")[int(quick) : 3 - int(quick)]:
-        for n in [1] if quick else [4, 8, 12, 16]:
+        for n in [1] if quick else range(4, 33, 4):
             runs = [isolated(attempt, name, seed, n, 20) for seed in range(1 if quick else 2)]
             solved = [run for run in runs if run["seconds"] < np.inf]
             row: Row = {"case": f"{name}, N={n}", "solved": f"{len(solved)} of {len(runs)}"}

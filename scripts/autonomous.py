@@ -26,4 +26,6 @@ ax.loglog(
     label="published rate, scaled to the first",
 )
 ax.legend(fontsize="small")
+ax.set_xticks(widths, map(str, widths))
+ax.set_xticks([], minor=True)
 plot.save(figure, args.out)

@@ -6,7 +6,7 @@ from common import arguments
 from reluode import classify, plot
 
 args = arguments(__doc__, "switches.png")
-draws, budget = (1, 0.1) if args.quick else (3, 4)
+draws, budget = (1, 0.1) if args.quick else (3, 10)
 studies = {
     "dimension d, with 30 + 30 points": {
         d: (30, d) for d in ([20] if args.quick else [2, 3, 5, 10, 20])
@@ -34,11 +34,11 @@ for ax, (name, cases) in zip(axes, studies.items(), strict=True):
             middle,
             [middle - low, high - middle],
             marker=plot.style.marker(k),
-            label=method,
+            label=f"search, {budget} s" if method == "search" else method,
         )
         print(f"{name}: {method} {dict(zip(cases, counts, strict=True))}")
     groups = np.array([-(-n // d) for n, d in cases.values()])
     ax.plot(list(cases), 4 * groups - 1, "--", color=plot.style.INK, label="published, 4⌈n/d⌉ − 1")
-    ax.plot(list(cases), 3 * groups, ":", color=plot.style.INK, label="ours, 3⌈n/d⌉")
+    ax.plot(list(cases), 3 * groups, color="0.85", lw=7, zorder=0, label="our bound, 3⌈n/d⌉")
     ax.legend(fontsize="small")
 plot.save(figure, args.out)

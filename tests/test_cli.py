@@ -73,3 +73,10 @@ def test_demo(tmp_path):
 
 def test_help_imports_no_jax():
     assert python("-c", "import sys, reluode.cli; print('jax' in sys.modules)").strip() == "False"
+
+
+def test_predicted_labels_keep_their_commas_and_have_one_kind_of_space(tmp_path):
+    data, control = tmp_path / "data.csv", tmp_path / "c.npz"
+    data.write_text('u,v,kind\n0,0,"a, b"\n1,2,c\n3,1,"a,\xa0b"\n', encoding="utf-8")
+    assert cli("classify", data, "--out", control).exit_code == 0
+    assert cli("predict", control, data).stdout == '"a, b"\nc\n"a, b"\n'

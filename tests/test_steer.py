@@ -100,6 +100,12 @@ def test_points_on_a_line_but_for_rounding(n, noise):
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
 
 
+@pytest.mark.parametrize("m", [2, 3, 4, 5])
+def test_the_four_fields_that_keep_volume_have_full_rank(m):
+    rank = reluode.hormander_rank(five_fields(m).subset(range(4)), pairing(20, m)[0])
+    assert rank.verdict == "full" and rank.proved
+
+
 def test_three_dimensions():
     x, y = pairing(8, 3)
     result = steer(five_fields(3), x, y, key=0)

@@ -1,6 +1,8 @@
 """The commands `classify`, `interpolate`, `predict` and `certify`."""
 
+import csv
 import dataclasses
+import io
 from typing import Annotated, Literal
 
 import typer
@@ -115,7 +117,9 @@ def predict(
         report({"labels" if predicted.ndim == 1 else "points": predicted.tolist()}, True)
     else:
         rows = predicted.reshape(len(predicted), -1).tolist()
-        typer.echo("\n".join(",".join(map(str, row)) for row in rows))
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        typer.echo(text.getvalue().encode(), nl=False)  # UTF-8, like every table, in any locale
 
 
 def certify(

@@ -16,7 +16,8 @@ def read_lines(path: Path) -> list[str]:
         )
     try:
         with path.open(encoding="utf-8-sig") as stream:
-            lines = list(itertools.islice(stream, MAX_LINES + 1))
+            # A no-break space looks like a space, and would split one label into two.
+            lines = [line.replace("\xa0", " ") for line in itertools.islice(stream, MAX_LINES + 1)]
     except UnicodeDecodeError as error:
         raise ReluodeError(
             f"{path} is not UTF-8 text; save it as UTF-8 (in Excel, CSV UTF-8)"

@@ -56,7 +56,7 @@ def coordinate(
     )
     curves = np.stack(np.broadcast_arrays(layers[:, None], path[..., index]), -1)
     ax = style.axes(ax, "layer", scene.name(index))
-    fit_scale(ax.set_yscale, curves[0, :, 1], curves[..., 1])
+    fit_scale(ax.yaxis, curves[0, :, 1], curves[..., 1])
     ax.add_collection(
         LineCollection(
             list(curves.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.8, alpha=0.6
@@ -116,7 +116,7 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
         return (ridges.displace(last, points) - points)[:, 0]
 
     ax = style.axes(ax, "height a·x", "displacement of $x^1$")
-    fit_scale(ax.set_yscale, displacement(h), displacement(heights))
+    fit_scale(ax.yaxis, displacement(h), displacement(heights))
     ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
     scene.scatter(ax, np.c_[h, displacement(h)])
     return ax

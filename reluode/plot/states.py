@@ -27,10 +27,8 @@ def _stage(scene: Scene, ax: Axes | None, pieces: int = 200) -> tuple[Axes, np.n
     line = path.shape[-1] == 1
     path = np.stack([path[..., 0], times[:, None] + 0 * path[..., 0] if line else path[..., j]], -1)
     ax = style.axes(ax, scene.name(0), "time" if line else scene.name(j))
-    for set_scale, values in zip(
-        (ax.set_xscale, ax.set_yscale), np.moveaxis(path, -1, 0), strict=True
-    ):
-        fit_scale(set_scale, values[0], values)
+    for axis, values in zip((ax.xaxis, ax.yaxis), np.moveaxis(path, -1, 0), strict=True):
+        fit_scale(axis, values[0], values)
     for edge in scene.edges():
         ax.axvline(edge, color=style.INK, linewidth=0.8, linestyle="--")
     return ax, times, path

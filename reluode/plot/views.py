@@ -116,12 +116,11 @@ class Scene:
         return range(1, min(len(self.labels), 40)) if strips else range(0)
 
 
-def fit_scale(set_scale: Any, start: np.ndarray, values: np.ndarray) -> None:
+def fit_scale(axis: Any, start: np.ndarray, values: np.ndarray) -> None:
     """Constructions throw points far out, where a linear axis would shrink the data to a dot."""
     near = 10 ** np.ceil(np.log10(max(np.abs(start).max(), 1)) - 0.5)
-    if np.nanmax(np.abs(values)) > 30 * near:
-        set_scale(
-            "symlog",
-            linthresh=near,
-            linscale=max(np.log10(np.nanmax(np.abs(values)) / near), 2) / 1.5,
-        )
+    if (far := np.nanmax(np.abs(values))) > 30 * near:
+        decades = np.log10(far / near)
+        set_scale = axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale
+        set_scale("symlog", linthresh=near, linscale=max(decades, 2) / 1.5)
+        axis.get_major_locator().set_params(numticks=3)  # more labels would overlap
