@@ -4,7 +4,6 @@ Each peer takes Lyndon words in order of length until the rank is full. It is ti
 largest N that it finishes within the limit, found by letting it run on all the points at once.
 """
 
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +25,7 @@ def points(n: int, m: int = 2) -> np.ndarray:
 
 def words() -> Iterator[Any]:
     done = 0
-    for length in itertools.count(1):
+    for length in range(1, 11):  # 1.3 million words; `lyndon_words` refuses the next length
         known = lie.lyndon_words(5, length)
         yield from known[done:]
         done = len(known)
@@ -75,7 +74,7 @@ def frontier(
                 and np.linalg.matrix_rank(basis[: 2 * reached[0] + 2], 1e-9) == 2 * reached[0] + 2
             ):
                 reached = (reached[0] + 1, time.perf_counter() - start)
-    raise AssertionError("the words never end")
+    return reached
 
 
 def against(peer: str, limit: float) -> Row:
