@@ -11,15 +11,18 @@ from jaxtyping import Array, Float
 from reluode.commutation import shear_run_starts
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import RELU, Momentum, Params, State
+from reluode.fields import RELU, THIN, Momentum, Params, State
 from reluode.floats import as_array, is_traced
 from reluode.flows import powers, ridges
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, obstacle
 from reluode.flows.solver import Diffrax
+from reluode.kernels import compiled
 
 Integrator = Exact | Euler | Diffrax
 LONG_RUN = 16  # mean neurons in a run from which searching for the piece beats a scan
+NARROW = 64  # neurons, up to which one core does a layer best
+FEW_NUMBERS = 2**13  # in a state, likewise
 
 
 def default_integrator(control: Control) -> Integrator:
@@ -45,7 +48,14 @@ def flow(
         for run in ridges.runs(control):
             x = _displace(ridges.ridge(run), x)
         return x
-    return _scan(control, x, integrator, trajectory)
+    if isinstance(integrator, Euler) and is_small(control) and x.size <= FEW_NUMBERS:
+        return compiled(_scan, integrator, trajectory, small=True)(control, x)
+    return _scan(integrator, trajectory, control, x)
+
+
+def is_small(control: Control) -> bool:
+    """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
+    return control.dimension <= THIN and control.width <= NARROW
 
 
 def flow_and_log_det(control: Control, x: Any) -> tuple[Float[Array, "... d"], Array]:
@@ -118,8 +128,8 @@ def _points_last(control: Control, x: Array) -> tuple[Control, State]:
     return jax.tree.map(lambda leaf: leaf.astype(dtype), control), state
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _scan(control: Control, x: Array, integrator: Integrator, trajectory: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _scan(integrator: Integrator, trajectory: bool, control: Control, x: Array) -> Array:
     control, start = _points_last(control, x)
 
     def advance(state: State, layer: Params) -> tuple[State, State | None]:

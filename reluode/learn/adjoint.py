@@ -13,9 +13,9 @@ from jaxtyping import Array
 from reluode import devices as spread
 from reluode.control import Control
 from reluode.errors import ReluodeError
-from reluode.fields import RELU, THIN, State
+from reluode.fields import RELU, State
 from reluode.flows import Diffrax, Euler, Exact, Integrator
-from reluode.flows.driver import require_integrator
+from reluode.flows.driver import is_small, require_integrator
 from reluode.kernels import at_top_level, compiled
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
@@ -23,7 +23,6 @@ from reluode.learn.loops import scan_to
 from reluode.learn.objective import Batch, Objective, single_steps
 
 CPU_CHUNK = 1024  # points a pass, so that a layer's activations stay in the cache
-NARROW = 64  # neurons, up to which one core does a layer best
 THREAD_WORK = 2**21  # N·K·P·d that repays starting a thread
 TAPE_BYTES = 2**29  # of stored states and activations in one pass
 
@@ -65,11 +64,6 @@ def adjoint_grad(
 
     with spread.thread_pool(parts) as pool:
         return _mean(list(pool.map(part, range(parts))))
-
-
-def is_small(control: Control) -> bool:
-    """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
-    return control.dimension <= THIN and control.amplitudes.shape[1] <= NARROW
 
 
 def _part(

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from reluode import devices as spread
+from reluode.flows.driver import is_small
 from reluode.kernels import compiled
 from reluode.learn import engine
-from reluode.learn.adjoint import chunk_size, is_small
+from reluode.learn.adjoint import chunk_size
 from reluode.learn.checkpoint import Checkpoint
 from reluode.learn.engine import Plan, Record, Run, Task
 from reluode.learn.members import Member
