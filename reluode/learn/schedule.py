@@ -44,10 +44,9 @@ def execute(
         job = jobs[index]
         layout = (mesh, spread.WHOLE if job.plan.member_mesh is None else spread.SPLIT)
         tasks = spread.place(job.stacked(), *layout)
-        advance = compiled(
-            engine.advance, job.plan, small=mesh is None and is_small(job.tasks[0].start)
-        )
+        small = mesh is None and is_small(job.tasks[0].start)
         with compiling:  # so that threads do not each compile the same program
+            advance = compiled(engine.advance, job.plan, small=small)
             runs = engine.begin(job.plan, tasks)
             # The first stretch takes no step: it evaluates the start.
             runs, record = advance(tasks, runs, np.int32(0), job.depth)
