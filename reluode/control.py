@@ -52,7 +52,7 @@ class Control:
         each; by default the layers share a horizon of 1. With `momentum` the sum is x″, and
         the state is (x, x′).
         """
-        w, a, b = (_as_array(array) for array in (w, a, b))
+        w, a, b = (backend(array)[1] for array in (w, a, b))
         if w.ndim == a.ndim == 2 and b.ndim == 1:
             w, a, b = w[:, None], a[:, None], b[:, None]
         if w.ndim != 3 or a.shape != w.shape or b.shape != w.shape[:2] or 0 in w.shape:
@@ -72,7 +72,7 @@ class Control:
         """x′ = Σ_i uⁱ V_i(x), from u [K, q]. By default the layers share a horizon of 1."""
         if not isinstance(fields, VectorFields):
             raise ReluodeError("wrap a list of functions as VectorFields(functions, m)")
-        u = _as_array(u)
+        u = backend(u)[1]
         if u.ndim != 2 or u.shape[1] != len(fields) or not len(u):
             raise ReluodeError(f"u must have shape [K, {len(fields)}] with K ≥ 1, not {u.shape}")
         return _checked({"u": u}, durations, fields, scheme)
@@ -305,15 +305,11 @@ def _scalar(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _as_array(value: Any) -> Any:
-    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
-
-
 def _checked(params: dict[str, Any], durations: Any, field: Field, scheme: Scheme) -> Control:
     """A control of one floating dtype, validated as far as its values are known."""
     require_choice(scheme, "the scheme", ("ode", "euler"))
     count = len(params[field.amplitude])
-    xp, durations = backend(_as_array(1 / count if durations is None else durations))
+    xp, durations = backend(1 / count if durations is None else durations)
     if durations.shape not in ((), (count,)):
         raise ReluodeError(f"{count} layers need {count} durations, not shape {durations.shape}")
     dtype = jnp.result_type(*params.values(), float)

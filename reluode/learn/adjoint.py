@@ -51,7 +51,7 @@ def adjoint_grad(
     batch = objective.batch(control, x, y)
     integrator, mesh = differentiable(control, integrator), spread.mesh_of(devices)
     n = batch.x.shape[0]
-    parts = n // CPU_CHUNK and min(n // CPU_CHUNK, n * control.amplitudes.size // THREAD_WORK)
+    parts = min(n // CPU_CHUNK, n * control.amplitudes.size // THREAD_WORK)
     parts = parts and min(parts, spread.idle_cores(mesh))
     small = mesh is None and is_small(control)
     if parts < 2 or not at_top_level():

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from reluode.control import Control
 from reluode.errors import ReluodeError, RowError
-from reluode.floats import as_array
+from reluode.floats import as_array, is_traced
 from reluode.flows import Euler, Integrator, flow
 from reluode.learn.losses import Logistic, Loss, as_loss
 
@@ -63,7 +63,7 @@ class Objective:
             if y.size != x.shape[0] or y.dtype.kind not in "biuf":
                 raise ReluodeError("the logistic loss takes one class number for each point")
             y = y if y.ndim == 1 else y.reshape(-1)
-            if not isinstance(y, jax.core.Tracer):
+            if not is_traced(y):
                 _require_classes(np.asarray(y), max(self.loss.classes, 2))
         return Batch(x, y, None)
 

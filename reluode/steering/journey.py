@@ -9,7 +9,7 @@ import numpy as np
 from reluode.steering import paths
 from reluode.steering.block import Block, Probe
 from reluode.steering.loops import Basis, loop
-from reluode.steering.model import Model, Sweeps, derivative, end
+from reluode.steering.model import Model, Sweeps, derivative
 
 STRAIN_WEIGHT = 3e-4
 SLACK = 0.04  # how closely waypoints are met, in units of the data's half range
@@ -57,15 +57,12 @@ class Journey:
         sweeps = loop(self.model, self.basis, self.x, self.centre, self.scale, self.size, self.rng)
         return Block(self.model, probe, self.deadline), sweeps
 
-    def _modelled(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
-        return np.asarray(end(self.model, sweeps, x.T)).T
-
     def _apply(self, sweeps: Sweeps) -> np.ndarray:
         """Where a block takes the points, or NaN if it magnifies rounding too much to be of use."""
         if self.truth:
             return self.truth(sweeps, self.x)
-        moved = self._modelled(sweeps, self.x)
-        back = self._modelled(self.model.inverse(sweeps), moved)
+        moved = self.model.apply(sweeps, self.x)
+        back = self.model.apply(self.model.inverse(sweeps), moved)
         return moved if self.miss(back) < ROUND_TRIP else np.full_like(moved, np.nan)
 
     def _append(self, sweeps: Sweeps, moved: np.ndarray) -> None:
@@ -156,7 +153,8 @@ class Journey:
                 best = (left, sweeps, moved) if left < best[0] else best
                 if not tolerance < left < SLACK:
                     break
-                aim = goal - (moved - self._modelled(sweeps, self.x))  # allow for the model's error
+                # Allow for the model's error.
+                aim = goal - (moved - self.model.apply(sweeps, self.x))
             if best[2] is not self.x:
                 self._append(*best[1:])
             elif miss < ROUNDING:

@@ -57,6 +57,10 @@ class Model:
         k3 = velocity(x + k2 / 2)
         return x + (k1 + 2 * (k2 + k3) + velocity(x + k3)) / 6
 
+    def apply(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
+        """Where the sweeps take the points x [N, m]."""
+        return np.asarray(end(self, sweeps, x.T)).T if len(sweeps) else x
+
     def control(self, sweeps: Sweeps) -> Control:
         """The control of horizon 1 that the sweeps stand for."""
         u = sweeps
@@ -91,7 +95,6 @@ def derivative(model: Model, sweeps: Any, x: Any) -> Float[Array, "N m m"]:
     return _tangents(functools.partial(end, model, sweeps), x, len(x)).transpose(2, 1, 0)
 
 
-@small_program
 def sensitivity(model: Model, sweeps: Any, x: Any) -> Float[Array, "parameters m N"]:
     """The derivative of every end point in every parameter.
 

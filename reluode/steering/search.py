@@ -16,7 +16,7 @@ from reluode.devices import thread_pool
 from reluode.flows import Diffrax, flow
 from reluode.steering import paths
 from reluode.steering.journey import SLACK, Journey
-from reluode.steering.model import Model, Sweeps, derivative, end
+from reluode.steering.model import Model, Sweeps, derivative
 from reluode.steering.units import extents
 
 FEW = 3  # points for each dimension, up to which one block can go all the way
@@ -62,16 +62,13 @@ class Search:
         fields = self.system.fields
         return Model(fields if self.driven == len(fields) else fields.subset(range(self.driven)))
 
-    def _through(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
-        return np.asarray(end(self.system, sweeps, x.T)).T if len(sweeps) else x
-
     def _truth(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
         return np.asarray(flow(Control.affine(self.model.fields, sweeps, 1.0), x, VERIFIER))
 
     def run(self, direct: bool, report: Callable[..., None]) -> Landing:
         """The first landing within the tolerance or, at the deadline, the nearest."""
-        start, (n, m) = self._through(self.head, self.x), self.x.shape
-        goal = self._through(self.tail, self.y) if direct else start
+        start, (n, m) = self.system.apply(self.head, self.x), self.x.shape
+        goal = self.system.apply(self.tail, self.y) if direct else start
         both = np.vstack([start, goal])
         centre, scale = (both.max(0) + both.min(0)) / 2, extents(both)
         size = 2 ** int(np.ceil(np.log2(max(2 * n * m / len(self.model.order), 1.5 * n**2 / m, 4))))
@@ -133,7 +130,7 @@ class Search:
         """Continuation in 1/λ from 0, where the targets x + y/λ are the sources themselves: as far
         as a few blocks go, and never so far that two points could meet."""
         start, unit = journey.x, (extents(self.x) / extents(self.y)).min()
-        push = self._through(self.head, self.x + unit * self.y) - start
+        push = self.system.apply(self.head, self.x + unit * self.y) - start
         apart = pdist(start / journey.scale).min(initial=1)
         reach = min(0.5, apart / 3) / max(np.linalg.norm(push / journey.scale, axis=1).max(), 1e-9)
         for _ in range(6):

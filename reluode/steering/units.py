@@ -14,14 +14,14 @@ from reluode.stats import half_ranges
 from reluode.steering.model import Model, Sweeps, end
 
 FAR = 3  # data within this factor of the unit cube stay as they are
-THIN = 1e-6  # a coordinate this much narrower than the widest is constant but for noise
+FLAT = 1e-6  # a coordinate this much narrower than the widest is constant but for noise
 
 
 def extents(x: np.ndarray) -> np.ndarray:
     """The unit of each coordinate. Few points, or points in a subspace, say nothing about the unit
     of a thin direction."""
     half = half_ranges(x)
-    blind = (len(x) <= 2 * x.shape[1]) | (half < THIN * half.max())
+    blind = (len(x) <= 2 * x.shape[1]) | (half < FLAT * half.max())
     return np.where(blind, half.max(), half)
 
 
