@@ -75,6 +75,7 @@ def draw(name: str, rows: list[Row], path: Path) -> None:
         xscale="log", xlabel="seconds", title=name.replace("_", " "), ylim=(len(rows) - 0.5, -0.5)
     )
     ax.set_yticks(range(len(rows)), [row["case"] for row in rows])
+    ax.tick_params(axis="x", which="minor", labelsize="x-small")
     ax.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside right upper", fontsize="small")
     plot.save(figure, path)

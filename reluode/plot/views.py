@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import FixedLocator
 
 from reluode.classifier import Labeller, Map, Model
 from reluode.control import Control
@@ -123,4 +124,5 @@ def fit_scale(axis: Any, start: np.ndarray, values: np.ndarray) -> None:
         decades = np.log10(far / near)
         set_scale = axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale
         set_scale("symlog", linthresh=near, linscale=max(decades, 2) / 1.5)
-        axis.get_major_locator().set_params(numticks=3)  # more labels would overlap
+        top = near * 10 ** np.floor(decades)  # a label at every decade would overlap
+        axis.set_major_locator(FixedLocator([-top, -near, 0, near, top]))
