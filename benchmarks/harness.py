@@ -61,12 +61,14 @@ def isolated(function: Callable[..., Row], *args: Any) -> Row:
         return pool.submit(_measured, function, *args).result()
 
 
-def whole_command(name: str, tables: dict[str, Any], *options: Any) -> tuple[float, Row]:
-    """Time `reluode NAME TABLES… OPTIONS… --json` in a new process with an empty cache."""
+def whole_command(
+    name: str, tables: dict[str, Any], *options: Any, control: tuple = ()
+) -> tuple[float, Row]:
+    """Time `reluode NAME [CONTROL] TABLES… OPTIONS… --json` in a new process, with no cache."""
     with tempfile.TemporaryDirectory() as folder:
         for file, table in tables.items():
             np.savetxt(f"{folder}/{file}.csv", table, delimiter=",")
-        words = [name, *(f"{file}.csv" for file in tables), *map(str, options), "--json"]
+        words = [name, *control, *(f"{file}.csv" for file in tables), *map(str, options), "--json"]
         settings = {"cwd": folder, "env": os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}}
         seconds, done = timed(
             lambda: subprocess.run(

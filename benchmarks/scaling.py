@@ -1,10 +1,10 @@
-"""Every other public function and command at a usual size and at ten times that.
+"""Other public functions and commands at a usual size and at ten times that.
 
 `growth` is the ratio of the two times, and `recompilations` counts those of a repeated call.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -54,6 +54,23 @@ def calls(scale: int, folder: str) -> dict[str, Callable[[], object]]:
     }
 
 
+def commands(scale: int, folder: str) -> Iterator[tuple[str, float]]:
+    rng, saved = np.random.default_rng(scale), f"{folder}/saved.npz"
+    table = np.c_[rng.random((10**4 * scale, 2)), rng.integers(2, size=10**4 * scale)]
+    data, few = {"t": table}, {"t": table[: 100 * scale]}
+    pairs = {"a": table[: 20 * scale, :2], "b": table[-20 * scale :, :2]}
+    for name, control, tables, options in [
+        ("classify", (), data, ("--out", saved)),
+        ("predict", (saved,), {"t": table[:, :2]}, ()),
+        ("certify", (saved,), data, ()),
+        ("plot", (saved,), data, ("--out", "figure.png")),
+        ("interpolate", (), pairs, ("--out", "c.npz")),
+        ("train", (), data, ("--out", saved)),
+        ("gradcheck", (saved,), few, ()),
+    ]:
+        yield f"reluode {name}", whole_command(name, tables, *options, control=control)[0]
+
+
 def run(quick: bool) -> list[Row]:
     rows: dict[str, Row] = {}
     for scale, key in [(1, "usual_s")] if quick else [(1, "usual_s"), (10, "tenfold_s")]:
@@ -63,16 +80,8 @@ def run(quick: bool) -> list[Row]:
                 COMPILATIONS.clear()
                 row = rows.setdefault(name, {"case": name, "first_s": first})
                 row |= {key: timed(call)[0], "recompilations": len(COMPILATIONS)}
-        rng = np.random.default_rng(scale)
-        table = np.c_[rng.random((10**4 * scale, 2)), rng.integers(2, size=10**4 * scale)]
-        commands = {
-            "classify": {"t": table},
-            "interpolate": {"a": table[: 20 * scale, :2], "b": table[-20 * scale :, :2]},
-        }
-        for name, tables in {} if quick else commands.items():
-            rows.setdefault(f"reluode {name}", {"case": f"reluode {name}"})[key] = whole_command(
-                name, tables, "--out", "c.npz"
-            )[0]
+            for name, seconds in () if quick else commands(scale, folder):
+                rows.setdefault(name, {"case": name})[key] = seconds
     return [
         row if quick else row | {"growth": row["tenfold_s"] / row["usual_s"]}
         for row in rows.values()
