@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from reluode.checks import require_choice
+from reluode._base.checks import require_choice
 
 Sample = tuple[Float[Array, "N d"], Int[Array, " N"]]
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 from scipy.special import gammaln
 
-from reluode.checks import require_count, require_size
+from reluode._base.checks import require_count, require_size
 
 
 def _validate(n: int, d: int) -> None:

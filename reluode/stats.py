@@ -1,4 +1,4 @@
-"""Error rates with their uncertainty, and other summaries of samples."""
+"""Error rates with their uncertainty."""
 
 import math
 from statistics import NormalDist
@@ -6,21 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reluode.checks import require_count
-from reluode.errors import ReluodeError
-from reluode.targets import as_labels
-
-
-def spreads(x: np.ndarray) -> np.ndarray:
-    """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
-    size = np.maximum(np.abs(x).max(0), np.finfo(x.dtype).tiny)
-    return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
-
-
-def half_ranges(x: np.ndarray) -> np.ndarray:
-    """Each column's half range, or the largest size that the points offer where it has none."""
-    half = np.ptp(x, axis=0) / 2
-    return np.where(half > 0, half, half.max() or np.abs(x).max() or 1)
+from reluode._base.checks import require_count
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import as_labels
 
 
 def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:

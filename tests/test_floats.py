@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reluode.checks import first_equal_row
-from reluode.commutation import orthogonal
-from reluode.floats import accurate_cumsum, accurate_dot, exact_products, round_bits
+from reluode._base.checks import first_equal_row
+from reluode._base.floats import accurate_cumsum, accurate_dot, exact_products, round_bits
+from reluode.fields.commutation import orthogonal
 
 reals = st.floats(1e-30, 1e30) | st.floats(-1e30, -1e-30)
 

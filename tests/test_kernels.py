@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import python
 
-from reluode import Control, Objective, adjoint_grad, kernels
+from reluode import Control, Objective, adjoint_grad
+from reluode._backend import kernels
 from reluode.learn import adjoint
 
 cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU fuses")

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 import typer
 
 import reluode
+from reluode._base.errors import ReluodeError
 from reluode.cli import options
 from reluode.cli.terminal import report
-from reluode.errors import ReluodeError
 
 
 def classify(

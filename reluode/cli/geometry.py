@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 import reluode
+from reluode._base.errors import ReluodeError
 from reluode.cli import options
 from reluode.cli.terminal import report
-from reluode.errors import ReluodeError
 
 Fields = Annotated[
     str,

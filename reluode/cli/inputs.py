@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from reluode.classifier import Classifier, Labeller, Map
+from reluode._base.errors import ReluodeError, RowError
 from reluode.cli.terminal import note
-from reluode.errors import ReluodeError, RowError
 from reluode.io.atomic import require_writable
 from reluode.io.controls import load
 from reluode.io.tables import Table, read_table
-from reluode.transport import Transport
+from reluode.models.classifier import Classifier, Labeller, Map
+from reluode.models.transport import Transport
 
 
 def open_table(path: Path, header: bool | None, decimal: str | None) -> Table:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import reluode
+from reluode._base.errors import ReluodeError
 from reluode.cli import options
 from reluode.cli.terminal import report
-from reluode.errors import ReluodeError
 
 Activation = Literal["relu", "tanh", "sigmoid", "softplus"]
 Weight = Annotated[float, Option(min=0, help="The weight of this cost.")]
@@ -138,8 +138,8 @@ def gradcheck(
     """Check the hand adjoint against autodiff, central differences and Taylor's theorem."""
     import numpy as np
 
+    from reluode._base.labels import classes_of
     from reluode.cli import inputs
-    from reluode.targets import classes_of
 
     rng = np.random.default_rng(seed)
     if control is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -8,13 +8,13 @@ import diffrax
 import jax.numpy as jnp
 import numpy as np
 
-from reluode import checks
+from reluode._base import checks
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import is_traced
 from reluode.control import Control
-from reluode.errors import ReluodeError
-from reluode.floats import is_traced
 from reluode.flows import Diffrax, flow
 from reluode.learn.training import train
-from reluode.transport import Transport, distinct_pairs
+from reluode.models.transport import Transport, distinct_pairs
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,7 +6,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from reluode import checks
+from reluode._base import checks
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.labels import margins
 from reluode.construct import clusters
 from reluode.construct.frames import frame
 from reluode.construct.job import Classification, Job
@@ -14,8 +16,6 @@ from reluode.construct.line import monotone
 from reluode.construct.problem import Problem, padded
 from reluode.construct.runs import staircase_kernel, triangle_kernel
 from reluode.construct.shear import Knots, shear_kernel
-from reluode.errors import ReluodeError, RowError
-from reluode.targets import margins
 
 Method = Literal["auto", "shear", "runs", "clusters", "search"]
 

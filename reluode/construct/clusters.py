@@ -7,12 +7,12 @@ import numpy as np
 from scipy.linalg.blas import dger
 from threadpoolctl import threadpool_limits
 
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import round_bits, snap
+from reluode._base.scales import spreads
 from reluode.construct.frames import frame
 from reluode.construct.job import Job
 from reluode.control import Control
-from reluode.errors import ReluodeError
-from reluode.floats import round_bits, snap
-from reluode.stats import spreads
 
 AUTO_WORK, MAX_WORK = 1.5e9, 2e11
 ON_PLANE = 1e-11  # in standard units; a point of the group's class this near joins it for free

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from reluode.floats import EPS
-from reluode.stats import spreads
+from reluode._base.floats import EPS
+from reluode._base.scales import spreads
 
 RESOLVED = 64 * EPS  # a gap below this share of the heights' size counts as a tie
 TILT = 1e-3  # the least weight of the other coordinates beside x¹

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode import checks
-from reluode.certificate import certify
-from reluode.classifier import Classifier
-from reluode.commutation import scale_parallel
+from reluode._base import checks
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import round_bits, snap
+from reluode._base.labels import margins, strip_bounds
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
 from reluode.construct.job import Classification, Job
@@ -17,10 +17,10 @@ from reluode.construct.problem import Problem, padded
 from reluode.construct.runs import triangle_kernel
 from reluode.construct.shear import shear_kernel
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import Momentum, Neurons
-from reluode.floats import round_bits, snap
-from reluode.targets import margins, strip_bounds
+from reluode.fields.commutation import scale_parallel
+from reluode.models.classifier import Classifier
+from reluode.verify.certificate import certify
 
 MAX_POINTS = 5000
 

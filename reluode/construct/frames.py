@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reluode.errors import ReluodeError
-from reluode.floats import round_bits
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import round_bits
 
 RATIO_BITS = 20  # a ratio of two such integers matches a direction to about 1e-12
 

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from reluode import checks
+from reluode._base import checks
+from reluode._base.errors import ReluodeError
+from reluode._base.scales import half_ranges
 from reluode.construct import directions, profiles
 from reluode.construct.job import Classification
 from reluode.construct.lattice import Lattice
 from reluode.construct.problem import Problem, padded
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.flows.ridges import enclose, replay
-from reluode.regions import Region, depths
-from reluode.stats import half_ranges
-from reluode.transport import Transport, distinct_pairs
+from reluode.models.regions import Region, depths
+from reluode.models.transport import Transport, distinct_pairs
 
 TRIES = 512  # random directions from which the one with the widest gaps is taken
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from reluode import checks
-from reluode.classifier import Classifier
+from reluode._base import checks
+from reluode._base.scales import spreads
 from reluode.construct import directions
 from reluode.construct.directions import Projection
 from reluode.construct.frames import Frame, frame, unit
 from reluode.construct.problem import Problem
 from reluode.construct.profiles import Draft
 from reluode.control import Control
-from reluode.stats import spreads
+from reluode.models.classifier import Classifier
 
 OBLIQUE_CONDITION = 1e8  # oblique shears lose its square to rounding, so beyond it none verifies
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from reluode._base.errors import RowError
 from reluode.control import Control
-from reluode.errors import RowError
 
 
 def monotone(x: np.ndarray, classes: np.ndarray, labels: tuple, horizon: float) -> Control:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from reluode import checks
+from reluode._base import checks
+from reluode._base.floats import EPS
+from reluode._base.labels import margins
+from reluode._base.scales import spreads
 from reluode.construct import directions
 from reluode.construct.problem import Problem
-from reluode.floats import EPS
-from reluode.narrow import NarrowNetwork, relu_layer
-from reluode.stats import spreads
-from reluode.targets import margins
+from reluode.models.narrow import NarrowNetwork, relu_layer
 
 MAX_POINTS = 30_000
 

@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points, column_names, first_equal_row, require_count, require_size
-from reluode.classifier import lift
+from reluode._base.checks import (
+    as_points,
+    column_names,
+    first_equal_row,
+    require_count,
+    require_size,
+)
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.labels import encode, margins
+from reluode._base.scales import spreads
 from reluode.construct.directions import Projection, project
 from reluode.control import Control
-from reluode.errors import ReluodeError, RowError
 from reluode.flows.ridges import enclose
-from reluode.stats import spreads
-from reluode.targets import encode, margins
+from reluode.models.classifier import lift
 
 
 @dataclass(frozen=True, eq=False)

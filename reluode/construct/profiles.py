@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from reluode._base.floats import round_bits
 from reluode.construct.frames import Frame
 from reluode.control import Control
 from reluode.fields import RELU
-from reluode.floats import round_bits
 from reluode.flows import exprel
 
 REACH = 2  # first knots sit this many data ranges outside the data, so that new points are moved

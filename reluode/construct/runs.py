@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from reluode.checks import require_float64
+from reluode._base.checks import require_float64
+from reluode._base.floats import snap
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
 from reluode.construct.profiles import REACH, Draft
-from reluode.floats import snap
 
 SETTLED = 0.05  # a run this deep in its region need not move
 STEEPNESS = 4  # times the least slope, so that x¹ hardly shifts the boundary inside a gap

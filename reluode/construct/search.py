@@ -15,15 +15,15 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from reluode.certificate import certify
-from reluode.classifier import Classifier
+from reluode._backend.devices import idle_cores, thread_pool
+from reluode._base.labels import strip_bounds
+from reluode._base.scales import spreads
 from reluode.construct.job import Job
 from reluode.control import Control
-from reluode.devices import idle_cores, thread_pool
 from reluode.flows.special import logrel
 from reluode.learn.units import Units
-from reluode.stats import spreads
-from reluode.targets import strip_bounds
+from reluode.models.classifier import Classifier
+from reluode.verify.certificate import certify
 
 MAX_DEPTH = 48
 STEPS = 300  # of Adam in a generation

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from reluode.checks import require_choice, require_float64
+from reluode._base.checks import require_choice, require_float64
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
 from reluode.construct.profiles import Draft

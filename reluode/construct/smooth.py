@@ -9,15 +9,15 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse as sparse
 
-from reluode import checks
-from reluode.classifier import Classifier
+from reluode._base import checks
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import classes_of, encode, margins, strip_bounds
+from reluode._base.scales import spreads
 from reluode.construct import directions, profiles
 from reluode.construct.frames import Frame, frame, unit
 from reluode.construct.problem import Problem
 from reluode.control import Control
-from reluode.errors import ReluodeError
-from reluode.stats import spreads
-from reluode.targets import classes_of, encode, margins, strip_bounds
+from reluode.models.classifier import Classifier
 
 PRICES = 10.0 ** np.arange(-0.5, 4.1, 0.5)
 KNOTS = 100  # with slack; without, there is one at every height

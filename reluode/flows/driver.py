@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode.commutation import shear_run_starts
+from reluode._backend.kernels import compiled
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import as_array, is_traced
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU, THIN, Momentum, Params, State
-from reluode.floats import as_array, is_traced
+from reluode.fields.commutation import shear_run_starts
 from reluode.flows import powers, ridges
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, obstacle
 from reluode.flows.solver import Diffrax
-from reluode.kernels import compiled
 
 Integrator = Exact | Euler | Diffrax
 LONG_RUN = 16  # mean neurons in a run from which searching for the piece beats a scan

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
-from reluode.checks import require_count
+from reluode._base.checks import require_count
 from reluode.control import Control
 from reluode.fields import Field, Params, State
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from reluode.commutation import layers_commute, orthogonal
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import accurate_dot, is_traced
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import Field, Momentum, Neurons, Params, State, contract
-from reluode.floats import accurate_dot, is_traced
+from reluode.fields.commutation import layers_commute, orthogonal
+from reluode.fields.systems import VectorFields
 from reluode.flows import momentum, powers
 from reluode.flows.special import exprel
-from reluode.systems import VectorFields
 
 
 @jax.custom_jvp

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reluode.commutation import shear_run_starts
+from reluode._base.floats import EPS, accurate_cumsum, accurate_dot, backend, exact_products
 from reluode.control import Control
-from reluode.floats import EPS, accurate_cumsum, accurate_dot, backend, exact_products
+from reluode.fields.commutation import shear_run_starts
 from reluode.flows.special import exprel
 
 

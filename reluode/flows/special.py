@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from reluode.floats import backend
+from reluode._base.floats import backend
 
 
 def _patched(

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from reluode.checks import MAX_ENTRIES, require_size
-from reluode.errors import ReluodeError
+from reluode._base.checks import MAX_ENTRIES, require_size
+from reluode._base.errors import ReluodeError
 
 
 def read_archive(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:

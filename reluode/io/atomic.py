@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
 
 
 def require_writable(path: str | os.PathLike[str]) -> Path:

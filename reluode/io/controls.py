@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from reluode import regions
-from reluode.checks import require_choice, require_count, require_float64
-from reluode.classifier import Classifier, Labeller, Map, Model
+from reluode._base.checks import require_choice, require_count, require_float64
+from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.errors import ReluodeError
-from reluode.families import from_recipe
 from reluode.fields import Field, Momentum, Neurons
+from reluode.fields.families import from_recipe
+from reluode.fields.systems import VectorFields
 from reluode.flows import default_integrator
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
-from reluode.narrow import NarrowNetwork
-from reluode.systems import VectorFields
-from reluode.transport import Transport
+from reluode.models import regions
+from reluode.models.classifier import Classifier, Labeller, Map, Model
+from reluode.models.narrow import NarrowNetwork
+from reluode.models.transport import Transport
 
 FORMAT_VERSION = 1
 

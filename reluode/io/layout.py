@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
 
 SAMPLE = 200  # lines that decide the layout
 NUMBER = re.compile(r"[+\-−]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][+\-−]?\d+)?")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from reluode.checks import require_size
-from reluode.errors import ReluodeError
+from reluode._base.checks import require_size
+from reluode._base.errors import ReluodeError
 from reluode.io.archives import read_archive
 from reluode.io.layout import MISSING, layout, split
 from reluode.io.text import read_lines

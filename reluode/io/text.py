@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
 
 MAX_TEXT_BYTES = 500_000_000
 MAX_LINES = 10_000_000

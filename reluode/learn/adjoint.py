@@ -10,13 +10,13 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from reluode import devices as spread
+from reluode._backend import devices as spread
+from reluode._backend.kernels import at_top_level, compiled
+from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU, State
 from reluode.flows import Diffrax, Euler, Exact, Integrator
 from reluode.flows.driver import is_small, require_integrator
-from reluode.kernels import at_top_level, compiled
 from reluode.learn import pullbacks
 from reluode.learn.continuous import continuous_adjoint
 from reluode.learn.loops import scan_to

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode import devices as spread
-from reluode.errors import ReluodeError
+from reluode._backend import devices as spread
+from reluode._base.errors import ReluodeError
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing, require_writable
 from reluode.learn import engine

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from reluode._base.labels import strip_of
 from reluode.control import Control
 from reluode.flows import Euler, flow
-from reluode.targets import strip_of
 
 REFINEMENT = 16
 WORK = 2e10  # operations spent on determinants; beyond it the points are sampled

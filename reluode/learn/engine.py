@@ -11,14 +11,14 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from reluode import devices as spread
+from reluode._backend import devices as spread
+from reluode._base.labels import strip_of
 from reluode.control import Control
 from reluode.fields import Params
 from reluode.flows import Diffrax, Integrator, flow
 from reluode.learn.adjoint import over_chunks, value_and_grad
 from reluode.learn.losses import Logistic
 from reluode.learn.objective import Batch, Objective
-from reluode.targets import strip_of
 
 STRETCH = 25  # steps between evaluations, checkpoints and updates of the progress bar
 RUNAWAY = 1e8  # an objective this many times its start, or this large, has diverged

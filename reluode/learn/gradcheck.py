@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from reluode.checks import require_float64
+from reluode._base.checks import require_float64
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import EPS
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU
-from reluode.floats import EPS
 from reluode.flows import Diffrax, Integrator, flow
 from reluode.learn.adjoint import adjoint_grad, differentiable
 from reluode.learn.objective import Objective, single_steps

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from reluode._base.floats import backend
 from reluode.fields import State
-from reluode.floats import backend
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode import checks
-from reluode.classifier import Classifier, lift
+from reluode._base import checks, keys
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import classes_of, encode
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import Neurons
 from reluode.flows import Euler, Exact
 from reluode.learn.adjoint import differentiable
@@ -18,7 +18,7 @@ from reluode.learn.losses import Logistic, Loss, Squared, as_loss
 from reluode.learn.objective import Batch, Objective
 from reluode.learn.settings import Settings
 from reluode.learn.units import Units, step_scales
-from reluode.targets import classes_of, encode
+from reluode.models.classifier import Classifier, lift
 
 NOISE = 0.125  # by default, as a share of the distance between classes
 Data = tuple[np.ndarray, np.ndarray]
@@ -175,7 +175,7 @@ def _class_distance(z: np.ndarray, classes: np.ndarray, rng: np.random.Generator
 def _generator(settings: Settings, n: int) -> np.random.Generator:
     split = settings.validation is not None and not isinstance(settings.validation, tuple | list)
     random = settings.start is None or split or settings.noise or _minibatch(settings, n)
-    return checks.generator(settings.key if random else 0)
+    return keys.generator(settings.key if random else 0)
 
 
 def _hold_out(

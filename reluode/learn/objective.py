@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.floats import as_array, is_traced
 from reluode.control import Control
-from reluode.errors import ReluodeError, RowError
-from reluode.floats import as_array, is_traced
 from reluode.flows import Euler, Integrator, flow
 from reluode.learn.losses import Logistic, Loss, as_loss
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode import devices as spread
+from reluode._backend import devices as spread
+from reluode._backend.kernels import compiled
 from reluode.flows.driver import is_small
-from reluode.kernels import compiled
 from reluode.learn import engine
 from reluode.learn.adjoint import chunk_size
 from reluode.learn.checkpoint import Checkpoint

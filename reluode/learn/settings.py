@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from reluode import checks
-from reluode.errors import ReluodeError
+from reluode._base import checks
+from reluode._base.errors import ReluodeError
 from reluode.fields import Activation
 from reluode.flows import Integrator
 

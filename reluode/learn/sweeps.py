@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
+from reluode._base.progress import reporting
 from reluode.learn.members import Member, prepare
 from reluode.learn.schedule import Progress, execute
 from reluode.learn.settings import Settings
 from reluode.learn.training import Training, conclude
-from reluode.progress import reporting
 
 MAX_MEMBERS = 100_000
 FIGURES = ("status", "step", "loss", "train_accuracy", "validation_loss", "validation_accuracy")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from reluode.classifier import Classifier
+from reluode._base.labels import strip_of
+from reluode._base.progress import reporting
 from reluode.flows import Euler, flow
 from reluode.learn import engine
 from reluode.learn.diagnosis import FlowCheck, check_flow
@@ -16,8 +17,7 @@ from reluode.learn.members import Member, prepare
 from reluode.learn.objective import single_steps
 from reluode.learn.schedule import Outcome, Progress, execute
 from reluode.learn.settings import Settings
-from reluode.progress import reporting
-from reluode.targets import strip_of
+from reluode.models.classifier import Classifier
 
 
 class History(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reluode._base.errors import ReluodeError
+from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU, Neurons
 from reluode.flows import Integrator, flow
-from reluode.stats import spreads
 
 MODERATE = 4  # x¹ needs no change of units if its mean and spread are within this factor of 1
 

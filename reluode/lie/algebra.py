@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from reluode.fields.polynomials import PolynomialField
 from reluode.lie.words import Bracket
-from reluode.polynomials import PolynomialField
 
 MAX_TERMS = 50_000_000  # held in one basis: about 1 GB
 

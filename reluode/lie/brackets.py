@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie.words import Bracket
-from reluode.systems import VectorField, VectorFields, as_fields
 
 
 def lie_bracket(u: VectorField, v: VectorField) -> VectorField:

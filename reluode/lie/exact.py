@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reluode.checks import require_count, require_positive
-from reluode.errors import ReluodeError
+from reluode._base.checks import require_count, require_positive
+from reluode._base.errors import ReluodeError
+from reluode.fields.polynomials import PolynomialField
+from reluode.fields.systems import VectorFields
 from reluode.lie.algebra import Algebra, Element
 from reluode.lie.words import Bracket
-from reluode.polynomials import PolynomialField
-from reluode.systems import VectorFields
 
 PRIMES = (2147483629, 2147483587, 2147483579, 2147483563)  # below 2³¹, so products fit int64
 MAX_MATRIX = 40_000_000

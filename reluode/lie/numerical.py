@@ -15,13 +15,13 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, Int
 
-from reluode.checks import require_float64, require_size
-from reluode.errors import RowError
-from reluode.floats import EPS, backend
+from reluode._base.checks import require_float64, require_size
+from reluode._base.errors import RowError
+from reluode._base.floats import EPS, backend
+from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie import series
 from reluode.lie.taylor import taylor
 from reluode.lie.words import Bracket, lyndon_words, witt
-from reluode.systems import VectorField, VectorFields, as_fields
 
 SHAKE = 2.0**-36  # far above rounding, and small enough to act linearly
 SAFETY = 30  # times the norm of the estimated rounding errors

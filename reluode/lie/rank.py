@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from reluode import checks
-from reluode.errors import ReluodeError, RowError
+from reluode._base import checks
+from reluode._base.errors import ReluodeError, RowError
+from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie.exact import exact_rank
 from reluode.lie.numerical import numerical_rank
 from reluode.lie.words import Bracket, bracket_name
-from reluode.systems import VectorField, VectorFields, as_fields
 
 Method = Literal["auto", "exact", "numerical"]
 MAX_DIMENSION = 5000

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode.floats import backend
+from reluode._base.floats import backend
 
 
 def size(m: int, order: int) -> int:

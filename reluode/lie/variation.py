@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode.checks import require_float64
+from reluode._base.checks import require_float64
+from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.errors import ReluodeError
+from reluode.fields.systems import VectorField, VectorFields
 from reluode.flows import Diffrax, flow
 from reluode.lie.brackets import lie_bracket
-from reluode.systems import VectorField, VectorFields
 
 PRECISE = Diffrax(rtol=1e-13, atol=1e-13)
 

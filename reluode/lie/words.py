@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from reluode.checks import require_count, require_size
+from reluode._base.checks import require_count, require_size
 
 Bracket = Any
 

@@ -8,14 +8,14 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
-from reluode.checks import require_choice, require_count
-from reluode.classifier import Map
+from reluode._base.checks import require_choice, require_count
+from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU
 from reluode.flows import flow, ridges
 from reluode.flows.exact import obstacle
-from reluode.narrow import NarrowNetwork, collapse_regions, relu_layer
+from reluode.models.classifier import Map
+from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer
 from reluode.plot import style
 from reluode.plot.states import hyperplanes
 from reluode.plot.views import MAX_PATHS, Scene, fit_scale

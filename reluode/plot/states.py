@@ -10,15 +10,15 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from PIL import Image
 
-from reluode.checks import require_count
-from reluode.classifier import Labeller, Map
+from reluode._base.checks import require_count
+from reluode._base.errors import ReluodeError
+from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import Neurons
 from reluode.io.atomic import replacing
+from reluode.models.classifier import Labeller, Map
 from reluode.plot import style
 from reluode.plot.views import MAX_PATHS, Scene, fit_scale
-from reluode.stats import spreads
 
 
 def _stage(scene: Scene, ax: Axes | None, pieces: int = 200) -> tuple[Axes, np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reluode.checks import require_choice
+from reluode._base.checks import require_choice
 from reluode.io.atomic import replacing
 
 # Okabe and Ito's palette, and three of Tol's colours. Markers repeat with another period.

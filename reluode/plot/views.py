@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator
 
-from reluode.classifier import Labeller, Map, Model
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import classes_of, encode
+from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.flows import flow
+from reluode.models.classifier import Labeller, Map, Model
+from reluode.models.transport import Transport
 from reluode.plot import style
-from reluode.stats import spreads
-from reluode.targets import classes_of, encode
-from reluode.transport import Transport
 
 MAX_PATHS, MAX_TIMES = 400, 1200
 

@@ -16,7 +16,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array
 
-from reluode.kernels import small_program
+from reluode._backend.kernels import small_program
 from reluode.steering.model import GHOST, Model, Sweeps
 
 CANDIDATES = 48

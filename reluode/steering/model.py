@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from reluode._backend.kernels import small_program
 from reluode.control import Control
 from reluode.fields import State
-from reluode.kernels import small_program
-from reluode.systems import VectorFields
+from reluode.fields.systems import VectorFields
 
 GHOST = 1e-6  # the distance of the neighbours that measure stretch
 

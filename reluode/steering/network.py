@@ -10,11 +10,11 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from reluode import checks
+from reluode._base import checks, keys
 from reluode.control import Control
+from reluode.fields.systems import as_fields
 from reluode.flows import flow
-from reluode.systems import as_fields
-from reluode.transport import Transport, distinct_pairs
+from reluode.models.transport import Transport, distinct_pairs
 
 
 class _Parameters(NamedTuple):
@@ -57,7 +57,7 @@ def train_network(
     system = as_fields(fields, x.shape[1])
     checks.require_size(depth * x.size + steps, "this network and its history")
     start = Control.affine(
-        system, checks.generator(key).normal(size=(depth, len(system))), scheme="euler"
+        system, keys.generator(key).normal(size=(depth, len(system))), scheme="euler"
     )
     best, history = _descend(start, x, y, learning_rate, steps)
     control, gain = start.replace(params={"u": best.u}), float(jnp.exp(best.log_gain))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from reluode.fields.polynomials import PolynomialField
+from reluode.fields.systems import VectorFields
 from reluode.lie.rank import hormander_rank
-from reluode.polynomials import PolynomialField
-from reluode.systems import VectorFields
 
 CLEAR = 1e-6  # a relative misfit above this is no rounding
 

@@ -11,8 +11,8 @@ import diffrax
 import numpy as np
 from scipy.spatial.distance import pdist
 
+from reluode._backend.devices import thread_pool
 from reluode.control import Control
-from reluode.devices import thread_pool
 from reluode.flows import Diffrax, flow
 from reluode.steering import paths
 from reluode.steering.journey import SLACK, Journey

@@ -8,17 +8,17 @@ from typing import Any, Literal, get_args
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from reluode import checks
-from reluode.errors import ReluodeError
-from reluode.families import five_fields
-from reluode.progress import reporting
-from reluode.stats import half_ranges
+from reluode._base import checks, keys
+from reluode._base.errors import ReluodeError
+from reluode._base.progress import reporting
+from reluode._base.scales import half_ranges
+from reluode.fields.families import five_fields
+from reluode.fields.systems import VectorField, VectorFields, as_fields
+from reluode.models.transport import Transport, distinct_pairs
 from reluode.steering.model import Model
 from reluode.steering.obstacles import obstacle
 from reluode.steering.search import FEW, Search
 from reluode.steering.units import normalising
-from reluode.systems import VectorField, VectorFields, as_fields
-from reluode.transport import Transport, distinct_pairs
 
 Readout = Literal["identity", "displacement"]
 MAX_STATE = 400  # N·m
@@ -70,7 +70,7 @@ def steer(
     checks.require_float64("Steering")
     checks.require_choice(readout, "the readout", get_args(Readout))
     checks.require_positive(budget, "the time budget")
-    rng, direct = checks.generator(key), readout == "identity"
+    rng, direct = keys.generator(key), readout == "identity"
     x, y, _ = distinct_pairs(sources, targets, merging=not direct)
     checks.require_size(x.size, "the stacked state", MAX_STATE)
     system = as_fields(fields, x.shape[1])

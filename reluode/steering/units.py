@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import scipy.special
 
-from reluode.errors import ReluodeError
-from reluode.stats import half_ranges
+from reluode._base.errors import ReluodeError
+from reluode._base.scales import half_ranges
 from reluode.steering.model import Model, Sweeps, end
 
 FAR = 3  # data within this factor of the unit cube stay as they are

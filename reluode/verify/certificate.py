@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points, require_count
-from reluode.classifier import Classifier
+from reluode._base.checks import as_points, require_count
+from reluode._base.floats import EPS
+from reluode._base.labels import classes_of, encode, strip_bounds
 from reluode.control import Control
-from reluode.enclosure import enclose_flow
-from reluode.floats import EPS
-from reluode.regions import depths
-from reluode.targets import classes_of, encode, strip_bounds
+from reluode.models.classifier import Classifier
+from reluode.models.regions import depths
+from reluode.verify.enclosure import enclose_flow
 
 
 @dataclass(frozen=True, eq=False)

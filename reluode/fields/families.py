@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from reluode.checks import require_choice, require_count, require_positive, require_size
+from reluode._base.checks import require_choice, require_count, require_positive, require_size
+from reluode._base.floats import is_traced
 from reluode.fields import State
-from reluode.floats import is_traced
-from reluode.polynomials import MAX_TERMS, PolynomialField
-from reluode.systems import VectorField, VectorFields
+from reluode.fields.polynomials import MAX_TERMS, PolynomialField
+from reluode.fields.systems import VectorField, VectorFields
 
 MAX_DIMENSION = 200
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from reluode.errors import ReluodeError, RowError
+from reluode._base.errors import ReluodeError, RowError
 
 MAX_ENTRIES = 200_000_000  # numbers in one table or one array of a control: 1.6 GB
 
@@ -89,13 +89,3 @@ def select(x: Any, columns: tuple[str, ...] | None) -> Any:
             raise ReluodeError(f"the points lack the columns {missing}")
         return x[list(columns)]
     return x
-
-
-def generator(key: Any) -> np.random.Generator:
-    """Random numbers on the host from a JAX key, or from the integer that seeds that key."""
-    if key is None:
-        raise ReluodeError("this draws random numbers: pass key=jax.random.key(0), or key=0")
-    if isinstance(key, numbers.Integral):
-        require_count(key, "a seed", 0)
-        return np.random.default_rng(divmod(int(key), 2**32))
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from reluode.checks import require_choice
+from reluode._base.checks import require_choice
 
 Params = dict[str, Array]
 State = Float[Array, "d N"]

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from reluode.checks import require_count
-from reluode.errors import ReluodeError
+from reluode._base.checks import require_count
+from reluode._base.errors import ReluodeError
 from reluode.fields import Params, State
-from reluode.polynomials import PolynomialField
+from reluode.fields.polynomials import PolynomialField
 
 VectorField = Callable[[Array], Array]
 Flow = Callable[[Array, State], State]

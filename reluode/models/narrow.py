@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points
-from reluode.classifier import Labeller
-from reluode.errors import ReluodeError
+from reluode._base.checks import as_points
+from reluode._base.errors import ReluodeError
+from reluode.models.classifier import Labeller
 
 
 def relu_layer(matrix: np.ndarray, offset: np.ndarray, x: np.ndarray) -> np.ndarray:

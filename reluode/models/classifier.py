@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points, select
+from reluode._base.checks import as_points, select
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.labels import classes_of, strip_of
 from reluode.control import Control
-from reluode.errors import ReluodeError, RowError
 from reluode.fields import RELU
 from reluode.flows import Exact, default_integrator, flow
 from reluode.flows.ridges import replay
-from reluode.regions import Region
-from reluode.targets import classes_of, strip_of
+from reluode.models.regions import Region
 
 
 def lift(x: np.ndarray, added_dimensions: int) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.errors import ReluodeError
 from reluode.fields import RELU, Momentum, Neurons
 from reluode.flows.exact import obstacle
 from reluode.flows.ridges import Run, runs

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode.checks import require_choice, require_count, require_positive, require_size
-from reluode.commutation import commuting_groups, first_coupled_layer, scale_parallel
-from reluode.errors import ReluodeError
+from reluode._base.checks import require_choice, require_count, require_positive, require_size
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import backend, is_traced, safe_norm
 from reluode.fields import Activation, Field, Momentum, Neurons, Params
-from reluode.floats import backend, is_traced, safe_norm
-from reluode.systems import VectorFields
+from reluode.fields.commutation import commuting_groups, first_coupled_layer, scale_parallel
+from reluode.fields.systems import VectorFields
 
 Scheme = Literal["ode", "euler"]
 

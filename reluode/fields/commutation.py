@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reluode.floats import EPS, accurate_dot, backend, round_bits
+from reluode._base.floats import EPS, accurate_dot, backend, round_bits
 
 
 def orthogonal(a: np.ndarray, w: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from reluode.errors import ReluodeError, RowError
-from reluode.floats import backend
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.floats import backend
 
 
 def as_labels(y: Any, count: int) -> np.ndarray:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import as_points, first_equal_row
-from reluode.classifier import Model
-from reluode.errors import ReluodeError, RowError
+from reluode._base.checks import as_points, first_equal_row
+from reluode._base.errors import ReluodeError, RowError
+from reluode.models.classifier import Model
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

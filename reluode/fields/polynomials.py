@@ -10,7 +10,7 @@ from fractions import Fraction
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from reluode.errors import ReluodeError
+from reluode._base.errors import ReluodeError
 
 MAX_DEGREE, MAX_TERMS = 100, 2000
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from reluode.checks import require_choice, require_positive
-from reluode.errors import ReluodeError
+from reluode._base.checks import require_choice, require_positive
+from reluode._base.errors import ReluodeError
 
 
 def _vector(region: Any, name: str, finite: bool = True) -> np.ndarray:

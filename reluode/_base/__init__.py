@@ -1,0 +1,1 @@
+"""What every other package needs: errors, checks, labels, units and exact arithmetic."""

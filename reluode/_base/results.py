@@ -1,0 +1,27 @@
+"""What every model and result is: an immutable pytree, with one word for how the work ended."""
+
+import abc
+
+import equinox as eqx
+
+
+class Module(eqx.Module):
+    """An equinox module that equals only itself.
+
+    `jax.jit` hashes the function that it is given. Equinox would hash a model by its arrays, which
+    cannot be hashed, and `jax.jit(model)` would fail.
+    """
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+class Result(Module):
+    """The answer of a construction, a search, a training run, a check or a proof."""
+
+    @property
+    @abc.abstractmethod
+    def ok(self) -> bool:
+        """Whether the work met its goal."""

@@ -1,0 +1,1 @@
+"""Checks of what the stored numbers of a control really do."""
