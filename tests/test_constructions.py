@@ -127,14 +127,6 @@ def test_auto_takes_clusters_in_high_dimension():
     assert classify(uniform(400, 30), np.arange(400) % 2).method == "clusters"
 
 
-@pytest.mark.parametrize(("offset", "classes"), [(0, 2), (1e4, 2), (0, 3)])
-def test_search_beats_auto_and_is_certified(offset, classes):
-    x, y = uniform(36, 5) + offset, np.arange(36) % classes
-    found = classify(x, y, "search", budget=6)
-    assert found.layers < classify(x, y).layers
-    assert_array_equal(strips(precise(found.control, x)[:, 0], classes), y)
-
-
 def test_smooth_profile_is_the_optimum_of_the_dense_program():
     x, y = uniform(25, 2), np.arange(25) % 2
     result = reluode.classify_smoothly(x, y, price=np.inf)

@@ -33,6 +33,7 @@ def classify(
     targets: Any = None,
     added_dimensions: int = 0,
     budget: float = 30.0,
+    generations: int | None = None,
     seed: int = 0,
 ) -> Classification:
     """A control whose true flow takes each point of x [N, d] into the strip of its label in y.
@@ -40,7 +41,8 @@ def classify(
     "runs" takes layers in proportion to the label changes along a direction; "shear" lands
     every point exactly, with one neuron each; "clusters" moves d points with three neurons;
     "auto" returns whichever is shortest. "search" spends `budget` seconds looking for fewer
-    layers still. The result is verified, or a `ReluodeError` says why there is none.
+    layers still, or else that many `generations`, which do not depend on the machine's speed.
+    The result is verified, or a `ReluodeError` says why there is none.
 
     Heights are measured along `direction`, or along (sin φ, cos φ) for an `angle` φ in degrees,
     turned as little as it takes to part tied heights. By default a search, which `seed` makes
@@ -50,6 +52,8 @@ def classify(
     checks.require_choice(method, "the method", get_args(Method))
     checks.require_choice(knots, "knots", get_args(Knots))
     checks.require_positive(budget, "the time budget")
+    if generations is not None:
+        checks.require_count(generations, "generations")
     deadline, problem = time.monotonic() + budget, Problem.of(x, y, added_dimensions)
     n, d = problem.x.shape
     if targets is not None or knots != "previous":
@@ -76,7 +80,7 @@ def classify(
     if method == "search":
         from reluode.construct.search import search  # it alone needs optax and the adjoint
 
-        search(job, deadline)
+        search(job, deadline, generations)
     return job.result(added_dimensions)
 
 
