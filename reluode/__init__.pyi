@@ -35,6 +35,7 @@ from .io.controls import load as load
 from .io.controls import save as save
 from .io.tables import read_table as read_table
 from .learn.adjoint import adjoint_grad as adjoint_grad
+from .learn.diagnosis import FlowCheck as FlowCheck
 from .learn.diagnosis import check_flow as check_flow
 from .learn.gradcheck import GradientCheck as GradientCheck
 from .learn.gradcheck import check_gradient as check_gradient

@@ -1,52 +1,117 @@
-"""Whether a ResNet is really the flow that it discretises."""
+"""Whether the map of a control is really the flow that it stands for."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from reluode._base.floats import backend
 from reluode._base.labels import strip_of
+from reluode._base.results import Result
 from reluode.control import Control
+from reluode.fields import Params
 from reluode.flows import Euler, flow
+from reluode.models.classifier import Model
+from reluode.models.regions import Region
+
+Points = Float[Array | np.ndarray, "N d"]
+Classes = int | Sequence[Region]
 
 REFINEMENT = 16
-WORK = 2e10  # operations spent on determinants; beyond it the points are sampled
+MAX_DRIFT = 0.01  # A flow's outputs move by at most this share of their spread when it is refined.
+MAX_WORK = 2e10  # The points are sampled if their determinants would take more operations.
 
 
-class FlowCheck(NamedTuple):
-    """Of `points` checked, `folds` meet a layer with det(I + h Df) ≤ 0, and `flips` change label
-    when each step is cut in 16, which moves an end point by at most `drift`."""
+class FlowCheck(Result):
+    """A comparison of a map with its refinement at a number of `points`, as `checked` describes.
 
-    points: int
+    Of those points, `folds` meet an Euler step with det(I + h Df) ≤ 0, `flips` change label, and
+    `failures` have no finite image. The others move by at most `drift`, or by the share
+    `relative_drift` of the outputs' spread. The counts are leaves, so that `jax.vmap` stacks them.
+    """
+
+    points: int = eqx.field(static=True)
+    checked: str = eqx.field(static=True)
     folds: int
     flips: int
+    failures: int
     drift: float
+    relative_drift: float
 
     @property
-    def is_flow(self) -> bool:
-        return self.folds == 0 and self.flips == 0
+    def ok(self) -> bool:
+        return (self.folds + self.flips + self.failures == 0) & (self.relative_drift <= MAX_DRIFT)
+
+    is_flow = ok
 
 
-def check_flow(control: Control, x: Any, classes: int = 2) -> FlowCheck:
-    """Look for folds and label flips along the paths of the points x [N, d]."""
-    x, d = np.asarray(x, control.durations.dtype), control.dimension
-    if control.scheme == "ode":
-        return FlowCheck(len(x), 0, 0, 0.0)
-    affordable = max(int(WORK / (len(control.durations) * d * d * (d + control.width))), 16)
-    x = x[:: -(-len(x) // affordable)]
-    coarse, fine = (np.asarray(flow(control, x, Euler(steps))) for steps in (1, REFINEMENT))
-    before, after = (strip_of(np.nan_to_num(end[:, 0]), classes) for end in (coarse, fine))
-    with np.errstate(invalid="ignore"):
-        drift = np.abs(coarse - fine).max()
-    flips = (before != after) | ~np.isfinite(fine[:, 0])
-    return FlowCheck(len(x), int(np.sum(_folds(control, x))), int(flips.sum()), float(drift))
+def check_flow(control: Control | Model, x: ArrayLike, classes: Classes = 2) -> FlowCheck:
+    """Check the map of a control or a model at the points x [N, d], or at a sample of very many.
+
+    `classes` is the number of strips, 1 if there are no labels, or the regions of the labels.
+    A model brings its own.
+    """
+    model = control if isinstance(control, Model) else Model(control)
+    if model is control:
+        classes = getattr(model, "regions", None) or len(getattr(model, "labels", ())) or 1
+    control, d = model.control, model.control.dimension
+    states = np.asarray(model.states(x), control.durations.dtype)
+    affordable = max(int(MAX_WORK / (len(control.durations) * d * d * (d + control.width))), 16)
+    sample = states[:: -(-len(states) // affordable)]
+    check = measure_flow(control, sample, classes, getattr(model, "gain", None) is not None)
+    return jax.tree.map(lambda figure: figure.item(), check)
+
+
+def measure_flow(
+    control: Control, x: Points, classes: Classes = 2, displacement: bool = False
+) -> FlowCheck:
+    """The pure core of `check_flow`, which can be jitted, and vmapped over controls and points.
+
+    With `displacement` the outputs are X − x and not the final states X.
+    """
+    ends = flow(control, x)
+    if control.scheme == "euler":
+        checked = f"folds, and each Euler step against {REFINEMENT} shorter ones"
+        refined, folded = flow(control, x, Euler(REFINEMENT)), _folded(control, x)
+    else:
+        # An ODE cannot fold, but it can blow up, and its solver can fail or be inaccurate.
+        checked = "each layer of the ODE against its two halves"
+        refined, folded = flow(control.refine(2), x), jnp.zeros(len(x), bool)
+    flipped = _labels(ends, classes) != _labels(refined, classes)
+    return FlowCheck(len(x), checked, *_figures(x, ends, refined, folded, flipped, displacement))
+
+
+def _labels(ends: Points, classes: Classes) -> Int[Array, " N"]:
+    xp, ends = backend(ends)
+    ends = xp.where(xp.isfinite(ends), ends, 0)
+    if isinstance(classes, Sequence):
+        return xp.stack([region.depth(ends) for region in classes]).argmax(0)
+    return strip_of(ends[:, 0], max(classes, 1))
 
 
 @jax.jit
-def _folds(control: Control, x: Array) -> Array:
-    def advance(point: Array, layer: Any) -> tuple[Array, Array]:
+def _figures(
+    x: Points, ends: Points, refined: Points, folded: Array, flipped: Array, displacement: bool
+) -> tuple[Array, ...]:
+    finite = (jnp.isfinite(ends) & jnp.isfinite(refined)).all(1)
+    ends, refined = (jnp.where(finite[:, None], states, x) for states in (ends, refined))
+    outputs, travel, drift = ends - displacement * x, jnp.abs(ends - x), jnp.abs(ends - refined)
+    # Each coordinate has its own unit, and quartiles keep one outlier from excusing all the rest.
+    low, median, high = jnp.quantile(outputs, jnp.array([0.25, 0.5, 0.75], outputs.dtype), axis=0)
+    spread = high - low + jnp.abs(outputs - median)
+    # Rounding and a solver's tolerance are no drift, even where the outputs hardly spread.
+    eps = jnp.finfo(ends.dtype).eps
+    excess = drift - jnp.sqrt(eps) * travel - REFINEMENT * eps * jnp.abs(ends)
+    relative = jnp.where(excess > 0, drift / jnp.where(spread > 0, spread, travel), 0)
+    return folded.sum(), (flipped & finite).sum(), (~finite).sum(), drift.max(), relative.max()
+
+
+@jax.jit
+def _folded(control: Control, x: Points) -> Bool[Array, " N"]:
+    def advance(point: Array, layer: Params) -> tuple[Array, Array]:
         def step(z: Array) -> Array:
             return Euler().step(control.field, layer, z[:, None])[:, 0]
 
@@ -55,6 +120,6 @@ def _folds(control: Control, x: Array) -> Array:
     batch = max(2**20 // (control.dimension * (control.dimension + control.width)), 1)
     return jax.lax.map(
         lambda z: jax.lax.scan(advance, z, Euler().prepare(control))[1].any(),
-        x,
+        x.astype(jnp.result_type(x, control.durations)),
         batch_size=min(batch, len(x)),
     )
