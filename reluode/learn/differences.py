@@ -1,0 +1,90 @@
+"""Derivatives from a function's values alone, each with an estimate of its own error."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from reluode._base.floats import EPS
+
+Vector = Float[np.ndarray, " n"]
+Groups = Sequence[Int[np.ndarray, " k"]]
+Function = Callable[[Vector], float]
+
+STEP = 1e-6  # This is the first step of a central difference, relative to its parameter.
+RESOLUTION = 1e-4  # A difference measures a derivative if its relative error is below this.
+TINY = float(np.finfo(float).tiny)
+TAYLOR_STEPS = 0.1 * 0.5 ** np.arange(20)
+
+
+class Difference(NamedTuple):
+    """A central difference. Its `noise` adds rounding to the change when the step grows, and is
+    `rounded` if rounding is the larger part."""
+
+    value: float
+    noise: float
+    rounded: bool
+
+    @property
+    def resolved(self) -> bool:
+        return self.noise < RESOLUTION * abs(self.value)
+
+
+def _central(f: Function, theta: Vector, i: int, step: float) -> Difference:
+    # The ratio is no whole number, so that coarsely rounded values cannot agree by chance.
+    points = theta[i] + step * np.array([1, 1.9319, -1, -1.9319])
+    values = np.array([f(np.where(np.arange(len(theta)) == i, p, theta)) for p in points])
+    near, far = (values[:2] - values[2:]) / (points[:2] - points[2:])
+    truncation, rounding = 3 * abs(near - far), 30 * EPS * np.abs(values).max() / step
+    return Difference(near, truncation + rounding + TINY, truncation <= rounding)
+
+
+def gradient(
+    f: Function, theta: Vector, steps: Vector, groups: Groups, hint: Vector
+) -> tuple[Vector, Vector, Vector]:
+    """The partial derivatives at the places in `groups` (NaN elsewhere), their noise, and `steps`
+    as shortened where f varies faster. No effort is spent on one that comes out as its `hint`."""
+    (values, noise), steps = np.full((2, len(theta)), np.nan), steps.copy()
+    found = {i: _central(f, theta, i, steps[i]) for group in groups for i in group}
+    for i, trial in found.items():
+        step, shortest = steps[i], max(EPS * abs(theta[i]), 1e-30 * steps[i])
+        while not (trial.rounded or trial.resolved) and step > shortest:
+            trial = _central(f, theta, i, step := step / 16)
+        if trial.resolved and not trial.rounded:
+            # Truncation grows with the square of the step, and so reveals the parameter's unit.
+            unit = step * np.sqrt(abs(trial.value) / trial.noise)
+            steps[i] = min(steps[i], STEP * unit)
+        found[i] = trial if trial.resolved else found[i]
+        values[i], noise[i], _ = found[i]
+    # A large constant in f swamps short steps, so they grow until curvature takes over.
+    goals = RESOLUTION * scales(np.abs(values) - noise, groups, steps, 0)
+    for i, best in found.items():
+        step, longest = steps[i], max(abs(theta[i]), 1)
+        while best.rounded and best.noise > goals[i] and best.value != hint[i] and step < longest:
+            if not (trial := _central(f, theta, i, step := 4 * step)).noise < best.noise:
+                break
+            best = trial
+        values[i], noise[i], _ = best
+    return values, noise, steps
+
+
+def scales(sizes: Vector, groups: Groups, steps: Vector, floor: float) -> Vector:
+    """What each derivative's error is relative to: the largest size in its group, or `floor` times
+    the largest of all. A parameter in tiny units has a huge derivative, which must not excuse
+    errors in the others, so the sizes are also compared in the units that their `steps` show."""
+    sizes = np.where(np.isfinite(sizes), np.maximum(sizes, 0), 0)
+    largest, least = np.zeros_like(sizes), floor * sizes.max()
+    for group in groups:
+        largest[group] = sizes[group].max(initial=least)
+    return np.maximum(np.minimum(largest, (sizes * steps).max() / steps), TINY)
+
+
+def taylor(f: Function, theta: Vector, claimed: Vector, direction: Vector) -> tuple[float, Vector]:
+    """The remainders |f(θ + εv) − f(θ) − ε g·v|, and their slope at the least ε above rounding."""
+    v, value = direction / max(np.linalg.norm(direction), 1), f(theta)
+    remainders = np.abs([f(theta + e * v) - value - e * (claimed @ v) for e in TAYLOR_STEPS])
+    rounding = 1e3 * EPS * (abs(value) + np.abs(claimed) @ np.abs(theta))
+    clear = remainders[np.logical_and.accumulate(remainders > rounding) & np.isfinite(remainders)]
+    slope = np.median(np.log2(clear[:-1] / clear[1:])[-5:]) if len(clear) > 2 else np.nan
+    return float(slope), remainders
