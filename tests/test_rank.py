@@ -1,7 +1,13 @@
+import pickle
+from decimal import Decimal
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+import sympy
 from oracles import cli, cli_json
 
 import reluode
@@ -18,17 +24,18 @@ def test_five_fields_generate_all_quartic_fields(m):
 
 
 def test_generation_is_not_claimed_falsely():
-    assert lie.generates_polynomials(five_fields(3).subset([0, 1, 2, 4]), 2) == (
+    closed = lie.generates_polynomials(five_fields(3).subset([0, 1, 2, 4]), 2)
+    assert (closed.verdict, closed.found, closed.dimension, closed.ok) == (
         "deficient",
         15,
         30,
+        False,
     )
     # Without V₅ all fields keep area: an infinite algebra that never holds x∂x.
-    assert lie.generates_polynomials(five_fields(2).subset(range(4)), 1, budget=0.3) == (
-        "undecided",
-        5,
-        6,
-    )
+    for limit in ({"max_degree": 12}, {"budget": 1e-30}):
+        endless = lie.generates_polynomials(five_fields(2).subset(range(4)), 1, **limit)
+        assert (endless.verdict, endless.dimension, bool(endless)) == ("undecided", 6, False)
+        assert endless.found == (5 if "max_degree" in limit else 3)
     assert lie.generates_polynomials(reluode.two_fields(2), 3)
 
 
@@ -87,6 +94,93 @@ def test_rounding_never_decides():
     ]
     rank = hormander_rank(disguised, points(5))
     assert (rank.verdict, rank.rank) == ("undecided", 3)
+
+
+LINEAR = polynomial_fields(["x1, 0", "x2, 0", "0, x1", "0, x2"])
+TYPED = [[0.1, 0.3], [0.3, 0.9]]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        TYPED,
+        np.float32(TYPED),
+        jnp.float32(jnp.array(TYPED)),
+        list(np.float32(TYPED)),
+        np.array(TYPED).astype(str),
+        np.char.mod("%.18e", TYPED),
+        pd.DataFrame(TYPED).astype({0: np.float32}),
+        [[0.100000000000001, 0.300000000000003], [0.300000000000001, 0.900000000000003]],
+    ],
+)
+def test_a_proof_holds_for_the_points_as_typed(x):
+    rank = hormander_rank(LINEAR, x)
+    assert (rank.rank, rank.verdict, rank.proved, rank.ok) == (2, "undecided", False, False)
+    assert "decimals" in rank.reason
+
+
+def test_a_proof_holds_for_the_binary_points_too():
+    x = np.array([[0.1, 0.7], [0.4, 2.8]])
+    assert hormander_rank(LINEAR, x).verdict == "deficient"
+    # Doubling is exact in binary, but these floats do not print as each other's doubles.
+    x = np.array([[1, 0.1 + 0.2], [2, 2 * (0.1 + 0.2)]])
+    assert Fraction(str(x[1, 1])) != 2 * Fraction(str(x[0, 1]))
+    assert not hormander_rank(LINEAR, x).proved
+
+
+def test_exact_numbers_have_one_reading():
+    for number in (Fraction, Decimal):
+        rank = hormander_rank(LINEAR, [[number(str(v)) for v in row] for row in TYPED])
+        assert (rank.rank, rank.verdict, rank.proved) == (2, "deficient", True)
+    assert hormander_rank(LINEAR, [list(map(Fraction, row)) for row in TYPED]).verdict == "full"
+    assert hormander_rank(LINEAR, [[1, Fraction(1, 2147483629)], [1, 1]]).verdict == "full"
+
+
+def test_proved_ranks_agree_with_sympy_on_typed_points():
+    rng, verdicts = np.random.default_rng(0), set()
+    for _ in range(60):
+        first = [Decimal(int(k)) / 100 for k in rng.integers(1, 1000, 2)]
+        second = [int(rng.integers(3, 5)) * v for v in first]
+        x = np.array([first, second], float)
+        rank = hormander_rank(LINEAR, x)
+        typed, binary = (
+            2 * sympy.Matrix([[sympy.Rational(read(v)) for v in row] for row in x.tolist()]).rank()
+            for read in (repr, float)
+        )
+        assert rank.rank == min(typed, binary) and rank.proved == (typed == binary)
+        verdicts.add(rank.verdict)
+    assert verdicts == {"full", "deficient", "undecided"}
+
+
+BIG = [[2**53, 1], [2**53 + 1, 1]]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.array(BIG),
+        np.array(BIG).astype(str),
+        [[v, 0.5] for v, _ in BIG],
+        pd.DataFrame(BIG).astype({1: float}),
+        [[10**30, 1], [10**30 + 1, 1]],
+    ],
+)
+def test_large_integers_do_not_coincide(x):
+    rank = hormander_rank(five_fields(2), x)
+    assert (rank.verdict, rank.proved, rank.equal_rows) == ("full", True, ())
+
+
+def test_points_that_only_floats_merge_are_not_proved_to_coincide():
+    assert not hormander_rank(five_fields(2), BIG, "numerical", max_length=2).proved
+    assert not hormander_rank(five_fields(2), [["0.1", "1"], [f"0.1{'0' * 20}1", "1"]]).proved
+
+
+def test_results_pickle_even_with_very_long_brackets():
+    rank = hormander_rank(polynomial_fields(["1", "x^3"]), np.arange(1100))
+    assert len(rank.growth) > 500
+    copy = pickle.loads(pickle.dumps(rank))
+    assert copy.words == rank.words and jax.jit(lambda r: r.rank * r.ok)(copy) == 1100
+    assert pickle.loads(pickle.dumps(lie.generates_polynomials(five_fields(2), 1))).ok
 
 
 def test_a_deficit_modulo_the_prime_proves_nothing():

@@ -1,6 +1,6 @@
+from .algebra import generates_polynomials as generates_polynomials
 from .brackets import bracket_field as bracket_field
 from .brackets import stacked as stacked
-from .exact import generates_polynomials as generates_polynomials
 from .numerical import bracket_values as bracket_values
 from .numerical import rank_kernel as rank_kernel
 from .variation import commutator as commutator

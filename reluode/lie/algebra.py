@@ -1,114 +1,162 @@
 """The Lie algebra of polynomial fields, explored length by length in exact arithmetic."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+import equinox as eqx
+
+from reluode._base.checks import require_count, require_positive
+from reluode._base.errors import ReluodeError
+from reluode._base.results import Result
 from reluode.fields.polynomials import PolynomialField
-from reluode.lie.words import Bracket
+from reluode.fields.systems import VectorFields
+from reluode.lie.words import Word
 
-MAX_TERMS = 50_000_000  # held in one basis: about 1 GB
+if TYPE_CHECKING:
+    import flint
+
+# A field W is held as the one polynomial Σ W_i(x) e_i, in the variables x and then e.
+Polynomial: TypeAlias = "flint.fmpq_mpoly | flint.nmod_mpoly"
+Verdict = Literal["full", "deficient", "undecided"]
+
+MAX_TERMS = 50_000_000  # A basis with this many terms takes about 1 GB.
 
 
 class Element(NamedTuple):
     """A bracket, plus some combination of the brackets that came before it.
 
     Any first k elements therefore span what their k words span, as fields and at any points.
-    The field is one polynomial Σ W_i(x) e_i, in the variables x and then e.
     """
 
-    word: Bracket
-    field: Any
+    word: Word
+    field: Polynomial
+
+
+def residue(value: Fraction, prime: int) -> int:
+    return value.numerator * pow(value.denominator, -1, prime) % prime
 
 
 class Algebra:
     """A basis in echelon form, over the rationals or modulo a prime.
 
-    Fields of a degree above `cap` are set aside; what is found is still in the algebra.
+    Fields above `max_degree` are set aside, and what is found is still in the algebra. It is
+    `closed` once the basis is complete, and `exhausted` if the deadline or `max_terms` came first.
     """
 
     def __init__(
         self,
         fields: Sequence[PolynomialField],
-        prime: int | None,
-        deadline: float,
-        cap: int | None = None,
+        prime: int | None = None,
+        deadline: float = math.inf,
+        max_degree: float = math.inf,
+        max_terms: int = MAX_TERMS,
     ) -> None:
         import flint
 
-        self.m, self.prime, self.deadline, self.cap = (
-            len(fields[0].components),
-            prime,
-            deadline,
-            cap,
-        )
+        self.m, self.prime = len(fields[0].components), prime
+        self.deadline, self.max_degree, self.terms_left = deadline, max_degree, max_terms
         variables = ("x", 2 * self.m)
         if prime is None:
             self.ring = flint.fmpq_mpoly_ctx.get(variables, ordering="deglex")
         else:
             self.ring = flint.nmod_mpoly_ctx.get(variables, modulus=prime, ordering="deglex")
         self.generators = [self._polynomial(v) for v in fields]
-        self.basis: dict[tuple[int, ...], Any] = {}
-        self.terms = 0
-        self.closed = self.capped = self.exhausted = False
+        self.basis: dict[tuple[int, ...], Polynomial] = {}
+        self.closed = self.truncated = self.exhausted = False
 
-    def number(self, value: Fraction) -> Any:
+    def number(self, value: Fraction) -> "int | flint.fmpq":
         import flint
 
-        if self.prime is None:
-            return flint.fmpq(value.numerator, value.denominator)
-        return value.numerator * pow(value.denominator, -1, self.prime) % self.prime
+        return residue(value, self.prime) if self.prime else flint.fmpq(*value.as_integer_ratio())
 
-    def _polynomial(self, field: PolynomialField) -> Any:
+    def _polynomial(self, field: PolynomialField) -> Polynomial:
         units = [tuple(int(i == j) for j in range(self.m)) for i in range(self.m)]
         pairs = zip(units, field.components, strict=True)
         return self.ring.from_dict(
             {e + unit: self.number(c) for unit, terms in pairs for e, c in terms}
         )
 
-    def _parts(self, field: Any) -> tuple[list[Any], list[Any]]:
+    def _parts(self, field: Polynomial) -> tuple[list[Polynomial], list[Polynomial]]:
         """The partial derivatives ∂_j W, and the components W_j."""
         derivatives = [field.derivative(j) for j in range(2 * self.m)]
         return derivatives[: self.m], derivatives[self.m :]
 
-    def _insert(self, field: Any) -> Any:
-        """Reduce the field by the basis; keep and return what is left, if anything."""
+    def _insert(self, word: Word, field: Polynomial) -> list[Element]:
+        """Reduce the field by the basis, and keep and return what is left, if anything."""
         while not field.is_zero():
-            lead = field.monomial(0)
-            if lead not in self.basis:
-                if self.cap is not None and sum(lead) - 1 > self.cap:
-                    self.capped = True
-                    return None
-                self.basis[lead] = field = field / field.leading_coefficient()
-                self.terms += len(field)
-                return field
-            field = field - self.basis[lead] * field.leading_coefficient()
-        return None
+            if (lead := field.monomial(0)) in self.basis:
+                field = field - self.basis[lead] * field.leading_coefficient()
+            elif int(sum(lead)) - 1 > self.max_degree:
+                self.truncated = True
+                break
+            else:
+                self.basis[lead] = field / field.leading_coefficient()
+                self.terms_left -= len(field)
+                return [Element(word, self.basis[lead])]
+        return []
 
     def levels(self) -> Iterator[list[Element]]:
         """The new elements of each length. Brackets [V_i, W] with new W are enough, so the cost
         follows the dimension of the algebra and not the number of words."""
-        generators = [self._parts(v) for v in self.generators]
-        level = [
-            Element(i, new)
-            for i, v in enumerate(self.generators)
-            if (new := self._insert(v)) is not None
-        ]
+        generators, zero = [self._parts(v) for v in self.generators], self.ring.from_dict({})
+        level = [new for i, v in enumerate(self.generators) for new in self._insert((i,), v)]
         while level:
             yield level
             parents, level = level, []
             for parent in parents:
-                if time.monotonic() > self.deadline or self.terms > MAX_TERMS:
+                if time.monotonic() > self.deadline or self.terms_left < 0:
                     self.exhausted = True
                     yield level
                     return
                 dw, w = self._parts(parent.field)
                 for i, (dv, v) in enumerate(generators):
-                    bracket = sum(
-                        (dw[j] * v[j] - dv[j] * w[j] for j in range(self.m)),
-                        self.ring.from_dict({}),
-                    )
-                    if (new := self._insert(bracket)) is not None:
-                        level.append(Element((i, parent.word), new))
-        self.closed = not self.capped
+                    bracket = sum((dw[j] * v[j] - dv[j] * w[j] for j in range(self.m)), zero)
+                    level += self._insert((i, *parent.word), bracket)
+        self.closed = not self.truncated
+
+
+class Generation(Result):
+    """`found` of the `dimension` polynomial fields are proved to lie in the algebra. The verdict
+    is "full", "deficient" if the algebra closed without the rest, or "undecided"."""
+
+    verdict: Verdict = eqx.field(static=True)
+    found: int = eqx.field(static=True)
+    dimension: int = eqx.field(static=True)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "full"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def generates_polynomials(
+    fields: VectorFields, degree: int, *, max_degree: int | None = None, budget: float = 60.0
+) -> Generation:
+    """Whether the brackets span every polynomial field up to this degree, over the rationals.
+    For fields with a cutoff, the answer holds inside it.
+
+    Low degrees may need brackets of higher ones, so the working degree rises until the answer is
+    known, it has reached `max_degree`, or `budget` seconds have passed.
+    """
+    require_count(degree, "the degree", 0)
+    require_count(highest := 10**6 if max_degree is None else max_degree, "max_degree", degree)
+    require_positive(budget, "the time budget")
+    if (polynomials := getattr(fields, "polynomials", None)) is None:
+        raise ReluodeError("this check needs polynomial fields: see polynomial_fields")
+    dimension, deadline = fields.m * math.comb(fields.m + degree, degree), time.monotonic() + budget
+    working, found = degree, 0
+    while True:
+        algebra = Algebra(polynomials, None, deadline, working)
+        for _ in algebra.levels():
+            # In echelon form by degree, the low leading terms count the low-degree fields.
+            found = max(found, sum(sum(lead) - 1 <= degree for lead in algebra.basis))
+            if found == dimension:
+                return Generation("full", found, dimension)
+        if algebra.closed or algebra.exhausted or working == highest or time.monotonic() > deadline:
+            return Generation("deficient" if algebra.closed else "undecided", found, dimension)
+        working = min(working + 1 + working // 4, highest)

@@ -21,7 +21,7 @@ from reluode._base.floats import EPS, backend
 from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie import series
 from reluode.lie.taylor import taylor
-from reluode.lie.words import Bracket, lyndon_words, witt
+from reluode.lie.words import Span, Word, lyndon_words, witt
 
 SHAKE = 2.0**-36  # far above rounding, and small enough to act linearly
 SAFETY = 30  # times the norm of the estimated rounding errors
@@ -138,17 +138,9 @@ def _work(m: int, order: int, words: int, n: int) -> float:
     return 4.0 * series.size(2 * m, order) * m * m * words * n
 
 
-class Search(NamedTuple):
-    growth: list[int]
-    words: list[Bracket]
-    singular_values: np.ndarray
-    tolerance: float
-    stopped: str | None  # why longer brackets were not tried, unless the length was the cause
-
-
 def numerical_rank(
     fields: VectorFields, points: np.ndarray, max_length: int, deadline: float
-) -> Search:
+) -> Span:
     """Deepen the expansion until the rank is full, stalls, or costs too much."""
     (n, m), q = points.shape, len(fields)
     length = 2
@@ -177,11 +169,11 @@ def numerical_rank(
         length = longer
 
 
-def _search(generators: Any, length: int, deadline: float) -> Search:
+def _search(generators: Any, length: int, deadline: float) -> Span:
     """Brackets [V_i, W] span the algebra, so each length keeps only its independent W."""
     _, m, q, n, _ = generators.shape
     level = generators
-    words: list[Bracket] = list(range(q))
+    words: list[Word] = [(i,) for i in range(q)]
     columns, spanning, growth, stopped = np.zeros((n * m, 0, 2)), [], [0], None
     chosen: list[int] = []
     for order in range(length - 1, -1, -1):
@@ -205,7 +197,7 @@ def _search(generators: Any, length: int, deadline: float) -> Search:
         if stopped:
             break
         left, right = np.tile(np.arange(q), len(kept)), np.repeat(kept, q)
-        words = [(int(i), words[k]) for i, k in zip(left, right, strict=True)]
+        words = [(int(i), *words[k]) for i, k in zip(left, right, strict=True)]
         blocks = np.array_split(
             np.arange(len(left)),
             min(len(left), 1 + int(_work(m, order - 1, len(left), n) / m / BLOCK)),
@@ -219,7 +211,7 @@ def _search(generators: Any, length: int, deadline: float) -> Search:
             2,
         )
         level /= np.maximum(np.abs(level).max((0, 1, 3, 4), keepdims=True), 1e-300)
-    return Search(growth[1:], spanning, singular, float(tolerance), stopped)
+    return Span(growth[1:], spanning, stopped, singular_values=singular, tolerance=float(tolerance))
 
 
 def _pivots(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,37 @@
 """Words of the free Lie algebra. A bracket is a field's index, or a pair of brackets."""
 
 import functools
-from typing import Any
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import Float
 
 from reluode._base.checks import require_count, require_size
 
-Bracket = Any
+Bracket: TypeAlias = "int | tuple[Bracket, Bracket]"
+# The word (i, j, k) stands for [V_i, [V_j, V_k]]. Unlike a deeply nested bracket, it pickles.
+Word = tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """What a search through the brackets found. `growth[k]` is the rank up to length k + 1, and
+    `words` span it. `stopped` says why no longer ones were tried, unless the caller's limit was
+    the cause. An `ambiguous` rank is full in only some readings of the points."""
+
+    growth: list[int]
+    words: list[Word]
+    stopped: str | None = None
+    closed_dimension: int | None = None
+    ambiguous: bool = False
+    singular_values: Float[np.ndarray, " r"] | None = None
+    tolerance: float | None = None
+
+
+def nested(word: Word) -> Bracket:
+    bracket: Bracket = word[-1]
+    for letter in word[-2::-1]:
+        bracket = (letter, bracket)
+    return bracket
 
 
 @functools.cache
@@ -28,13 +54,14 @@ def lyndon_words(q: int, length: int) -> list[Bracket]:
         require_size(witt(q, n), f"the words of length {n}", 10**6)
     # Each word keeps its letters, its bracket and its right factor. For Lyndon u < v, uv is
     # Lyndon with standard factors (u, v) just when u is a letter or its right factor is ≥ v.
-    levels: list[list[Any]] = [[], [((i,), i, None) for i in range(q)]]
+    levels: list[list[tuple[Word, Bracket, Word]]]
+    levels = [[], [((i,), i, ()) for i in range(q)]]
     for n in range(2, length + 1):
         pairs = ((u, v) for k in range(1, n) for u in levels[k] for v in levels[n - k])
         words = [
             (u[0] + v[0], (u[1], v[1]), v[0])
             for u, v in pairs
-            if u[0] < v[0] and (u[2] is None or u[2] >= v[0])
+            if u[0] < v[0] and (not u[2] or u[2] >= v[0])
         ]
         levels.append(sorted(words, key=lambda word: word[0]))
     return [word[1] for level in levels for word in level]
@@ -42,7 +69,7 @@ def lyndon_words(q: int, length: int) -> list[Bracket]:
 
 def bracket_name(bracket: Bracket) -> str:
     """(0, (0, 1)) is "[V1, [V1, V2]]"."""
-    lefts = []  # brackets nest hundreds deep on the right, so that side is a loop
+    lefts = []  # Brackets nest hundreds deep on the right, so that side is a loop.
     while isinstance(bracket, tuple):
         lefts.append(f"[{bracket_name(bracket[0])}, ")
         bracket = bracket[1]

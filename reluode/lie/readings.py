@@ -1,0 +1,57 @@
+"""The exact numbers that a table of points may stand for.
+
+The float 0.1 is a binary fraction near 1/10, and whoever gave it may have meant either. A proof
+about the points must therefore hold in every reading.
+"""
+
+import numbers
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from jaxtyping import Shaped
+
+from reluode._base.errors import ReluodeError
+
+Number = int | Fraction | Decimal
+Reading = Shaped[np.ndarray, "N m"]  # Its entries are Fractions.
+
+# Floats that all need more digits than the first of these, and of which some need more than any
+# decimal keeps in a float, came out of a computation and stand for no decimals.
+TYPED_DIGITS, KEPT_DIGITS = 10, 15
+MIN_EXPONENT = -5000
+
+
+def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
+    """The different readings of valid points: in binary, as their floats print, and as written."""
+    binary, printed, written = zip(*map(_read, _entries(points)), strict=True)
+    digits = [len(v.normalize().as_tuple().digits) for v in printed if isinstance(v, Decimal)]
+    computed = digits and min(digits) > TYPED_DIGITS and max(digits) > KEPT_DIGITS
+    merged = written != printed and len(set(written)) > len(set(printed))
+    found = [binary] if computed and not merged else dict.fromkeys([binary, printed, written])
+    return [np.reshape(list(map(Fraction, each)), shape) for each in found]
+
+
+def _entries(points: Any) -> list[Any]:
+    """The entries row by row, each in its own type, where one array would round them to one."""
+    if hasattr(points, "columns"):
+        points = list(zip(*(np.asarray(column) for _, column in points.items()), strict=True))
+    if isinstance(points, list | tuple):
+        return [entry for part in points for entry in _entries(part)]
+    return list(np.asarray(points).flat)
+
+
+def _read(entry: Any) -> tuple[Number, Number, Number]:
+    if isinstance(entry, str):
+        if entry.strip().lstrip("+-").isdigit():
+            return _read(int(entry))
+        if Decimal(entry).adjusted() < MIN_EXPONENT:
+            raise ReluodeError(f"the coordinate {entry} is too small to be taken exactly")
+        return *_read(float(entry))[:2], Decimal(entry)
+    if isinstance(entry, numbers.Integral | Fraction | Decimal):
+        exact = entry if isinstance(entry, Fraction | Decimal) else int(entry)
+        return exact, exact, exact
+    value = entry if isinstance(entry, np.floating) else float(entry)
+    printed = Decimal(np.format_float_scientific(value))
+    return Fraction(*value.as_integer_ratio()), printed, printed
