@@ -5,9 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import cli, cli_json
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 
 import reluode
 from reluode import ReluodeError, five_fields, load, polynomial_fields, steer
+from reluode._base.scales import half_ranges
+from reluode.steering.obstacles import obstacle
 
 
 def pairing(n, m=2):
@@ -77,7 +80,7 @@ def test_the_command_steers_eight_points(tmp_path):
     )
 
     before = (tmp_path / "c.npz").read_bytes()
-    hurried = cli(*words, "--budget", 1e-3)
+    hurried = cli(*words, "--budget", 1e-30)
     assert hurried.exit_code == 1 and "no convergence" in hurried.stderr
     assert (tmp_path / "c.npz").read_bytes() == before
     assert load(tmp_path / "c.unconverged.npz").converged is False
@@ -95,7 +98,7 @@ def test_any_units():
 def test_points_on_a_line_but_for_rounding(n, noise):
     y = np.c_[np.linspace(-1, 1, n), noise * np.cos(np.arange(n))]
     x = np.roll(y, 1, axis=0)
-    result = steer(five_fields(2), x, y, key=0, budget=60)
+    result = steer(five_fields(2), x, y, key=0)
     assert result.converged
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
 
@@ -157,10 +160,38 @@ X, Y = pairing(6)
         (five_fields(2).subset([0, 1, 2, 4]), X, Y, "projective map"),
         (five_fields(2).subset([0, 3]), X, Y, "coordinate 2"),
         (five_fields(2).subset([0, 1]), [[0, 0]], [[1, 0]], "cannot be reached"),
+        (five_fields(2).subset([0, 1, 2]), X, X * [1, -1], "determinant -1"),
+        (polynomial_fields(["1, 0", "0, y"]), [[0, 0]], [[0, 1]], "rank 1 at the sources and 2"),
         (five_fields(2), X, Y[:5], "shape"),
         (five_fields(2), *pairing(1000), "limit"),
     ],
 )
 def test_refusals(fields, x, y, cause):
     with pytest.raises(ReluodeError, match=cause):
-        steer(fields, x, y, key=0, budget=5)
+        steer(fields, x, y, key=0)
+
+
+@pytest.mark.parametrize("kept", [[0, 1], [0, 1, 2], [0, 1, 2, 4]])
+def test_the_rounded_image_under_a_flow_is_never_refused(kept):
+    """These fields act on homogeneous coordinates as matrices, so their flows are exponentials."""
+    fields, rng = five_fields(2).subset(kept), np.random.default_rng(len(kept))
+    places = np.array([(0, 1), (1, 0), (1, 2), (2, 1)])[: len(kept)].T
+    for case in range(40):
+        generator, n = np.zeros((3, 3)), [2, 6][case % 2]
+        generator[*places] = rng.normal(size=len(kept)) * [3, 3, 3, 0.01][: len(kept)]
+        matrix, x = expm(generator), rng.uniform(-1, 1, (n, 2))
+        if case % 4 < 2:  # The sources lie exactly on a line, which a turn then lays on an axis.
+            x = np.arange(1.0, n + 1)[:, None] * [3, 4] / 32
+            turn = np.array([[0.6, 0.8, 0], [-0.8, 0.6, 0], [0, 0, 1]])
+            matrix = turn if case % 8 < 2 else matrix
+        x = x * 2.0 ** rng.integers(-30, 1)
+        image = np.c_[x, np.ones(n)] @ matrix.T
+        y = image[:, :2] / image[:, 2:]
+        allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
+        assert obstacle(fields, x, y, allowed) is None
+
+
+def test_a_miss_within_the_tolerance_is_no_obstacle():
+    x = np.array([[0.0, 0.3], [1, 0.6]])
+    assert steer(polynomial_fields(["1, 0"]), x, [[1, 0.1 + 0.2], [2, 0.6]], key=0).converged
+    assert obstacle(five_fields(2).subset([0, 1]), X, X + 1e-3 * Y, np.full(2, 1e-2)) is None

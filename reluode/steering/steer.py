@@ -78,7 +78,7 @@ def steer(
     allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
     allowed = allowed if tolerance is None else np.full(system.m, tolerance)
     checks.require_positive(allowed.min(), "the tolerance")
-    if direct and (reason := obstacle(system, x, y)):
+    if direct and (reason := obstacle(system, x, y, allowed)):
         raise ReluodeError(f"the targets cannot be reached: {reason}")
 
     model, driven = Model(system), len(system)
