@@ -33,7 +33,7 @@ from .flows import flow as flow
 from .flows import flow_and_log_det as flow_and_log_det
 from .io.controls import load as load
 from .io.controls import save as save
-from .io.tables import read_table as read_table
+from .io.formats import read_table as read_table
 from .learn.adjoint import adjoint_grad as adjoint_grad
 from .learn.diagnosis import FlowCheck as FlowCheck
 from .learn.diagnosis import check_flow as check_flow

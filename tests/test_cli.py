@@ -1,9 +1,16 @@
+import json
+from pathlib import Path
+
 import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
 from oracles import cli, cli_json, python
 from sklearn.datasets import load_iris
+from typer.testing import CliRunner
+
+from reluode.cli import app
+from reluode.cli.terminal import report
 
 
 @pytest.fixture
@@ -80,3 +87,91 @@ def test_predicted_labels_keep_their_commas_and_have_one_kind_of_space(tmp_path)
     data.write_text('u,v,kind\n0,0,"a, b"\n1,2,c\n3,1,"a,\xa0b"\n', encoding="utf-8")
     assert cli("classify", data, "--out", control).exit_code == 0
     assert cli("predict", control, data).stdout == '"a, b"\nc\n"a, b"\n'
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """A table t.csv of eight labelled points, and its classifier c.npz."""
+    monkeypatch.chdir(tmp_path)
+    x = np.random.default_rng(0).normal(size=(8, 2))
+    table = pd.DataFrame({"kind": [0, 1] * 4, "u": x[:, 0], "v": x[:, 1], "site": [1, 1, 0, 0] * 2})
+    table.to_csv("t.csv", index=False)
+    cli_json("classify", "t.csv", "--label", "kind", "--columns", "u,v", "--out", "c.npz")
+    return table
+
+
+def refusal(*words):
+    result = cli(*words)
+    assert (result.exit_code, result.stdout) == (1, "")
+    return result.stderr
+
+
+def test_empty_rows_keep_their_place_among_predictions(small):
+    first, *rows = small[:4].to_csv(index=False).splitlines()
+    Path("new.csv").write_text("\n".join([first, rows[0], ",,,", rows[1], "", *rows[2:], ",,,"]))
+    assert cli("predict", "c.npz", "new.csv").stdout == '0\n""\n1\n0\n1\n'
+    assert cli_json("predict", "c.npz", "new.csv") == {"labels": list("0101"), "rows": [2, 4, 6, 7]}
+
+
+def test_a_label_is_never_printed_as_a_formula(small):
+    labels = ["=SUM(A1)", "@home", "+A1", "-1+2", "-1.5", "+2", "-1e-3", "a=b"]
+    small[["u", "v"]].assign(kind=labels).to_csv("t.csv", index=False)
+    cli_json("classify", "t.csv", "--out", "c.npz")
+    printed = cli("predict", "c.npz", "t.csv").stdout.split()
+    assert printed == [f"'{label}" for label in labels[:4]] + labels[4:]
+    assert cli_json("predict", "c.npz", "t.csv")["labels"] == labels
+
+
+def test_other_spellings_of_a_table_give_the_same_predictions(small):
+    expected = cli_json("predict", "c.npz", "t.csv")["labels"]
+    other = small.set_axis(["é", " U", "V ", "site"], axis=1)
+    other.to_excel("t.xlsx"), other.to_parquet("t.parquet")
+    other.to_csv("windows.csv", sep=";", decimal=",", encoding="cp1252")
+    for words in ["t.xlsx"], ["t.parquet"], ["windows.csv", "--encoding", "cp1252"]:
+        assert cli_json("predict", "c.npz", *words)["labels"] == expected
+    piped = CliRunner().invoke(app, ["predict", "c.npz", "-"], input=other.to_csv())
+    assert piped.stdout.split() == expected
+
+
+def test_columns_that_are_no_coordinates_are_named(small):
+    points = small[["u", "v"]]
+    points.assign(id=range(1, 9), kind=small.kind).to_csv("id.csv", index=False)
+    assert "column 3 (id) identifies the rows" in refusal("classify", "id.csv", "--out", "c.npz")
+    assert cli_json("classify", "id.csv", "--columns", "id,u", "--out", "c.npz")["dimension"] == 2
+    points.assign(t=range(8), kind=small.kind).to_csv("time.csv", index=False)
+    assert "column 3 (t) counts the rows" in cli("classify", "time.csv", "--out", "c.npz").stderr
+    np.savez("hot.npz", X=points, y=np.eye(3)[np.arange(8) % 3])
+    assert "columns 3 to 5 look like one-hot" in refusal("classify", "hot.npz", "--out", "c.npz")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("steer t.csv t.csv --fields notes.txt --out notes.txt", "overwrite an input"),
+        ("train t.csv --checkpoint new.npz --out ./new.npz", "overwrite an input"),
+        ("classify t.csv --out notes.txt", "not a saved control"),
+        ("interpolate t.csv t.csv --out arrays.npz", "not a saved control"),
+    ],
+)
+def test_only_a_control_is_overwritten(small, tmp_path, words, cause):
+    Path("notes.txt").write_text("1, 0\n0, x1\n")
+    np.savez("arrays.npz", x=np.ones(3))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert cause in refusal(*words.split())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_two_tables_meet_by_name(small):
+    sources = small[["u", "v"]]
+    targets = sources[::-1] + [10, 0]
+    sources.to_csv("a.csv", index=False)
+    targets[["v", "u"]].to_csv("b.csv", header=["V", "U"], index=False)
+    cli_json("interpolate", "a.csv", "b.csv", "--out", "c.npz")
+    np.testing.assert_allclose(cli_json("predict", "c.npz", "a.csv")["points"], targets, atol=1e-6)
+    targets.to_csv("b.csv", header=["v", "w"], index=False)
+    assert "neither by name nor" in refusal("interpolate", "a.csv", "b.csv", "--out", "c.npz")
+
+
+def test_json_is_valid_whatever_the_figures(capsys):
+    report({"a": np.inf, "b": [[1.0, np.nan]]}, True)
+    assert json.loads(capsys.readouterr().out) == {"a": None, "b": [[1.0, None]]}

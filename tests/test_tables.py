@@ -1,6 +1,11 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_iris
 
 from reluode import ReluodeError, read_table
 
@@ -32,6 +37,10 @@ def table(tmp_path, text, **options):
         "Measurements\n\n" + CLEAN,
         "Measurements\n" + BODY,
         "Measurements, May 2020\nSite 4,,\n" + CLEAN,
+        "# " + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Size,Size,Class\n" + CLEAN,
+        CLEAN.replace("é", "e\u0301", 1),
         "# made by hand, in a hurry, twice\n" + CLEAN,
         '"u","v","kind"\n"0,5","-1,25","é a"\n"1000","2","b"\n"3","4e-3","é a"\n',
         pd.DataFrame(POINTS, columns=["u", "v"]).assign(kind=LABELS).to_csv(),
@@ -63,7 +72,9 @@ def test_everyday_spellings_give_one_table(tmp_path, text):
         ("u,v,k\n1,2,1\n3,4,1.0\n", "spelled two ways"),
         ("u,v,k\n1,2,1\n3,4,NaN\n", "row 3, column 3.*missing"),
         ("u,v,k\nx,2,1\ny,4,0\n", "row 2, column 1.*--columns"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("cp1252"), "not UTF-8.*--encoding"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*--encoding"),
+        (CLEAN.replace("kind\n", "kind\ncm,kg,\n"), "lines 1 and 2 both look like headers"),
         ("", "no rows"),
         ("u,v,k\n", "no rows"),
     ],
@@ -87,3 +98,123 @@ def test_numpy_files(tmp_path):
     for name, labels in ("t.npy", [1, 0, 1]), ("t.npz", LABELS):
         read = read_table(tmp_path / name)
         assert (read.points([0, 1]).tolist(), read.labels(2).tolist()) == (POINTS, labels)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ('u,v,k\n1,2,x\n3,4,"y\n5,6,x\n7,8,y\n', 3),
+        ('u,v,k\n1,2,x\n3,4,"y\n5,6,"x"\n7,8,y\n', 3),
+        ('u,v,k\n1,2,x\n3,4,"y\n5,6,x"\n7,8,y\n', 3),
+        ('u,v,k\n1,2,x\n3,4,"y', 3),
+        ('u,v,k\n1,2,x\n3,4,"y\n' + "5,6,x\n" * 30_000, 3),
+        ('"Title\n1,2,x\n"3",4,y\n5,6,x\n', 1),
+    ],
+    ids=["open", "reopened", "closed by chance", "last line", "long file", "title"],
+)
+def test_an_unclosed_quote_is_located(tmp_path, text, line):
+    with pytest.raises(ReluodeError, match=f"(line|row) {line}\\b.*quote"):
+        table(tmp_path, text).labels(2)
+
+
+def test_a_cell_may_span_lines(tmp_path):
+    read = table(tmp_path, 'u,note,k\n1,"two\nlines, ""quoted""",x\n3,"one" ,y\n')
+    assert (read.points([0]).tolist(), read.lines.tolist()) == ([[1], [3]], [2, 4])
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "scale"),
+    [
+        ([400, 500, 600, 700, "species"], "text", 1),
+        ([2.5, 1.5, 3.5, 0.5, "species"], "text", 1),
+        ([400, 500, 600, 700, "species"], "integers", 1),
+        ([0, 1, 2, 3, 4], "integers", 10),
+        ([0, 1, 2, 3, 4], "text", 10),
+        ([400, 500, 600, 700], None, 10),
+        ([2024.5, 2023.5, 2022.5, 2021.5], None, 1),
+        ([1, 2, 3, 4], None, 1),
+    ],
+)
+def test_a_header_of_numbers_is_never_read_as_a_row(tmp_path, names, labels, scale):
+    iris = load_iris()
+    frame = pd.DataFrame(iris.data if scale == 1 else (scale * iris.data).round().astype(int))
+    if labels:
+        frame[4] = iris.target_names[iris.target] if labels == "text" else iris.target
+    text = frame.to_csv(header=names, index=False)
+    with pytest.raises(ReluodeError, match="line 1 .* a header or a row"):
+        table(tmp_path, text)
+    assert table(tmp_path, text, header=True).names == tuple(map(str, names))
+    assert len(table(tmp_path, frame.to_csv(header=False, index=False)).lines) == 150
+
+
+@pytest.mark.parametrize(
+    "text", ["u\tv\n1.200\t1\n950\t2\n", "u v\n1.200 1\n950 2\n", "u\n1.200\n950\n"]
+)
+def test_a_point_that_may_group_thousands_is_ambiguous(tmp_path, text):
+    with pytest.raises(ReluodeError, match="row 2, column 1.*'1.200'.*thousands.*--decimal"):
+        table(tmp_path, text).points()
+    assert table(tmp_path, text, decimal=".").points()[0, 0] == 1.2
+    assert table(tmp_path, text.replace("950", "9.5")).points()[0, 0] == 1.2
+
+
+@pytest.mark.parametrize("last", ["21,21,Total", "3.5,3.5,Mean", "21,21,Summe"])
+def test_a_summary_row_is_named(tmp_path, last):
+    rows = "u,v,k\n" + "".join(f"{j},{7 - j},{'ab'[j % 2]}\n" for j in range(1, 7))
+    with pytest.raises(ReluodeError, match=f"row 8.*{last.split(',')[2]}.*summary"):
+        table(tmp_path, rows + last).points([0, 1])
+    assert len(table(tmp_path, rows + "21,21,a").points([0, 1])) == 7
+
+
+@pytest.mark.parametrize("delimiter", ", ")
+def test_the_header_of_savetxt(tmp_path, delimiter):
+    np.savetxt(tmp_path / "t.txt", POINTS, delimiter=delimiter, header=f"a{delimiter}b")
+    read = read_table(tmp_path / "t.txt")
+    assert (read.names, read.points().tolist()) == (("a", "b"), POINTS)
+
+
+def test_names_match_but_for_case_and_outer_spaces(tmp_path):
+    read = table(tmp_path, "Mass ,t,T\n1,2,3\n")
+    assert [read.position(name) for name in (" mass", "t", "T")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_encodings(tmp_path, encoding):
+    assert table(tmp_path, CLEAN.encode(encoding), encoding=encoding).labels(2).tolist() == LABELS
+    with pytest.raises(ReluodeError, match="not the name of a text encoding"):
+        table(tmp_path, CLEAN, encoding="ansi-ish")
+
+
+@pytest.mark.parametrize(
+    ("name", "library"), [("t.xlsx", "openpyxl"), ("t.parquet", "pyarrow.parquet")]
+)
+def test_workbooks_and_parquet(tmp_path, monkeypatch, name, library):
+    def write(frame):
+        frame.to_excel(path, startrow=1) if name == "t.xlsx" else frame.to_parquet(path)
+        return read_table(path)
+
+    path = tmp_path / name
+    frame = pd.DataFrame(POINTS, columns=["u", "v"]).assign(kind=LABELS, code=["01", "2", "10"])
+    read = write(frame)
+    assert (read.names, read.points([0, 1]).tolist()) == (("u", "v", "kind", "code"), POINTS)
+    assert (read.labels(2).tolist(), read.labels(3).tolist()) == (LABELS, ["01", "2", "10"])
+    with pytest.raises(ReluodeError, match=f"row {4 if name == 't.xlsx' else 2}, column 3.*empty"):
+        write(frame.assign(kind=["a", None, "b"])).labels(2)
+    path.write_text(CLEAN)
+    with pytest.raises(ReluodeError, match="damaged"):
+        read_table(path)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ReluodeError, match=r"\[tables\]"):
+        read_table(path)
+
+
+@given(
+    st.lists(st.tuples(*[st.floats(allow_nan=False, allow_infinity=False)] * 2), min_size=1),
+    st.sampled_from([(",", "."), (";", ","), ("\t", "."), ("\t", ","), ("|", "."), (" ", ".")]),
+    st.booleans(),
+)
+def test_what_pandas_writes_is_read_to_the_last_bit(tmp_path_factory, points, marks, index):
+    frame = pd.DataFrame([(0.5, 0.25), *points], columns=["u", "v"]).assign(kind='a,; "b"')
+    text = frame.to_csv(sep=marks[0], decimal=marks[1], index=index and marks[0] != " ")
+    read = table(tmp_path_factory.getbasetemp(), text)
+    assert read.points([0, 1]).tolist() == frame[["u", "v"]].to_numpy().tolist()
+    assert read.labels(2).tolist() == frame.kind.tolist()

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import re
 from typing import Annotated, Literal
 
 import typer
@@ -35,13 +36,14 @@ def classify(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Construct and verify a control that classifies a table."""
     from reluode.cli import inputs
 
-    inputs.require_output(out, data)
-    table = inputs.open_table(data, header, decimal)
+    inputs.require_control_output(out, data)
+    table = inputs.open_table(data, header, decimal, encoding)
     x, y, names = inputs.labelled(table, label, columns)
     with inputs.rows_of(table):
         result = reluode.classify(
@@ -75,13 +77,14 @@ def interpolate(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Construct and verify a control that takes each source to its target."""
     from reluode.cli import inputs
 
-    inputs.require_output(out, sources, targets)
-    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal)
+    inputs.require_control_output(out, sources, targets)
+    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal, encoding)
     with inputs.rows_of(table):
         result = reluode.interpolate(
             x, y, width=width, horizon=horizon, tolerance=tolerance, seed=seed
@@ -104,22 +107,37 @@ def predict(
     columns: options.Columns = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Print each row's label, or its image if the control has no labels. Columns match by name."""
     from reluode.cli import inputs
 
     model = inputs.load_map(control)
-    table = inputs.open_table(data, header, decimal)
+    table = inputs.open_table(data, header, decimal, encoding)
     with inputs.rows_of(table):
         predicted = model.predict(table.points(inputs.matched(model, table, columns)))
+    lines = table.lines.tolist()
     if as_json:
-        report({"labels" if predicted.ndim == 1 else "points": predicted.tolist()}, True)
+        key = "labels" if predicted.ndim == 1 else "points"
+        report({key: predicted.tolist(), "rows": lines}, True)
     else:
-        rows = predicted.reshape(len(predicted), -1).tolist()
+        results = predicted.reshape(len(predicted), -1).tolist()
+        rows = {line: list(map(_inert, row)) for line, row in zip(lines, results, strict=True)}
+        # A row of empty cells keeps its place, so that the output can be pasted beside the input.
+        rows |= {line: [""] * len(results[0]) for line in table.empty_lines if line < lines[-1]}
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(rows)
-        typer.echo(text.getvalue().encode(), nl=False)  # UTF-8, like every table, in any locale
+        csv.writer(text, lineterminator="\n").writerows(rows[line] for line in sorted(rows))
+        typer.echo(text.getvalue().encode(), nl=False)  # Bytes are UTF-8 in any locale.
+
+
+def _inert(cell: object) -> object:
+    """The cell, behind an apostrophe if a spreadsheet would run it as a formula."""
+    if isinstance(cell, str) and re.fullmatch(
+        r"(?s)\s*([=@].+|[+-](?![\d.,]*([eE][+-]?\d+)?$).+)", cell
+    ):
+        return f"'{cell}"
+    return cell
 
 
 def certify(
@@ -129,13 +147,14 @@ def certify(
     columns: options.Columns = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Prove in ball arithmetic that a control classifies a table."""
     from reluode.cli import inputs
 
     model = inputs.load_classifier(control)
-    table = inputs.open_table(data, header, decimal)
+    table = inputs.open_table(data, header, decimal, encoding)
     with inputs.rows_of(table):
         proof = reluode.certify(model, *inputs.matched_labelled(model, table, label, columns))
     rows = {

@@ -24,6 +24,7 @@ def plot(
     columns: options.Columns = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Draw what a control does to a table of points."""
@@ -33,7 +34,7 @@ def plot(
     inputs.require_output(out, control, data)
     model, table, draw = (
         inputs.load_map(control),
-        inputs.open_table(data, header, decimal),
+        inputs.open_table(data, header, decimal, encoding),
         reluode.plot,
     )
     labelled = bool(getattr(model, "labels", ()))

@@ -22,7 +22,7 @@ Count = Annotated[int | None, Option(min=1, max=1000, help="How many random fiel
 Budget = Annotated[float, Option(help="The time budget in seconds.")]
 
 
-def _fields(name: str, m: int, count: int | None, seed: int) -> Any:
+def _fields(name: str, m: int, count: int | None, seed: int, encoding: str) -> Any:
     import jax
 
     if name in ("polynomial", "neural", "tanh"):
@@ -39,7 +39,7 @@ def _fields(name: str, m: int, count: int | None, seed: int) -> Any:
         )
     from reluode.io.text import read_lines
 
-    lines = [line.partition("#")[0].strip() for line in read_lines(Path(name))]
+    lines = [line.partition("#")[0].strip() for line in read_lines(Path(name), encoding)]
     return reluode.polynomial_fields([line for line in lines if line])
 
 
@@ -56,16 +56,17 @@ def rank(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Decide Hörmander's rank condition at a table of points."""
     from reluode.cli import inputs
 
-    table = inputs.open_table(points, header, decimal)
-    x = table.points(inputs.chosen(table, columns))
+    table = inputs.open_table(points, header, decimal, encoding)
+    x = table.points(inputs.fresh(table, columns))
     with inputs.rows_of(table):
         result = reluode.hormander_rank(
-            _fields(fields, x.shape[1], count, seed),
+            _fields(fields, x.shape[1], count, seed, encoding),
             x,
             method,
             max_length=max_length,
@@ -101,16 +102,17 @@ def steer(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Find a control of fixed fields that takes each source to its target."""
     from reluode.cli import inputs
 
-    inputs.require_output(out, sources, targets)
-    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal)
+    inputs.require_control_output(out, sources, targets, Path(fields))
+    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal, encoding)
     with inputs.rows_of(table):
         result = reluode.steer(
-            _fields(fields, x.shape[1], count, seed),
+            _fields(fields, x.shape[1], count, seed, encoding),
             x,
             y,
             key=seed,
@@ -121,6 +123,7 @@ def steer(
         )
     # A best effort never takes the place of a control that lands.
     path = out if result.converged else out.with_suffix(".unconverged.npz")
+    inputs.require_control_output(path, sources, targets)
     reluode.save(path, dataclasses.replace(result, columns=names))
     figures = ("converged", "layers", "error", "cost", "stretch", "gain", "seconds")
     report(

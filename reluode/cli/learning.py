@@ -55,6 +55,7 @@ def train(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Train a control that classifies a table."""
@@ -62,8 +63,8 @@ def train(
 
     from reluode.cli import inputs
 
-    inputs.require_output(out, data)
-    table = inputs.open_table(data, header, decimal)
+    inputs.require_control_output(out, data, checkpoint)
+    table = inputs.open_table(data, header, decimal, encoding)
     model = start and reluode.load(start)
     if isinstance(model, reluode.Classifier):
         (x, y), names = inputs.matched_labelled(model, table, label, columns), model.columns
@@ -108,10 +109,9 @@ def train(
     check = result.flow_check
     figures |= {
         "layers": result.control.layers,
-        "is_flow": check.is_flow,
-        "folds": check.folds,
-        "flips": check.flips,
     }
+    checked = ("is_flow", "checked", "folds", "flips", "failures", "drift", "relative_drift")
+    figures |= {name: getattr(check, name) for name in checked}
     report(figures, as_json)
 
 
@@ -133,6 +133,7 @@ def gradcheck(
     seed: options.Seed = 0,
     header: options.Header = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
     """Check the hand adjoint against autodiff, central differences and Taylor's theorem."""
@@ -159,7 +160,7 @@ def gradcheck(
     x, y = rng.normal(size=(40, model.features)), rng.integers(len(model.labels), size=40)
     lines = np.arange(1, 41)
     if data is not None:
-        table = inputs.open_table(data, header, decimal)
+        table = inputs.open_table(data, header, decimal, encoding)
         x, labels = inputs.matched_labelled(model, table, label, columns)
         with inputs.rows_of(table):
             y, lines = classes_of(labels, len(x), model.labels), table.lines

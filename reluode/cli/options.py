@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[Path, Argument(help="A table: delimited text, .npy or .npz.")]
+Data = Annotated[
+    Path, Argument(help="A table: delimited text, .xlsx, .parquet, .npy or .npz; - for stdin.")
+]
 Saved = Annotated[Path, Argument(help="A saved control.")]
 Out = Annotated[Path, Option(help="Where to save the control (.npz).")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -21,6 +23,7 @@ Header = Annotated[
 Decimal = Annotated[
     str | None, Option(help="The decimal mark, '.' or ',', if the file is ambiguous.")
 ]
+Encoding = Annotated[str, Option(help="The encoding of text files, such as cp1252 or utf-16.")]
 Width = Annotated[int, Option(help="Neurons in a layer.")]
 Horizon = Annotated[float, Option(help="The total time.")]
 Added = Annotated[int, Option(help="Zero coordinates appended to every point.")]

@@ -10,6 +10,18 @@ import typer
 
 from reluode._base.errors import ReluodeError
 
+# These JSON keys are too short to say what was measured, so they are printed in full.
+WORDS = {
+    "accuracy": "training accuracy",
+    "loss": "training loss",
+    "margin": "margin in output space",
+    "error": "largest error on these points",
+    "checked": "is flow compares",
+    "failures": "points with no finite image",
+    "folds": "points at a fold",
+    "flips": "labels that flip",
+}
+
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Configure JAX first, and turn a refusal into its message and exit status 1."""
@@ -42,16 +54,18 @@ def note(text: str) -> None:
 def report(figures: dict[str, Any], as_json: bool) -> None:
     """Print one JSON object, or one figure a line."""
     if as_json:
-        # JSON has no infinity or NaN.
-        finite = {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v
-            for k, v in figures.items()
-        }
-        typer.echo(json.dumps(finite))
+        typer.echo(json.dumps({name: _finite(value) for name, value in figures.items()}))
         return
-    column = max(map(len, figures))
-    for name, value in figures.items():
-        typer.echo(f"{name.replace('_', ' '):<{column}}  {_text(value)}")
+    words = [WORDS.get(name, name.replace("_", " ")) for name in figures]
+    for name, value in zip(words, figures.values(), strict=True):
+        typer.echo(f"{name:<{max(map(len, words))}}  {_text(value)}")
+
+
+def _finite(value: Any) -> Any:
+    """The value with None for infinity and NaN, which JSON lacks."""
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _text(value: Any) -> str:

@@ -29,3 +29,13 @@ def read_archive(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         raise ReluodeError(
             f"{path} is truncated, or is not a plain .npz archive ({error})"
         ) from error
+
+
+def holds_control(path: str | os.PathLike[str]) -> bool:
+    """Whether this file has the entries of a saved control or network."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+    return "meta.npy" in names and ("durations.npy" in names or "offsets.npy" in names)

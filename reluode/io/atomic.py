@@ -17,6 +17,8 @@ def require_writable(path: str | os.PathLike[str]) -> Path:
         raise ReluodeError(f"cannot write {path}: it is not a regular file")
     if not target.parent.is_dir():
         raise ReluodeError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise ReluodeError(f"cannot write {path}: the folder {Path(path).parent} is read-only")
     return target
 
 

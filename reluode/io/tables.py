@@ -1,65 +1,78 @@
-"""Tables of points, from delimited text, .npy or .npz. Nothing is dropped or retyped silently."""
+"""A table's columns, and their conversion to points and labels.
 
-import csv
-import os
+Nothing is dropped or retyped silently: a cell that could mean two things is refused.
+"""
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 
-from reluode._base.checks import require_size
 from reluode._base.errors import ReluodeError
-from reluode.io.archives import read_archive
-from reluode.io.layout import MISSING, layout, split
-from reluode.io.text import read_lines
+from reluode.io.text import tidy
 
-MAX_CELLS = 50_000_000
-BLOCK = 50_000  # rows held as Python strings at once
 TEXT = np.dtypes.StringDType()
-GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf"}
+GROUPED = re.compile(r"[+\-−]?[1-9]\d{0,2}[.,]\d{3}")  # This matches 1,234 and 1.234.
+SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     """Columns as the file spells them, converted only when asked for.
 
-    A column is named by its header, or by its position counted from 1. `lines` holds each row's
-    line in the file, and `notes` says what was passed over.
+    `lines` holds each row's line in the file, `empty_lines` those of the rows of empty cells,
+    and `notes` what else was passed over. Unless the `decimal` mark is given, the numbers
+    show it, and failing that it is the `usual_decimal` of files with this delimiter.
     """
 
     source: str
-    cells: tuple[np.ndarray, ...]
+    cells: tuple[Shaped[np.ndarray, " N"], ...]
     names: tuple[str, ...] | None
-    lines: np.ndarray
+    lines: Int[np.ndarray, " N"]
     notes: tuple[str, ...] = ()
-    delimiter: str = ","
+    empty_lines: tuple[int, ...] = ()
     decimal: str | None = None
+    usual_decimal: str | None = None
+
+    def find(self, name: str | int) -> int | None:
+        """The index of the column of this name. Case and spacing matter only to break a tie."""
+        for key in (str, lambda text: tidy(str(text)).strip().removeprefix("# ").casefold()):
+            found = [j for j, own in enumerate(self.names or ()) if key(own) == key(name)]
+            if len(found) > 1:
+                raise ReluodeError(f"{self.source} has more than one column named {name!r}")
+            if found:
+                return found[0]
+        return None
 
     def position(self, column: str | int) -> int:
         """The index of a column given by name, or by number counted from 1."""
+        if (j := self.find(column)) is not None:
+            return j
         name = str(column).strip()
-        if self.names and name in self.names:
-            if self.names.count(name) > 1:
-                raise ReluodeError(f"{self.source} has more than one column named {name!r}")
-            return self.names.index(name)
         if name.isdecimal() and 1 <= int(name) <= len(self.cells):
             return int(name) - 1
         known = ", ".join(self.names[:30]) if self.names else f"numbered 1 to {len(self.cells)}"
         raise ReluodeError(f"{self.source} has no column {name!r}; its columns are {known}")
 
-    def _refuse(self, row: int, j: int, cause: str) -> ReluodeError:
-        column = f"{j + 1} ({self.names[j]})" if self.names else f"{j + 1}"
-        return ReluodeError(f"{self.source}, row {self.lines[row]}, column {column}: {cause}")
+    def describe(self, j: int) -> str:
+        """The column at this index, as messages call it."""
+        return f"column {j + 1} ({self.names[j]})" if self.names else f"column {j + 1}"
 
-    def points(self, positions: Sequence[int] | None = None) -> np.ndarray:
-        """The columns at these indices, all by default, as finite float64 numbers [N, d]."""
+    def _refuse(self, row: int, j: int, cause: str) -> ReluodeError:
+        return ReluodeError(f"{self.source}, row {self.lines[row]}, {self.describe(j)}: {cause}")
+
+    def points(self, positions: Sequence[int] | None = None) -> Float[np.ndarray, "N d"]:
+        """The columns at these indices, all by default, as finite float64 numbers."""
         positions = range(len(self.cells)) if positions is None else positions
         if not len(positions):
             raise ReluodeError(f"{self.source} has no column left for the coordinates")
         decimal = self.decimal or self._decimal_mark(positions)
-        return np.stack([self._numbers(j, decimal) for j in positions], 1)
+        x = np.stack([self._numbers(j, decimal) for j in positions], 1)
+        self._require_no_summary(x)
+        return x
 
     def _decimal_mark(self, positions: Sequence[int]) -> str:
         """The mark that the numbers prove; 1,234 and 1.234 alone prove nothing."""
@@ -72,47 +85,55 @@ class Table:
                         marked.setdefault(mark, (row, j))
                     elif re.fullmatch(rf"[+\-−]?\d*[{mark}]\d*([eE].*)?", cell):
                         return mark
-        usual = "," if self.delimiter == ";" else "."
         for mark, (row, j) in marked.items():
-            if mark != usual:
+            if mark != self.usual_decimal:
                 cause = f"{self.cells[j][row]!r} may hold a decimal mark or a thousands separator"
                 raise self._refuse(row, j, f"{cause}; name the decimal mark with --decimal")
-        return usual
+        return self.usual_decimal or "."
 
-    def _numbers(self, j: int, decimal: str) -> np.ndarray:
+    def _numbers(self, j: int, decimal: str) -> Float[np.ndarray, " N"]:
         cells = self.cells[j]
-        values = _parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
-        if np.isfinite(values).all():
+        values = parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
+        if (finite := np.isfinite(values)).all():
             return values
-        row = int(np.isfinite(values).argmin())
-        cause = (
-            "the cell is empty"
-            if cells[row] == ""
-            else f"{str(cells[row])!r} is not a finite number"
-        )
-        if not np.isfinite(values).any():
-            cause += "; if this column is no coordinate, choose the others with --columns"
-        elif re.search(r"\d[.,]\d", str(cells[row])):
+        row = int(finite.argmin())
+        cell = str(cells[row])
+        cause = f"{cell[:60]!r} is not a finite number" if cell else "the cell is empty"
+        if re.fullmatch(r"[+\-−]?\d[\d' \u202f]*[.,' \u202f][\d.,]+", cell):
             cause += f" with the decimal mark {decimal!r} and no thousands separator"
+        elif not finite.any():
+            cause += "; name the label with --label, or choose the coordinates with --columns"
         raise self._refuse(row, j, cause)
 
-    def labels(self, j: int) -> np.ndarray:
+    @np.errstate(over="ignore", invalid="ignore")
+    def _require_no_summary(self, x: Float[np.ndarray, "N d"]) -> None:
+        """Refuse a last row that has a caption of its own and sums up the other rows."""
+        # Among a few rows, such as the corners of a square, one is often the others' sum.
+        adds_up = len(x) > 5 and x[-1].all() and np.allclose(x[:-1].sum(0), x[-1], 1e-4, 0)
+        for j, cells in enumerate(self.cells):
+            last = str(cells[-1])
+            caption = SUMMARY.fullmatch(last) or adds_up and last[:1].isalpha()
+            if caption and len(x) > 2 and (cells == cells[-1]).sum() == 1:
+                cause = f"{last!r} looks like a summary of the rows above"
+                raise self._refuse(-1, j, f"{cause}; delete the row, or move it up if it is data")
+
+    def labels(self, j: int) -> Shaped[np.ndarray, " N"]:
         """The column at this index, spelled as in the file."""
         cells = self.cells[j]
         if cells.dtype != TEXT:
             values = self._numbers(j, ".")
-            whole = (
-                cells.dtype.kind == "f" and (values % 1 == 0).all() and np.abs(values).max() < 2**53
-            )
-            return values.astype(int) if whole else cells
+            whole = (values % 1 == 0).all() and np.abs(values).max() < 2**53
+            return values.astype(int) if whole and cells.dtype.kind == "f" else cells
         spellings = np.unique(cells).tolist()
-        values = np.array([_number(label.replace(",", ".")) for label in spellings])
+        values = parse([label.replace(",", ".") for label in spellings], ".")
         numeric = np.isfinite(values).any()
         seen: dict[float, str] = {}
         for label, value in zip(spellings, values, strict=True):
             if label == "" or (numeric and label.lower() in MISSING):
                 cause = f"the label is missing ({label!r})" if label else "the cell is empty"
-            elif np.isfinite(value) and seen.setdefault(value, label) != label:
+            elif "\n" in label:
+                cause = "the label runs over several lines, as it would after a stray quote"
+            elif abs(value) < 2**53 and seen.setdefault(value, label) != label:
                 cause = f"the labels {seen[value]!r} and {label!r} are one number spelled two ways"
             else:
                 continue
@@ -120,8 +141,9 @@ class Table:
         return cells
 
 
-def _parse(cells: list[str], decimal: str) -> np.ndarray:
-    """NaN where a cell is no number. Python would read 1_0, which no table means as ten."""
+def parse(cells: list[str], decimal: str) -> Float[np.ndarray, " N"]:
+    """The cells as numbers, with NaN for each that is no number."""
+    # Python would read 1_0 as ten, which no table means, so the underscore is made unreadable.
     swaps = {"−": "-", "_": "?"} | ({".": "?", ",": "."} if decimal == "," else {})
     joined = "".join(cells)
     if any(mark in joined for mark in swaps):
@@ -135,108 +157,3 @@ def _number(cell: str) -> float:
         return float(cell)
     except ValueError:
         return np.nan
-
-
-def read_table(
-    path: str | os.PathLike[str], *, header: bool | None = None, decimal: str | None = None
-) -> Table:
-    """Read a table. `header` and `decimal` settle what a text file leaves ambiguous."""
-    path = Path(path)
-    if decimal not in (None, ".", ","):
-        raise ReluodeError(f"the decimal mark must be '.' or ',', not {decimal!r}")
-    if path.suffix.lower() == ".npz":
-        return _from_arrays(str(path), read_archive(path))
-    text = None if path.suffix.lower() == ".npy" else read_lines(path)
-    try:
-        if text is None:
-            return _from_arrays(str(path), {"": np.lib.format.open_memmap(path, mode="r")})
-        return _from_text(path, text, header, decimal)
-    except (ValueError, EOFError, csv.Error) as error:
-        raise ReluodeError(f"{path}: {error}") from error
-
-
-def _from_text(path: Path, text: list[str], header: bool | None, decimal: str | None) -> Table:
-    delimiter, width, titles, header = layout(text, header)
-    require_size(len(text) * width, "a text table of this shape", MAX_CELLS)
-    notes = (
-        [f"passed over the title above line {titles + 1}"] if "".join(text[:titles]).strip() else []
-    )
-    reader = split(text[titles:], delimiter)
-    names = [cell.strip() for cell in next(reader)] if header else None
-
-    blocks, rows, lines = [], [], []
-    for cells in reader:
-        if len(cells) != width or not cells[0].strip():
-            if not "".join(cells).strip():
-                continue
-            if len(cells) != width:
-                fault = "missing" if len(cells) < width else "extra"
-                raise ReluodeError(
-                    f"row {titles + reader.line_num} has {len(cells)} cells where the others have "
-                    f"{width}, so column {min(len(cells), width) + 1} is {fault}"
-                )
-        rows.append(cells)
-        lines.append(titles + reader.line_num)
-        if len(rows) == BLOCK:
-            blocks.append(np.array(rows, TEXT))
-            rows = []
-    if not lines:
-        raise ReluodeError("the file holds no rows of data")
-    if names is not None and len(names) != width:
-        raise ReluodeError(
-            f"row {titles + 1} names {len(names)} columns, but the rows have {width} cells"
-        )
-    table = np.concatenate([*blocks, np.array(rows, TEXT).reshape(-1, width)])
-    columns = [np.strings.strip(column) for column in table.T]
-
-    kept: list[int] = []
-    for j, column in enumerate(columns):
-        name = names[j] if names else ""
-        if not name and (column == "").all():
-            continue  # spreadsheets pad rows with delimiters
-        if names and not kept and re.fullmatch(r"(Unnamed: \d+(\.\d+)?)?", name):
-            notes.append(f"passed over column {j + 1}, an unnamed index")
-        else:
-            kept.append(j)
-    if not kept:
-        raise ReluodeError("the file holds no columns of data")
-    named = tuple(names[j] for j in kept) if names else None
-    return Table(
-        str(path),
-        tuple(columns[j] for j in kept),
-        named,
-        np.array(lines),
-        tuple(notes),
-        delimiter,
-        decimal,
-    )
-
-
-def _from_arrays(source: str, arrays: dict[str, np.ndarray]) -> Table:
-    """Matrices first, then vectors, so that an archive of points and labels reads as one table."""
-    if "meta" in arrays and "durations" in arrays:
-        raise ReluodeError(f"{source} is a saved control, not a table of points")
-    if len(arrays) == 1 and (fields := (records := next(iter(arrays.values()))).dtype.names):
-        arrays = {name: records[name] for name in fields}
-    shapes = {name: array.shape for name, array in arrays.items()}
-    if len({shape[:1] for shape in shapes.values()}) != 1 or any(
-        len(s) not in (1, 2) or 0 in s for s in shapes.values()
-    ):
-        raise ReluodeError(
-            f"{source} must hold vectors or matrices with equally many rows, not {shapes}"
-        )
-    require_size(sum(array.size for array in arrays.values()), source)
-    cells: list[np.ndarray] = []
-    names: list[str] = []
-    for name, array in sorted(arrays.items(), key=lambda item: item[1].size == len(item[1])):
-        if array.dtype.kind not in "biufUS":
-            raise ReluodeError(
-                f"{source} holds values of type {array.dtype}, not real numbers or text"
-            )
-        columns = (
-            np.array(array, TEXT if array.dtype.kind in "US" else None).reshape(len(array), -1).T
-        )
-        cells.extend(columns)
-        names.extend([name] if len(columns) == 1 else [""] * len(columns))
-    named = tuple(names) if all(names) else None
-    return Table(source, tuple(cells), named, np.arange(1, len(cells[0]) + 1))
