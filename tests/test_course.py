@@ -49,19 +49,19 @@ def test_widths(expected):
             assert abs(precise(control, X) - precise(narrow, X)).max() <= np.spacing(70.0)
 
 
-def test_exact_against_euler(expected):
-    """The reference gives no inputs. These, |a·w|t = 0.72 at height 1.28, are inferred from it."""
-    errors = {}
-    for name, w in {
-        "parallel": [0.72, 0],
-        "contraction": [0, -0.72],
-        "expansion": [0, 0.72],
-    }.items():
-        control, x = Control.neurons([w], [[0, 1]], [0]), [0, 1.28]
-        errors[name] = np.abs(flow(control, x) - flow(control, x, Euler(2000))).max()
-    reference = expected["exact_minus_euler2000"]
-    assert errors.pop("parallel") <= reference["parallel"]
-    assert errors == pytest.approx({name: reference[name] for name in errors}, rel=1e-7)
+@pytest.mark.parametrize("rate", [-0.9, 0.6])
+def test_euler_has_its_closed_form_and_first_order(rate):
+    """For s′ = rate·s, n steps give s(1 + rate/n)ⁿ, which misses by s·e^rate·rate²/2n."""
+    control, s = Control.neurons([[0, rate]], [[0, 1]], [0]), 1.5
+    for n in (200, 2000):
+        error = (flow(control, [0, s]) - flow(control, [0, s], Euler(n)))[1]
+        assert error == pytest.approx(s * (np.exp(rate) - (1 + rate / n) ** n), rel=1e-7)
+        assert error == pytest.approx(s * np.exp(rate) * rate**2 / (2 * n), rel=1 / n)
+
+
+def test_euler_is_exact_for_a_shear():
+    control = Control.neurons([[0.9, 0]], [[0, 1]], [0])
+    assert_allclose(flow(control, [0, 1.5], Euler(200)), [0.9 * 1.5, 1.5], rtol=1e-13)
 
 
 def test_angles(expected):

@@ -159,7 +159,7 @@ def _linear_fits(
     whiten = np.linalg.inv(np.linalg.cholesky(covariance))
     between = (means - z.mean(0)) @ whiten.T * np.sqrt(model.counts)[:, None]
     v = whiten.T @ np.linalg.svd(between, full_matrices=False)[2][0]
-    if np.ptp(z @ v) == 0:
+    if np.ptp(z @ v) <= 1e-9 * np.linalg.norm(v):
         v = rng.normal(size=len(v))
     yield basis.T @ v / np.linalg.norm(v)
 

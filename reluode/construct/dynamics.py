@@ -88,7 +88,7 @@ def classify_power(
     checks.require_count(power, "the power")
     field, job = Neurons(f"relu^{power}"), _job(x, y, width, horizon, seed)
     for by_class in (True, False):
-        for axes, direction in job.frames(job.projections(by_class), lifted=False):
+        for axes, direction in job.frames(job.projections(by_class), oblique=False):
             control = _steps(job, axes, power)
             if control is not None and _offer(
                 job, f"power {power}", control.replace(field=field), direction
@@ -98,9 +98,14 @@ def classify_power(
 
 
 def _steps(job: Job, axes: Frame, k: int) -> Control | None:
-    problem = job.problem
-    order = np.argsort(problem.x @ axes.a)
-    h, x1 = (problem.x @ axes.a)[order], problem.x[order, 0]
+    problem, x = job.problem, job.problem.x
+    if axes.lift is not None:
+        # Far from its pivot a power is nearly linear, so one neuron still lifts the frame.
+        far = 1e3 * (np.ptp(x[:, 0]) or max(abs(x[0, 0]), 1))
+        gain, offset = axes.lift * far / k, 1 - x[:, 0].min() / far
+        x = x + gain * (x[:, :1] / far + offset) ** k
+    order = np.argsort(x @ axes.a)
+    h, x1 = (x @ axes.a)[order], x[order, 0]
     lower, upper = strip_bounds(problem.classes[order], len(problem.labels))
     lower, upper = lower + 0.3 - x1, upper - 0.3 - x1
 
@@ -119,11 +124,14 @@ def _steps(job: Job, axes: Frame, k: int) -> Control | None:
     if not (spacing > 0).all():
         return None
     weights = np.array([(-1) ** j * math.comb(k, j) for j in range(k + 1)])
-    duration = job.horizon / math.ceil(len(gaps) * (k + 1) / job.width)
+    duration = job.horizon / (math.ceil(len(gaps) * (k + 1) / job.width) + (axes.lift is not None))
     with np.errstate(all="ignore"):
         v = np.diff(levels, prepend=0) / (math.factorial(k) * spacing**k * duration * axes.u[0])
     if not np.isfinite(v).all():
         return None
     v = np.outer(round_bits(v, axes.bits - k), weights).ravel()
     knots = (first[:, None] + spacing[:, None] * np.arange(k + 1)).ravel()
-    return profiles.layered(np.outer(v, axes.u), axes.a, knots, job.width, duration)
+    steps = profiles.layered(np.outer(v, axes.u), axes.a, knots, job.width, duration)
+    if axes.lift is None:
+        return steps
+    return Control.neurons([gain / duration], [axes.u / far], [offset], duration).concatenate(steps)

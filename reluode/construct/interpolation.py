@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from reluode._base import checks
 from reluode._base.errors import ReluodeError
 from reluode._base.scales import half_ranges
 from reluode.construct import directions, profiles
+from reluode.construct.frames import unit
 from reluode.construct.job import Classification
 from reluode.construct.lattice import Lattice
 from reluode.construct.problem import Problem, padded
@@ -60,77 +61,123 @@ def interpolate(
     if d < 2:
         raise ReluodeError("shears need dimension 2 or more; append a coordinate of zeros")
     checks.require_size(2 * (n + width) * d, f"a control of width {width}")
-    allowed = 1e-6 * half_ranges(y) if tolerance is None else np.full(d, tolerance)
+    allowed = 1e-6 * _scales(y) if tolerance is None else np.full(d, tolerance)
     checks.require_positive(allowed.min(), "the tolerance")
 
     found: list[Any] = []
-    for plan in _plans(x, y, rng):
-        control = _build(x, plan, int(width), horizon)
-        if control is None:
-            continue
+    for phases, control in _controls(x, y, int(width), horizon, rng):
+        if phases > 2 and any(entry[0] <= 1 for entry in found):
+            break
         ends, true = enclose(control, x, replayable=False)
         errors = [
-            np.nan_to_num(np.abs(ends - y) + r, nan=np.inf).max(0)
+            np.nan_to_num(np.abs(ends - y) + r, nan=np.inf, posinf=np.inf).max(0)
             for r in (true, enclose(control, x)[1])
         ]
         true_excess, replay_excess = ((error / allowed).max() for error in errors)
-        found.append((max(true_excess, 1), len(plan), replay_excess, errors[0].max(), control))
+        found.append((max(true_excess, 1), phases, replay_excess, errors[0], control))
         # One that also survives a plain layer-by-layer replay cannot be bettered.
-        if true_excess <= 1 and (replay_excess <= 1 or len(plan) == 1 or n > 10**4):
+        if true_excess <= 1 and (replay_excess <= 1 or phases == 1 or n > 10**4):
             break
-    nothing: Any = (np.inf,) * 5
+    nothing: Any = (np.inf, 0, 0, np.full(d, np.inf), None)
     excess, _, _, error, shortest = min(found or [nothing], key=lambda entry: entry[:3])
     if excess > 1:
+        k = (error / allowed).argmax()
         raise ReluodeError(
-            f"float64 cannot interpolate these {n} points to within {allowed.min():.2g}: the error "
-            f"reached is {error:.2g}. Some lie too close together; allow a larger tolerance"
+            f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column "
+            f"{k}: the error reached is {error[k]:.2g}. The gaps between the points are too "
+            "small beside their size or their moves; allow a larger tolerance"
         )
-    return Interpolation(shortest, columns=checks.column_names(sources), error=float(error))
+    return Interpolation(shortest, columns=checks.column_names(sources), error=float(error.max()))
 
 
-def _widest(x: np.ndarray, span: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The direction, among the combinations of these rows, whose least gap is widest."""
-    count = 1 if len(span) == 1 else int(np.clip(directions.SEARCH_BUDGET // x.size, 2, TRIES))
+class Phase(NamedTuple):
+    """Shears with one normal, which take the points to `goal`.
+
+    A normal that involves a moving coordinate comes with the lattice that keeps it orthogonal.
+    """
+
+    a: np.ndarray
+    goal: np.ndarray
+    lattice: Lattice | None = None
+
+
+def _controls(
+    x: np.ndarray, y: np.ndarray, width: int, horizon: float, rng: np.random.Generator
+) -> Iterator[tuple[int, Control]]:
+    """Controls to try, shortest first, each with its number of phases."""
+    for plan in _plans(x, y, rng):
+        if (control := _build(x, plan, width, horizon)) is not None:
+            yield len(plan), control
+    # The second phase magnifies the rounding of long moves, so first bring the sources near.
+    gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
+    opening = profiles.rescaling(x, gains, y.mean(0), width, horizon / 2)
+    x = replay(opening, x)
+    for plan in _plans(x, y, rng):
+        if (control := _build(x, plan, width, horizon / 2)) is not None:
+            yield 2 + len(plan), opening.concatenate(control)
+
+
+def _scales(y: np.ndarray) -> np.ndarray:
+    """Each coordinate's half range, or a length that float64 resolves if it is constant."""
+    return np.maximum(half_ranges(y), 1e-3 * np.abs(y[0]) * (y == y[0]).all(0))
+
+
+def _lengths(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The range of each coordinate of x. Where it has none, that of y or the move stands in."""
+    choices = [np.ptp(x, axis=0), np.ptp(y, axis=0), np.abs(y - x)[0]]
+    return np.select([length > 0 for length in choices], choices, _scales(y))
+
+
+def _widest(
+    x: np.ndarray, span: np.ndarray, rng: np.random.Generator, avoid: np.ndarray | None = None
+) -> np.ndarray:
+    """The combination of the rows of `span` along which the least gap between points is widest.
+
+    `avoid` maps a direction to its part across another, and a large part counts as much.
+    """
+    count = int(np.clip(directions.SEARCH_BUDGET // x.size, 2, TRIES))
     candidates = rng.normal(size=(count, len(span))) @ span if len(span) > 1 else span
     h = np.sort(x @ candidates.T, 0)
-    return candidates[
-        (np.diff(h, axis=0).min(0, initial=np.inf) / (np.ptp(h, axis=0) + 1e-300)).argmax()
-    ]
-
-
-Phase = tuple[np.ndarray, np.ndarray]  # the normal, and the states to reach
+    score = (np.diff(h, axis=0) / (np.ptp(h, axis=0) + 1e-300)).min(0, initial=1)
+    if avoid is not None:
+        scaled = candidates * avoid[1]
+        cosine = scaled @ unit(avoid[0] * avoid[1]) / np.linalg.norm(scaled, axis=1)
+        score *= 1 - cosine**2
+    return candidates[score.argmax()]
 
 
 def _plans(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> Iterator[list[Phase]]:
     n, d = x.shape
-    axes = np.diag(1 / half_ranges(np.vstack([x, y])))
+    before, after = _lengths(x, y), _lengths(y, x)
+    source_axes, target_axes = np.diag(1 / before), np.diag(1 / after)
     still = (x == y).all(0)
     if still.any():
-        yield [(_widest(x, axes[still], rng), y)]
+        yield [Phase(_widest(x, source_axes[still], rng), y)]
     if d > n:
-        yield [(_widest(x, scipy.linalg.null_space((y - x) @ axes).T @ axes, rng), y)]
+        normals = scipy.linalg.null_space((y - x) / after).T / after
+        only = Lattice.near(_widest(x, normals, rng), after)
+        yield [Phase(only.a, y, only)]
     # Heights from one half of the coordinates move the other half: orthogonal for free.
     halves = rng.permutation(d) < d // 2
     for held in (halves, ~halves):
         yield [
-            (_widest(x, axes[held], rng), np.where(held, x, y)),
-            (_widest(y, axes[~held], rng), y),
+            Phase(_widest(x, source_axes[held], rng), np.where(held, x, y)),
+            Phase(_widest(y, target_axes[~held], rng), y),
         ]
-    # Tied coordinates need oblique heights. Phase two moves along u; phase one does the rest.
+    # Tied coordinates need oblique heights. Phase one moves along u, to the heights of phase two.
     for _ in range(3):
-        first, second = (Lattice.near(_widest(p, axes, rng)).a for p in (x, y))
-        u = np.linalg.pinv(np.stack([first, second]) / axes.diagonal())[:, 0] / axes.diagonal()
-        yield [(first, y + np.outer((x - y) @ first, u)), (second, y)]
+        first = Lattice.near(_widest(x, source_axes, rng), before)
+        second = Lattice.near(_widest(y, target_axes, rng, (first.a, before)), after)
+        a, c = unit(first.a * before), unit(second.a * before)
+        u = (c - (c @ a) * a) * before
+        between = x + np.outer((y - x) @ second.a, u / (u @ second.a))
+        yield [Phase(first.a, between, first), Phase(second.a, y, second)]
 
 
 def _build(x: np.ndarray, plan: list[Phase], width: int, horizon: float) -> Control | None:
     duration, parts = horizon / (len(plan) * math.ceil(len(x) / width)), []
-    planned = x
-    for normal, goal in plan:
-        # A normal is dense if it meets a coordinate that has to move.
-        moving, planned = (goal != planned).any(0), goal
-        lattice = Lattice.near(normal) if (moving & (normal != 0)).any() else None
-        a = normal / np.abs(normal).max() if lattice is None else lattice.a
+    lengths = _lengths(plan[-1].goal, x)
+    for a, goal, lattice in plan:
         order = np.argsort(x @ a)
         h, moves = (x @ a)[order], (goal - x)[order]
         if not (np.diff(h) > 0).all():
@@ -139,7 +186,9 @@ def _build(x: np.ndarray, plan: list[Phase], width: int, horizon: float) -> Cont
             moves[:, a != 0] = 0
         else:  # what the rounded normal cannot deliver is charged to its heaviest coordinate
             moves[:, lattice.support[0]] -= moves @ a / a[lattice.support[0]]
-        knots = np.append(h[0] - max(np.ptp(h), np.abs(h[0]), 1e-300 if np.ptp(h) else 1), h[:-1])
+        # The first knot lies so far below the data that a long move needs no steep slope.
+        reach = max(np.abs(moves[0] / lengths).max(), 1) * (np.ptp(h) or 1)
+        knots = np.append(h[0] - max(reach, abs(h[0])), h[:-1])
         w = np.asarray(_speeds(*padded(h, knots, moves / duration), len(h)))[: len(h)]
         if not np.isfinite(w).all():
             return None

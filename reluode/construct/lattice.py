@@ -5,33 +5,38 @@ solutions are a lattice, with a reduced basis about 2^{bits/(k − 1)} long over
 moving w to a nearby solution costs only that many of its last bits.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from reluode._base.floats import round_bits
 
 SPAN = 8  # the most coordinates over which a correction is spread
 
 
 @dataclass(frozen=True)
 class Lattice:
-    """The normal `a` is `integers` times a power of two."""
+    """The normal `a` is `integers` over `units`, up to a power of two."""
 
     a: np.ndarray
+    units: np.ndarray
     integers: np.ndarray
     support: np.ndarray
     reduced: Any  # rows: a basis of the solutions, and then a vector with integers·v = 1
 
     @classmethod
-    def near(cls, direction: np.ndarray) -> "Lattice":
+    def near(cls, direction: np.ndarray, lengths: np.ndarray) -> "Lattice":
+        """The lattice of a normal near this one, for coordinates of these typical lengths."""
         from flint import fmpz_mat
 
-        support = np.argsort(-np.abs(direction))[:SPAN]
+        units = round_bits(lengths, 1)
+        weights = direction * units
+        support = np.argsort(-np.abs(weights))[:SPAN]
         bits = min(12 * (len(support) - 1), 50)
-        integers = np.round(np.ldexp(direction / np.abs(direction).max(), bits)).astype(np.int64)
-        while math.gcd(*integers[support].tolist()) > 1:
-            integers[support[0]] += 1
+        integers = np.round(np.ldexp(weights / np.abs(weights).max(), bits)).astype(np.int64)
+        # The largest is a power of two, so one odd integer leaves them no common factor.
+        integers[support[1]] |= 1
         weighted = [
             [int(i == j) for j in range(len(support))] + [v << 200]
             for i, v in enumerate(integers[support].tolist())
@@ -40,12 +45,14 @@ class Lattice:
             [[int(v) for v in row] for row in fmpz_mat(weighted).lll().tolist()], object
         )
         rows[-1] *= 1 if rows[-1, -1] > 0 else -1
-        return cls(np.ldexp(integers, -bits), integers.astype(object), support, rows[:, :-1])
+        a = np.ldexp(integers, -bits) / units
+        return cls(a, units, integers.astype(object), support, rows[:, :-1])
 
     def snap(self, w: np.ndarray) -> np.ndarray:
         """The rows of w [n, d], each moved to a nearby exact solution of a·w = 0."""
         from flint import fmpz_mat
 
+        w = w / self.units
         exponents = np.frexp(np.abs(w).max(1, keepdims=True))[1] - 51
         whole = np.round(np.ldexp(w, -exponents)).astype(np.int64).astype(object)
         basis, correction = self.reduced[:-1], np.outer(whole @ self.integers, self.reduced[-1])
@@ -63,4 +70,4 @@ class Lattice:
             object,
         )
         whole[:, self.support] -= correction - steps.T @ basis
-        return np.ldexp(whole.astype(float), exponents)
+        return np.ldexp(whole.astype(float), exponents) * self.units

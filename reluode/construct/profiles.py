@@ -139,5 +139,19 @@ def opened(opening: Opening | None, shears: Control, duration: Any) -> Control:
     return Control.neurons(speed[None], e1, -opening.pivot[None], duration).concatenate(shears)
 
 
+def rescaling(
+    x: np.ndarray, gains: np.ndarray, centre: np.ndarray, width: int, horizon: float
+) -> Control:
+    """Layers that scale each coordinate of the points by its gain, and then centre them there."""
+    low, axes = x.min(0), np.eye(x.shape[1])[gains != 1]
+    duration = horizon / (-(-len(axes) // width) + 1)
+    shift = centre - low - gains * (x.mean(0) - low)
+    last = Control.neurons([shift / duration], [0 * shift], [1.0], duration).pad(width=width)
+    if not len(axes):
+        return last
+    w = axes * np.log(gains) / duration
+    return layered(w, axes, axes @ low, width, duration).concatenate(last)
+
+
 def draft(control: Control, ok: Array) -> Draft:
     return Draft(control, ok & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())

@@ -36,8 +36,9 @@ def shear_kernel(
     h, goals = jax.lax.sort((profiles.heights(x, frame), targets - x[:, 0]), num_keys=1)
     fresh = jnp.diff(h, prepend=-jnp.inf) > 0
     consistent = (fresh[1:] | (jnp.diff(goals) == 0)).all()
-    # The first knot is 1 below the data, or farther where 1 would be lost to rounding.
-    first = h[:1] - jnp.maximum(1, 1e-6 * jnp.abs(h).max())
+    # The first knot is 1 below the data, or farther where the heights' rounding would count.
+    share = jnp.clip(1e-9 * jnp.abs(goals[0]), 1e-6, 1)
+    first = h[:1] - jnp.maximum(1, share * jnp.abs(h).max())
     count, (h, goals) = profiles.pack(fresh, h, goals)
     beta = jnp.concatenate([first, h[:-1] if knots == "previous" else (h[:-1] + h[1:]) / 2])
     duration = profiles.layer_duration(count, width, horizon, opening)

@@ -21,6 +21,7 @@ from reluode.models.classifier import Classifier
 
 PRICES = 10.0 ** np.arange(-0.5, 4.1, 0.5)
 KNOTS = 100  # with slack; without, there is one at every height
+SAME_KNOT = 1e-7  # in deviations of the heights
 FOLDS = 5
 MAX_POINTS = 20_000
 
@@ -162,9 +163,12 @@ class _Sample:
         knots, which keeps the program sparse."""
         unit_length = self.h.std() or 1.0
         z = (self.h - self.h.min()) / unit_length
-        nodes = np.unique(
-            z if price == np.inf else np.quantile(z, np.linspace(0, 1, KNOTS), method="nearest")
-        )
+        order = np.argsort(z)
+        if price < np.inf:
+            order = order[np.linspace(0, len(z) - 1, KNOTS).round().astype(int)]
+        # Near-equal knots are one, unless they must part two classes.
+        parts = (np.diff(self.classes[order]) != 0) & (price == np.inf)
+        nodes = z[order][np.append(np.diff(z[order]) > np.where(parts, 0, SAME_KNOT), True)]
         nodes = np.append(-profiles.REACH * max(nodes[-1], 1), nodes)  # D is 0 at the first
         k, n, lengths = len(nodes) - 1, len(z), np.diff(nodes)
         difference = sparse.eye_array(k) - sparse.eye_array(k, k=-1)
