@@ -18,6 +18,8 @@ from .construct.job import Classification as Classification
 from .construct.narrow import classify_narrow as classify_narrow
 from .construct.smooth import classify_smoothly as classify_smoothly
 from .control import Control as Control
+from .fields import Activation as Activation
+from .fields import Field as Field
 from .fields.families import five_fields as five_fields
 from .fields.families import polynomial_fields as polynomial_fields
 from .fields.families import random_neural_fields as random_neural_fields
@@ -28,6 +30,7 @@ from .fields.systems import VectorFields as VectorFields
 from .flows import Diffrax as Diffrax
 from .flows import Euler as Euler
 from .flows import Exact as Exact
+from .flows import Integrator as Integrator
 from .flows import blow_up_time as blow_up_time
 from .flows import flow as flow
 from .flows import flow_and_log_det as flow_and_log_det
@@ -40,6 +43,7 @@ from .learn.diagnosis import check_flow as check_flow
 from .learn.gradcheck import GradientCheck as GradientCheck
 from .learn.gradcheck import check_gradient as check_gradient
 from .learn.losses import Logistic as Logistic
+from .learn.losses import Loss as Loss
 from .learn.losses import Squared as Squared
 from .learn.objective import Objective as Objective
 from .learn.settings import Settings as Settings

@@ -5,9 +5,10 @@ from importlib import resources
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from reluode._base.checks import require_choice
+from reluode._base.keys import Key, as_key
 
 Sample = tuple[Float[Array, "N d"], Int[Array, " N"]]
 
@@ -32,25 +33,25 @@ def seven_points() -> tuple[np.ndarray, np.ndarray]:
     return np.array(x), np.array([1, 0, 1, 0, 1, 0, 1])
 
 
-def two_gaussians(key: PRNGKeyArray, n: int, deviation: float = 0.45) -> Sample:
+def two_gaussians(key: Key, n: int, deviation: float = 0.45) -> Sample:
     """Equal classes about (−0.6, 0) and (1.3, 0.3). The default has a Bayes error of 1.6%."""
     y = jnp.arange(n) % 2
     centres = jnp.array([[-0.6, 0.0], [1.3, 0.3]])
-    return centres[y] + deviation * jax.random.normal(key, (n, 2)), y
+    return centres[y] + deviation * jax.random.normal(as_key(key), (n, 2)), y
 
 
-def random_labels(key: PRNGKeyArray, n: int, dimension: int = 2, classes: int = 2) -> Sample:
+def random_labels(key: Key, n: int, dimension: int = 2, classes: int = 2) -> Sample:
     """Uniform points of the unit cube, in equal classes that have nothing to do with them."""
-    return jax.random.uniform(key, (n, dimension)), jnp.arange(n) % classes
+    return jax.random.uniform(as_key(key), (n, dimension)), jnp.arange(n) % classes
 
 
-def _noisy(key: PRNGKeyArray, x: Array, noise: float) -> Array:
-    return x + noise * jax.random.normal(jax.random.fold_in(key, 1), x.shape)
+def _noisy(key: Key, x: Array, noise: float) -> Array:
+    return x + noise * jax.random.normal(jax.random.fold_in(as_key(key), 1), x.shape)
 
 
-def spheres(key: PRNGKeyArray, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
+def spheres(key: Key, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
     """Class 0 at radii up to ½, inside class 1 at radii from 1 to 1½."""
-    y, (turn, reach) = jnp.arange(n) % 2, jax.random.split(jax.random.fold_in(key, 0))
+    y, (turn, reach) = jnp.arange(n) % 2, jax.random.split(jax.random.fold_in(as_key(key), 0))
     directions = jax.random.normal(turn, (n, dimension))
     radii = y + jax.random.uniform(reach, (n,)) / 2
     return _noisy(
@@ -58,25 +59,23 @@ def spheres(key: PRNGKeyArray, n: int, dimension: int = 2, noise: float = 0.0) -
     ), y
 
 
-def moons(key: PRNGKeyArray, n: int, noise: float = 0.1) -> Sample:
+def moons(key: Key, n: int, noise: float = 0.1) -> Sample:
     """Two interlocking half circles."""
-    y, t = jnp.arange(n) % 2, jnp.pi * jax.random.uniform(jax.random.fold_in(key, 0), (n,))
+    y, t = jnp.arange(n) % 2, jnp.pi * jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     arc = jnp.stack([jnp.cos(t), jnp.sin(t)], 1)
     return _noisy(key, jnp.where(y[:, None], jnp.array([1, 0.5]) - arc, arc), noise), y
 
 
-def spirals(
-    key: PRNGKeyArray, n: int, turns: float = 2.0, noise: float = 0.0, classes: int = 2
-) -> Sample:
+def spirals(key: Key, n: int, turns: float = 2.0, noise: float = 0.0, classes: int = 2) -> Sample:
     """Interleaved Archimedean spirals, from radius 0.1 to 1."""
-    y, t = jnp.arange(n) % classes, jax.random.uniform(jax.random.fold_in(key, 0), (n,))
+    y, t = jnp.arange(n) % classes, jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     angle = 2 * jnp.pi * (turns * t + y / classes)
     return _noisy(
         key, (0.1 + 0.9 * t)[:, None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1), noise
     ), y
 
 
-def chessboard(key: PRNGKeyArray, n: int, squares: int = 4) -> Sample:
+def chessboard(key: Key, n: int, squares: int = 4) -> Sample:
     """Uniform points of [−1, 1]², labelled by the colour of their square."""
-    x = jax.random.uniform(key, (n, 2))
+    x = jax.random.uniform(as_key(key), (n, 2))
     return 2 * x - 1, (squares * x).astype(int).sum(1) % 2

@@ -9,10 +9,11 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int
 from scipy.special import gammaln
 
 from reluode._base.checks import require_count, require_size
+from reluode._base.keys import Key, as_key
 
 
 def _validate(n: int, d: int) -> None:
@@ -75,7 +76,7 @@ def changes_law(n: int, d: int = 1) -> np.ndarray:
     return np.append(0, np.where(one > 0, law, 0))
 
 
-def sample_changes(key: PRNGKeyArray, n: int, d: int = 1) -> Int[Array, ""]:
+def sample_changes(key: Key, n: int, d: int = 1) -> Int[Array, ""]:
     """One draw of the fewest label changes over the axes. Map it over keys for a Monte Carlo."""
-    red = jnp.argsort(jax.random.uniform(key, (d, 2 * n))) < n
+    red = jnp.argsort(jax.random.uniform(as_key(key), (d, 2 * n))) < n
     return (red[:, 1:] != red[:, :-1]).sum(1).min()

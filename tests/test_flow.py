@@ -9,8 +9,8 @@ from oracles import arrays, precise, random_control, replay
 from scipy.integrate import solve_ivp
 
 from reluode import Control, Diffrax, Euler, Exact, ReluodeError, flow, flow_and_log_det
-from reluode.flows import exprel
-from reluode.flows.ridges import enclose
+from reluode._base.special import exprel
+from reluode.verify.replay import replay as enclose
 
 X = np.random.default_rng(0).normal(size=(6, 2))
 

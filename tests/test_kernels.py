@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import python
 
-from reluode import Control, Objective, adjoint_grad
+from reluode import Control, Euler, Objective, adjoint_grad
 from reluode._backend import kernels
 from reluode.learn import adjoint
 
@@ -38,7 +38,7 @@ def test_one_kernel_agrees_with_autodiff(shape):
 def test_a_small_gradient_really_is_one_kernel():
     control, x, y = problem(77, 2, 8, 20)
     adjoint_grad(control, x, y)
-    fused = kernels.compiled(adjoint.value_and_grad, adjoint.EULER, None, small=True)
+    fused = kernels.compiled(adjoint.value_and_grad, Euler(), None, small=True)
     lowered = fused.program.lower(control, Objective().batch(control, x, y), Objective())
     entry = lowered.compile().as_text().split("ENTRY")[1]
     assert "xla_cpu_small_call" in entry and " while(" not in entry
@@ -52,11 +52,26 @@ def test_what_needs_a_library_is_not_fused(function):
 
 
 @cpu_only
-def test_a_kernel_that_the_compiler_refuses_compiles_as_usual(monkeypatch):
+def test_a_kernel_that_the_compiler_refuses_compiles_as_usual(monkeypatch, caplog):
     monkeypatch.setattr(kernels, "fits_one_kernel", lambda _: True)
     fused = kernels.compiled(lambda x, i: x.at[i].add(x[:3]), small=True)
     assert fused(np.arange(4.0), np.array([3, 3, 0])).tolist() == [2, 1, 2, 4]
-    assert fused.program is fused.plain
+    assert fused.program is fused.plain and "XLA refused the options" in caplog.text
+
+
+@cpu_only
+def test_an_error_at_run_time_is_not_taken_for_the_compilers(caplog):
+    calls = []
+
+    def fail(x):
+        calls.append(x)
+        raise RuntimeError("the user's own fault")
+
+    program = kernels.compiled(lambda x: jax.pure_callback(fail, np.ones(2), x), small=True)
+    with pytest.raises(Exception, match="the user's own fault"):
+        program(np.ones(2)).block_until_ready()
+    assert len(calls) == 1 and program.program is not program.plain
+    assert "XLA refused" not in caplog.text
 
 
 def test_inside_transformations_and_without_jit():

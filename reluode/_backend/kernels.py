@@ -6,21 +6,31 @@ loops. Here a caller asks for that.
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
+from jaxtyping import Array, PyTree
+
+from reluode._backend.products import THIN
+
+LOG = logging.getLogger("reluode")
+T = TypeVar("T")
 
 WIDE: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 SELF_CONTAINED = WIDE | {
-    "xla_cpu_experimental_ynn_fusion_type": "",  # one kernel cannot call this library
-    "xla_backend_optimization_level": 2,  # level 3 compiles for longer, and runs no faster
+    "xla_cpu_experimental_ynn_fusion_type": "",  # One kernel cannot call this library.
+    "xla_backend_optimization_level": 2,  # Level 3 compiles for longer, and runs no faster.
 }
-NAIVE_PRODUCT = 2**12  # multiplications up to which a matrix product needs no library
+# A matrix product of up to this many multiplications needs no library.
+NAIVE_PRODUCT = 2**12
+# One core does a layer of up to this many neurons best.
+NARROW = 64
 
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """
@@ -43,51 +53,82 @@ def at_top_level() -> bool:
     return get_opaque_trace_state() == _TOP_LEVEL
 
 
-def compiled(function: Callable[..., Any], *static: Hashable, small: bool) -> Callable[..., Any]:
+def is_small(dimension: int, width: int) -> bool:
+    """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
+    return dimension <= THIN and width <= NARROW
+
+
+def compiled(function: Callable[..., T], *static: Hashable, small: bool) -> Callable[..., T]:
     """`function` jitted, with its leading arguments fixed. A `small` one may become one kernel."""
     tuned = at_top_level() and jax.default_backend() == "cpu"
     return _jit(function, static, tuned, small and tuned)
 
 
-def small_program(function: Callable[..., Any]) -> Callable[..., Any]:
+def small_program(function: Callable[..., T]) -> Callable[..., T]:
     """A decorator: `compiled` as small, with the first argument static."""
 
     @functools.wraps(function)
-    def call(static: Hashable, *args: Any) -> Any:
+    def call(static: Hashable, *args: PyTree) -> T:
         return compiled(function, static, small=True)(*args)
 
     return call
 
 
 @functools.lru_cache(256)
-def _jit(function: Callable[..., Any], static: tuple, tuned: bool, small: bool) -> Any:
+def _jit(function: Callable[..., T], static: tuple, tuned: bool, small: bool) -> Callable[..., T]:
     plain = functools.partial(function, *static)
-    return _Fused(plain) if small else jax.jit(plain, compiler_options=WIDE if tuned else None)
+    return _Tuned(plain, small) if tuned else jax.jit(plain)
 
 
-class _Fused:
-    """A program that is one kernel where its operations allow, and else compiles as usual."""
+class _Tuned(Generic[T]):
+    """A program with our compiler options, which are no stable interface of XLA."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: functools.partial[T], small: bool) -> None:
+        self.name = getattr(function.func, "__name__", "a program")
         # The mark goes on a second result, since XLA fails on a kernel with one large result.
-        self.plain = jax.jit(lambda *args: (function(*args), jnp.zeros(())))
-        self.program = jax.jit(self._marked, compiler_options=SELF_CONTAINED)
+        self.plain = jax.jit(lambda *args: (function(*args), _mark(args) if small else 0))
+        options = SELF_CONTAINED if small else WIDE
+        self.program = jax.jit(self._marked if small else self.plain, compiler_options=options)
 
-    def _marked(self, *args: Any) -> Any:
+    def _marked(self, *args: PyTree) -> tuple[T, Array]:
         result, mark = self.plain(*args)
         if fits_one_kernel(self.plain.trace(*args).jaxpr.jaxpr):
             mark = set_xla_metadata(mark, xla_cpu_small_call=True, inlineable=False)
         return result, mark
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> T:
         try:
             return self.program(*args)[0]
-        except jax.errors.JaxRuntimeError:  # the mark is no stable interface of XLA
+        except jax.errors.JaxRuntimeError as error:
+            # The options are to blame only if the program compiles without them and not with.
+            if _compiles(self.program, args) or not _compiles(self.plain, args):
+                raise
+            LOG.warning(
+                "XLA refused the options for %s, which will be slower: %s", self.name, error
+            )
             self.program = self.plain
             return self.plain(*args)[0]
 
 
-def fits_one_kernel(jaxpr: Any) -> bool:
+def _mark(args: tuple[PyTree, ...]) -> Array:
+    """A number that reads every argument. XLA aborts on one kernel with an unused argument."""
+    arrays = map(jnp.asarray, jax.tree.leaves(args))
+    plain = (
+        jax.random.key_data(v) if jnp.issubdtype(v.dtype, jax.dtypes.prng_key) else v
+        for v in arrays
+    )
+    return sum((v.ravel()[0].astype(jnp.float32) == 0 for v in plain if v.size), jnp.int32(0))
+
+
+def _compiles(program: jax.stages.Wrapped, args: tuple[PyTree, ...]) -> bool:
+    try:
+        program.lower(*args).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def fits_one_kernel(jaxpr: Jaxpr) -> bool:
     return all(
         equation.primitive.name in PRIMITIVES
         and not _needs_blas(equation)
@@ -96,12 +137,12 @@ def fits_one_kernel(jaxpr: Any) -> bool:
     )
 
 
-def _needs_blas(equation: Any) -> bool:
+def _needs_blas(equation: JaxprEqn) -> bool:
     """Whether it is a sizeable product of two matrices, neither of them a vector."""
     if equation.primitive.name != "dot_general":
         return False
     summed, batch = equation.params["dimension_numbers"]
-    shapes = [operand.aval.shape for operand in equation.invars]
+    shapes = [getattr(operand.aval, "shape", ()) for operand in equation.invars]
     rows, columns = (
         math.prod(n for axis, n in enumerate(shape) if axis not in (*inner, *outer))
         for shape, inner, outer in zip(shapes, summed, batch, strict=True)

@@ -7,10 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from reluode._base.errors import ReluodeError, RowError
 
-MAX_ENTRIES = 200_000_000  # numbers in one table or one array of a control: 1.6 GB
+# One table, or one array of a control, may hold this many numbers, which take 1.6 GB.
+MAX_ENTRIES = 200_000_000
+
+Points = Float[np.ndarray, "N d"]
 
 
 def require_float64(job: str) -> None:
@@ -21,28 +25,39 @@ def require_float64(job: str) -> None:
         )
 
 
-def require_size(entries: float, what: str, limit: int = MAX_ENTRIES) -> None:
-    if entries > limit:
-        raise ReluodeError(f"{what} would take {entries:.3g} numbers; the limit is {limit:.3g}")
+def require_size(
+    count: float, what: str, limit: float = MAX_ENTRIES, unit: str = "numbers"
+) -> None:
+    if count > limit:
+        shown = f"{math.ceil(count):,}" if count < 1e15 else "more than 10¹⁵"
+        raise ReluodeError(f"{what} would take {shown} {unit}; the limit is {int(limit):,} {unit}")
 
 
-def require_count(value: Any, name: str, least: int = 1) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
+def require_count(value: object, name: str, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
         raise ReluodeError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def require_positive(value: Any, name: str) -> None:
-    if not 0 < float(value) < math.inf:
+    if isinstance(value, str | None) or not 0 < float(value) < math.inf:
         raise ReluodeError(f"{name} must be positive and finite, not {value}")
 
 
-def require_choice(value: Any, name: str, choices: Collection[str]) -> None:
-    if value not in choices:
+def require_choice(value: object, name: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
         raise ReluodeError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def as_points(x: Any, name: str = "the points") -> np.ndarray:
+def require_unmasked(x: object, name: str) -> None:
+    """NumPy's conversions drop a mask, and would let the values behind it pass for data."""
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        row = np.argwhere(np.atleast_1d(x.mask))[0, 0]
+        raise RowError([row], f"a value of {name} is masked; fill it in or drop the row")
+
+
+def as_points(x: Any, name: str = "the points") -> Points:
     """A finite float64 table [N, d] on the host. A vector is N points on the line."""
+    require_unmasked(x, name)
     try:
         array = np.asarray(x)
         if array.dtype.kind in "cmM":
@@ -61,13 +76,7 @@ def as_points(x: Any, name: str = "the points") -> np.ndarray:
     return points
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
-    """The names of a data frame's columns; None for a plain array."""
-    names = tuple(getattr(x, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
-def first_equal_row(x: np.ndarray) -> np.ndarray:
+def first_equal_row(x: Points) -> Int[np.ndarray, " N"]:
     """For each row, the index of the first row equal to it, in O(N log N)."""
     first = np.arange(len(x))
     # Only rows that tie in one column can be equal, and one column sorts far faster than rows.
@@ -75,17 +84,8 @@ def first_equal_row(x: np.ndarray) -> np.ndarray:
     tied = np.diff(x[order, 0]) == 0
     suspects = np.sort(order[np.append(tied, False) | np.append(False, tied)])
     if len(suspects):
-        rows = np.ascontiguousarray(x[suspects] + 0.0)  # adding 0 turns −0 into +0
+        rows = np.ascontiguousarray(x[suspects] + 0.0)  # Adding 0 turns −0 into +0.
         keys = rows.view(f"V{rows[0].nbytes}").ravel()
         _, index, inverse = np.unique(keys, return_index=True, return_inverse=True)
         first[suspects] = suspects[index[inverse]]
     return first
-
-
-def select(x: Any, columns: tuple[str, ...] | None) -> Any:
-    """A data frame's columns of these names, in this order. Plain arrays pass through."""
-    if columns and (names := column_names(x)):
-        if missing := [name for name in columns if name not in names]:
-            raise ReluodeError(f"the points lack the columns {missing}")
-        return x[list(columns)]
-    return x

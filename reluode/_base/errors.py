@@ -1,7 +1,10 @@
 """The exceptions by which reluode refuses an input or reports an unmet goal."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import SupportsInt
+
+# A message lists at most this many rows.
+LISTED = 10
 
 
 class ReluodeError(ValueError):
@@ -11,14 +14,16 @@ class ReluodeError(ValueError):
 class RowError(ReluodeError):
     """A refusal caused by particular rows of the data, which `rows` counts from 0."""
 
-    def __init__(self, rows: Iterable[Any], cause: str) -> None:
-        super().__init__(rows, cause)
+    def __init__(self, rows: Iterable[SupportsInt], cause: str) -> None:
         self.rows, self.cause = tuple(int(row) for row in rows), cause
+        super().__init__(self.rows, cause)
 
     def naming(self, unit: str, numbers: Sequence[int]) -> str:
         """The message with the rows renumbered, for instance as the lines of a file."""
-        plural = "s" if len(numbers) > 1 else ""
-        return f"{unit}{plural} {' and '.join(map(str, numbers))}: {self.cause}"
+        more = [f"{len(numbers) - LISTED} more"] if len(numbers) > LISTED else []
+        *first, last = [*map(str, numbers[:LISTED]), *more]
+        listed = f"{unit}s {', '.join(first)} and {last}" if first else f"{unit} {last}"
+        return f"{listed}: {self.cause}"
 
     def __str__(self) -> str:
         return self.naming("row", self.rows)

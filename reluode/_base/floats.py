@@ -4,33 +4,59 @@ Shears reach amplitudes of 1e10 and more and cancel almost entirely, so their su
 products a·w cannot be left to ordinary rounding.
 """
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 EPS = float(np.finfo(np.float64).eps)
 
+T = TypeVar("T")
+# A NumPy array on the host, and a JAX array under a trace. Type checkers cannot tell which.
+Numbers = Any
 
-def is_traced(*trees: Any) -> bool:
+
+def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: Any) -> Numbers:
     """An array, left where it is: on a device, under a trace, or else on the host."""
     if isinstance(value, jax.Array):
         return value
     return jnp.asarray(value) if is_traced(value) else np.asarray(value)
 
 
-def backend(*arrays: Any) -> tuple[Any, ...]:
+def backend(*arrays: Any) -> tuple[Numbers, ...]:
     """`(xp, *arrays)`: jax.numpy under a trace, else NumPy, which compiles nothing."""
     xp = jnp if is_traced(arrays) else np
     return xp, *(xp.asarray(array) for array in arrays)
 
 
-def round_bits(x: Any, bits: Any) -> Any:
+def while_loop(
+    xp: ModuleType, go_on: Callable[[T], ArrayLike], body: Callable[[T], T], state: T
+) -> T:
+    """`jax.lax.while_loop` under a trace, and Python's own loop on the host."""
+    if xp is not np:
+        return jax.lax.while_loop(go_on, body, state)
+    while go_on(state):
+        state = body(state)
+    return state
+
+
+def with_derivative(value: Numbers, like: Numbers) -> Numbers:
+    """A rounded value, which is differentiated as the unrounded one."""
+    if not is_traced(like):
+        return value
+    return jax.lax.stop_gradient(value) + (like - jax.lax.stop_gradient(like))
+
+
+def round_bits(x: Numbers, bits: Numbers) -> Numbers:
     """x rounded to `bits` significant bits. It has no derivative."""
     xp, x, bits = backend(x, bits)
     integer = np.dtype(f"i{x.dtype.itemsize}")
@@ -38,7 +64,7 @@ def round_bits(x: Any, bits: Any) -> Any:
     return ((x.view(integer) + (unit >> 1)) & -unit).view(x.dtype)
 
 
-def exact_products(x: Any, y: Any) -> list[Any]:
+def exact_products(x: Numbers, y: Numbers) -> list[Numbers]:
     """Four arrays whose sum is exactly x·y: half-length factors multiply without rounding."""
     xp, x, y = backend(x, y)
     half = (xp.finfo(x.dtype).nmant + 1) // 2
@@ -46,7 +72,7 @@ def exact_products(x: Any, y: Any) -> list[Any]:
     return [p * q for p in (x_high, x - x_high) for q in (y_high, y - y_high)]
 
 
-def snap(x: Any, bound: Any) -> Any:
+def snap(x: Numbers, bound: Numbers) -> Numbers:
     """x rounded to a binary grid on which all sums up to `bound` are exact."""
     xp, x, bound = backend(x, bound)
     info = xp.finfo(x.dtype)
@@ -54,31 +80,32 @@ def snap(x: Any, bound: Any) -> Any:
     return xp.round(x / step) * step
 
 
-def accurate_dot(x: Any, y: Any) -> tuple[Any, Any]:
+def accurate_dot(x: Numbers, y: Numbers) -> tuple[Numbers, Numbers]:
     """x·y over the last axis, good to the last bits, and whether it is exactly zero."""
     xp, x, y = backend(x, y)
     rest = xp.concatenate(exact_products(x, y), axis=-1)
     total = 0.0
-    for _ in range(3):  # three grids hold all the bits of a product of two floats
+    for _ in range(3):  # Three grids hold all the bits of a product of two floats.
         part = snap(rest, xp.abs(rest).sum(-1, keepdims=True))
         total, rest = total + part.sum(-1), rest - part
     return total + rest.sum(-1), (total == 0) & (rest == 0).all(-1)
 
 
-def accurate_cumsum(*terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def accurate_cumsum(*terms: Numbers) -> tuple[Numbers, Numbers]:
     """Running totals of the summed terms down axis 0, and a bound on their errors."""
-    bound = sum(np.abs(term).sum(0) for term in terms)
-    coarse, fine, size = (np.zeros_like(terms[0]) for _ in range(3))
-    for term in terms:
+    xp, *arrays = backend(*terms)
+    bound = sum(xp.abs(term).sum(0, keepdims=True) for term in arrays)
+    coarse, fine, size = (xp.zeros_like(arrays[0]) for _ in range(3))
+    for term in arrays:
         part = snap(term, bound)
         coarse += part
         fine += term - part
-        size += np.abs(term - part)
-    total = np.cumsum(coarse, 0) + np.cumsum(fine, 0)
-    return total, EPS * (np.abs(total) + (len(total) + len(terms)) * np.cumsum(size, 0))
+        size += xp.abs(term - part)
+    total = xp.cumsum(coarse, 0) + xp.cumsum(fine, 0)
+    return total, EPS * (xp.abs(total) + (len(total) + len(terms)) * xp.cumsum(size, 0))
 
 
-def safe_norm(x: Any, axis: Any) -> Any:
+def safe_norm(x: Numbers, axis: int) -> Numbers:
     """The Euclidean norm, with gradient 0 instead of NaN at the origin."""
     xp, x = backend(x)
     square = (x * x).sum(axis)

@@ -1,25 +1,18 @@
-"""Fields."""
+"""Fields: maps from one layer's parameters and a state to a velocity, with all that each knows."""
 
-from reluode.fields.neurons import (
-    RELU,
-    THIN,
-    Activation,
-    Field,
-    Momentum,
-    Neurons,
-    Params,
-    State,
-    contract,
-)
+from reluode.fields.activations import Activation, ActivationLike
+from reluode.fields.base import ClosedForm, Field, Params, State
+from reluode.fields.momentum import Momentum
+from reluode.fields.neurons import RELU, Neurons
 
 __all__ = [
     "RELU",
-    "THIN",
     "Activation",
+    "ActivationLike",
+    "ClosedForm",
     "Field",
     "Momentum",
     "Neurons",
     "Params",
     "State",
-    "contract",
 ]

@@ -1,114 +1,97 @@
-"""Fields: maps from one layer's parameters and a state to a velocity.
+"""The field of a layer of neurons, with its derivatives by hand."""
 
-States are stored with the points last, x[d, N], which keeps the long axis contiguous.
-"""
-
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, PyTree
 
-from reluode._base.checks import require_choice
-
-Params = dict[str, Array]
-State = Float[Array, "d N"]
-Activation = Callable[[Array], Array]
-
-# jax.nn.relu has slope 0 at 0, as the closed side of the hyperplane is frozen.
-ACTIVATIONS: dict[str, Activation] = {
-    "relu": jax.nn.relu,
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "softplus": jax.nn.softplus,
-}
-UNROLLED = 8  # a contraction this short is faster as fused multiply-adds than as a matmul
-MANY = 256  # points, from which only a thin one is
-THIN = 4  # rows, up to which matrix-vector products beat a matmul
+from reluode._backend.products import contract, over_points
+from reluode._base import balls
+from reluode._base.errors import ReluodeError
+from reluode.fields.activations import NAMED, Activation, ActivationLike, as_activation
+from reluode.fields.base import ClosedForm, Field, Params, Pullback, State
+from reluode.fields.commutation import scale_parallel
+from reluode.fields.power_flow import PowerFlow
+from reluode.fields.relu_flow import ReluFlow, heights
 
 
-class Field(Protocol):
-    """A hashable velocity field, affine in the parameter that `amplitude` names."""
+@dataclass(frozen=True, init=False)
+class Neurons(Field):
+    """x′ = Σ_p w_p σ(a_p·x + b_p), where σ is a name such as "tanh" or an elementwise function."""
 
-    amplitude: ClassVar[str]
-
-    def __call__(self, params: Params, x: State) -> State: ...
-
-    def dimension(self, params: Params) -> int: ...
-
-
-def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array, "m N"]:
-    """matrix @ x at full precision; GPUs would otherwise round the factors to TF32."""
-    if len(x) <= (UNROLLED if x.shape[1] < MANY else THIN):
-        return sum((matrix[:, i, None] * x[i] for i in range(1, len(x))), matrix[:, 0, None] * x[0])
-    if len(matrix) <= THIN:
-        return jnp.stack([jnp.matmul(row, x, precision="highest") for row in matrix])
-    return jnp.matmul(matrix, x, precision="highest")
-
-
-@dataclass(frozen=True)
-class Neurons:
-    """x′ = Σ_p w_p σ(a_p·x + b_p). σ is a name, such as "tanh" or "relu^2", or elementwise."""
-
-    activation: str | Activation = "relu"
+    activation: Activation
     amplitude: ClassVar[str] = "w"
+    driftless: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        for name, sigma in ACTIVATIONS.items():
-            if self.activation is sigma:
-                object.__setattr__(self, "activation", name)
-        if self.activation == "relu^1":
-            object.__setattr__(self, "activation", "relu")
-        if not callable(self.activation) and self.power is None:
-            require_choice(
-                self.activation, "a named activation", [*ACTIVATIONS, "relu^2 to relu^9"]
-            )
-
-    @property
-    def power(self) -> int | None:
-        """k, if the activation is ReLUᵏ."""
-        match = (
-            re.fullmatch(r"relu(?:\^([1-9]))?", self.activation)
-            if isinstance(self.activation, str)
-            else None
-        )
-        return int(match[1] or 1) if match else None
-
-    @property
-    def sigma(self) -> Activation:
-        if (power := self.power or 1) > 1:
-            return lambda s: jax.nn.relu(s) ** power
-        return self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+    def __init__(self, activation: ActivationLike = "relu") -> None:
+        object.__setattr__(self, "activation", as_activation(activation))
 
     def __call__(self, params: Params, x: State) -> State:
-        return contract(params["w"].T, self.sigma(contract(params["a"], x) + params["b"][:, None]))
+        return contract(params["w"].T, self.activation(heights(params, x)))
 
     def dimension(self, params: Params) -> int:
         return params["w"].shape[-1]
 
+    @property
+    def sigma(self) -> Activation:
+        return self.activation
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        power = self.activation.power
+        return None if power is None else ReluFlow() if power == 1 else PowerFlow(power)
+
+    def require_shapes(self, params: Params) -> None:
+        w, a, b = (params[name].shape for name in "wab")
+        if len(w) != 3 or a != w or b != w[:2] or 0 in w:
+            raise ReluodeError(
+                "w and a must have shape [K, P, d] and b shape [K, P], with K, P, d ≥ 1, "
+                f"not {w}, {a} and {b}"
+            )
+
+    def forward(self, params: Params, x: State) -> tuple[State, PyTree]:
+        s = heights(params, x)
+        if self.activation.slope is None:
+            z, slope = jax.jvp(self.activation, (s,), (jnp.ones_like(s),))
+        else:
+            z, slope = self.activation(s), None
+        return contract(params["w"].T, z), (x, z, slope)
+
+    def backward(self, params: Params, saved: PyTree, p: State) -> Pullback:
+        x, z, slope = saved
+        q = contract(params["w"], p) * (
+            self.activation.slope(z) if self.activation.slope else slope
+        )
+        to_b = jnp.matmul(q, jnp.ones_like(x[0]), precision="highest")
+        to_params = {"w": over_points(z, p), "a": over_points(q, x), "b": to_b}
+        # The field is linear in w, so Σ p·f is w times its own gradient.
+        return contract(params["a"].T, q), to_params, (params["w"] * to_params["w"]).sum()
+
+    def scaled(self, params: Params, factor: Array) -> Params:
+        return {**params, "w": scale_parallel(params["w"], params["a"], factor)}
+
+    def on_balls(self, params: Params) -> balls.BallMap | None:
+        if (sigma := self.activation.ball) is None:
+            return None
+        times_a, times_w = (
+            balls.multiplier(np.transpose(params["a"])),
+            balls.multiplier(params["w"]),
+        )
+        b = balls.exactly(params["b"])
+        return lambda x: times_w(balls.each(sigma, times_a(x) + b))
+
+    def describe(self) -> dict[str, Any]:
+        if NAMED.get(str(self)) != self.activation:
+            raise ReluodeError(
+                f"{self} is Python code, which a control file cannot hold; use a named activation"
+            )
+        return {"field": "neurons", "activation": str(self)}
+
     def __str__(self) -> str:
-        return str(getattr(self.activation, "__name__", self.activation))
+        return str(self.activation)
 
 
 RELU = Neurons("relu")
-
-
-@dataclass(frozen=True)
-class Momentum:
-    """x″ = Σ_p w_p σ(a_p·x + b_p), on the state (x, x′) of twice the neurons' dimension."""
-
-    force: Neurons = RELU
-    amplitude: ClassVar[str] = "w"
-
-    def __call__(self, params: Params, x: State) -> State:
-        position, velocity = jnp.split(x, 2)
-        return jnp.concatenate([velocity, self.force(params, position)])
-
-    def dimension(self, params: Params) -> int:
-        return 2 * self.force.dimension(params)
-
-    def __str__(self) -> str:
-        return f"{self.force} with momentum"

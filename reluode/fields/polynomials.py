@@ -2,9 +2,9 @@
 
 import ast
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -85,13 +85,14 @@ def _multiply(p: Polynomial, q: Polynomial) -> Polynomial:
 
 def _parse(text: str, m: int) -> Polynomial:
     """Python's parser reads the text, which is never evaluated."""
-    one = (0,) * m
+    one, source = (0,) * m, " ".join(text.replace("−", "-").replace("^", "**").split())
+    encoded = source.encode()  # The parser counts its positions in bytes.
     variables = {f"x{i + 1}": i for i in range(m)} | (
         dict(zip("xyz", range(m), strict=False)) if m <= 3 else {}
     )
 
     def read(node: ast.expr) -> Polynomial:
-        summands = []  # a long sum is a deep tree, so it is walked without recursion
+        summands = []  # A long sum is a deep tree, so it is walked without recursion.
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             summands.append((node.right, 1 if isinstance(node.op, ast.Add) else -1))
             node = node.left
@@ -102,8 +103,12 @@ def _parse(text: str, m: int) -> Polynomial:
 
     def product(node: ast.expr) -> Polynomial:
         match node:
-            case ast.Constant(int() | float() as value):
-                return {one: Fraction(str(value))}
+            case ast.Constant(int() | float()):
+                # The digits count as written, and not as Python would round them.
+                number = Decimal(encoded[node.col_offset : node.end_col_offset].decode())
+                if abs(number.adjusted()) > 1000:
+                    raise ReluodeError(f"{number} is far outside the range of floats")
+                return {one: Fraction(number)}
             case ast.Name(name) if name in variables:
                 return {tuple(int(i == variables[name]) for i in range(m)): Fraction(1)}
             case ast.UnaryOp(ast.USub() | ast.UAdd() as op, operand):
@@ -122,9 +127,7 @@ def _parse(text: str, m: int) -> Polynomial:
         raise ReluodeError(f"{ast.unparse(node)!r} is not a polynomial in x1 to x{m}")
 
     try:
-        return read(
-            ast.parse(re.sub(r"\^", "**", text.replace("−", "-").strip()), mode="eval").body
-        )
-    except (SyntaxError, ValueError, RecursionError) as error:
+        return read(ast.parse(source, mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, InvalidOperation) as error:
         cause = "write products with *, as in 2*x1^2" if isinstance(error, SyntaxError) else error
         raise ReluodeError(f"cannot read the polynomial {text.strip()[:80]!r}: {cause}") from error

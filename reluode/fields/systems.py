@@ -1,17 +1,19 @@
 """Control-affine systems x′ = Σ uⁱ V_i(x): the fields are fixed, and only u is chosen."""
 
+import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
-from reluode.fields import Params, State
+from reluode._base.floats import backend
+from reluode.fields.base import ClosedForm, Durations, Field, Params, State
 from reluode.fields.polynomials import PolynomialField
 
 VectorField = Callable[[Array], Array]
@@ -19,7 +21,7 @@ Flow = Callable[[Array, State], State]
 
 
 @dataclass(frozen=True, eq=False)
-class VectorFields:
+class VectorFields(Field):
     """JAX functions V_i from Rᵐ to Rᵐ. It is a sequence of them, and the field of a `Control`.
 
     `flows[i](t, x)`, if known, moves the states x [m, N] along V_i for time t. The fields equal
@@ -35,10 +37,12 @@ class VectorFields:
     recipe: str | None = None
     batched: Callable[[State], Float[Array, "q m N"]] | None = None
     amplitude: ClassVar[str] = "u"
+    driftless: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_count(self.m, "the dimension")
         object.__setattr__(self, "functions", tuple(self.functions))
+        object.__setattr__(self, "flows", self.flows and tuple(self.flows))
         require_count(len(self), "the number of fields")
         if self.flows is not None and len(self.flows) != len(self):
             raise ReluodeError(f"{len(self)} fields need {len(self)} flows, not {len(self.flows)}")
@@ -66,12 +70,10 @@ class VectorFields:
 
     def subset(self, indices: Sequence[int]) -> "VectorFields":
         """The system of the fields at these indices."""
-
-        def pick(items: Any) -> Any:
-            return items and tuple(items[i] for i in indices)
-
+        flows = self.flows and tuple(self.flows[i] for i in indices)
+        polynomials = self.polynomials and tuple(self.polynomials[i] for i in indices)
         return VectorFields(
-            pick(self.functions), self.m, pick(self.flows), pick(self.polynomials), self.radius
+            tuple(self[i] for i in indices), self.m, flows, polynomials, self.radius
         )
 
     def values(self, x: Float[Array, " m"]) -> Float[Array, "q m"]:
@@ -91,19 +93,54 @@ class VectorFields:
     def dimension(self, params: Params) -> int:
         return self.m
 
-    # Equal systems share their compilations.
-    def _identity(self) -> Any:
-        return self.recipe or self.functions, self.m, self.flows and tuple(self.flows)
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        return OneAtATime(self.flows) if self.flows else None
+
+    def require_shapes(self, params: Params) -> None:
+        if (shape := params["u"].shape)[1:] != (len(self),) or 0 in shape:
+            raise ReluodeError(f"u must have shape [K, {len(self)}] with K ≥ 1, not {shape}")
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | json.loads(self.recipe or "{}")
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Hashable, ...]:
+        """What the fields are, however they were made. Equal systems share compiled programs."""
+        written = self.polynomials and ";".join(map(str, self.polynomials))
+        known = written if self.recipe or self.radius < float("inf") else None
+        return known or self.recipe or self.functions, self.radius, self.m, self.flows
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, VectorFields) and self._identity() == other._identity()
+        return isinstance(other, VectorFields) and self._identity == other._identity
 
     def __repr__(self) -> str:
         family = json.loads(self.recipe)["field"] if self.recipe else "custom"
         return f"VectorFields({family}, q={len(self)}, m={self.m})"
+
+
+@dataclass(frozen=True)
+class OneAtATime(ClosedForm):
+    """A layer in which only one field acts follows that field's own flow."""
+
+    flows: tuple[Flow, ...]
+    condition: ClassVar[str] = "it mixes fields"
+
+    def constrained(self, params: Params) -> tuple[str, ...]:
+        return ("u",) if len(self.flows) > 1 else ()
+
+    def first_failure(self, params: Params, durations: Durations) -> Int[Array, ""]:
+        xp, u, times = backend(params["u"], durations)
+        return xp.append(((u != 0).sum(1) > 1) & (times != 0), True).argmax()
+
+    def prepare(self, params: Params, durations: Durations) -> Params:
+        return {"index": jnp.abs(params["u"]).argmax(1), "time": params["u"].sum(1) * durations}
+
+    def step(self, layer: Params, x: State) -> State:
+        return jax.lax.switch(layer["index"], self.flows, layer["time"], x)
 
 
 def as_fields(fields: VectorFields | Sequence[VectorField], m: int) -> VectorFields:

@@ -1,16 +1,10 @@
-"""The flow of a control, and the three integrators behind it."""
+"""The flow of a control, and the integrators behind it."""
 
-from reluode.flows.driver import (
-    Integrator,
-    blow_up_time,
-    default_integrator,
-    flow,
-    flow_and_log_det,
-)
+from reluode.flows.driver import default_integrator, flow, trainable
 from reluode.flows.euler import Euler
-from reluode.flows.exact import Exact
+from reluode.flows.exact import Exact, blow_up_time, flow_and_log_det
+from reluode.flows.integrator import Integrator
 from reluode.flows.solver import Diffrax
-from reluode.flows.special import exprel
 
 __all__ = [
     "Diffrax",
@@ -19,7 +13,7 @@ __all__ = [
     "Integrator",
     "blow_up_time",
     "default_integrator",
-    "exprel",
     "flow",
     "flow_and_log_det",
+    "trainable",
 ]

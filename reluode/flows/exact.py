@@ -1,131 +1,189 @@
-"""Closed-form flows: of ReLU neurons and their relatives, and of one vector field at a time."""
+"""Closed-form flows, with their log-determinant, their blow-up time and their adjoint."""
 
-import math
+import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, PyTree
 
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import accurate_dot, is_traced
+from reluode._base.floats import is_traced
+from reluode._base.special import exprel, exprel_slope
 from reluode.control import Control
-from reluode.fields import Field, Momentum, Neurons, Params, State, contract
-from reluode.fields.commutation import layers_commute, orthogonal
-from reluode.fields.systems import VectorFields
-from reluode.flows import momentum, powers
-from reluode.flows.special import exprel
-
-
-@jax.custom_jvp
-def rate(a: Array, w: Array) -> Array:
-    """c = a·w. In a large oblique neuron a plain dot product would be all rounding."""
-    return accurate_dot(a, w)[0]
-
-
-@rate.defjvp
-def _rate_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (a, w), (da, dw) = primals, tangents
-    return rate(a, w), (da * w + a * dw).sum(-1)
-
-
-@jax.custom_jvp
-def _commuting(*params: Array) -> tuple[Array, ...]:
-    """The identity, refusing derivatives that would leave the set where the formula holds."""
-    return params
-
-
-def _commuting_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:
-    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents):
-        raise ReluodeError(
-            "a wide layer has a closed form only while its terms commute, so that form has no "
-            "derivative in w, a or u; use Diffrax(), or regroup neurons to width 1"
-        )
-    return primals, tangents
-
-
-_commuting.defjvp(_commuting_jvp, symbolic_zeros=True)
-
-
-def obstacle(control: Control) -> str | None:
-    """Why the closed form does not hold, as far as the control's values are known."""
-    if isinstance(control.field, VectorFields) and control.field.flows:
-        mixed = (
-            not is_traced(control.u) and (np.count_nonzero(np.asarray(control.u), axis=1) > 1).any()
-        )
-        return "a layer that mixes fields has no closed form" if mixed else None
-    if control.field == Momentum():
-        w, a = control.w, control.a
-        if is_traced(w, a) or all(
-            orthogonal(np.asarray(a)[:, i, None], np.asarray(w)).all() for i in range(control.width)
-        ):
-            return None
-        return "with momentum, only layers in which every a_i·w_j is 0 have a closed form"
-    if not isinstance(control.field, Neurons) or control.field.power is None:
-        return f"the field {control.field} has no closed-form flow"
-    if not is_traced(control.w, control.a, control.durations):
-        layer = control.coupled_layer()
-        if layer is not None:
-            return f"layer {layer} has no closed form, as its neurons do not commute (a_i·w_j ≠ 0)"
-    return None
+from reluode.fields import RELU, ClosedForm, Field, Params, State, ridges
+from reluode.fields.base import Pullback, Scalar
+from reluode.fields.power_flow import PowerFlow
+from reluode.fields.relu_flow import ReluFlow, rate
+from reluode.flows import shortcuts
+from reluode.flows.derivatives import moves
+from reluode.flows.euler import Euler
+from reluode.flows.integrator import Integrator, Points, as_states, points_last, scan_layers
 
 
 @dataclass(frozen=True)
-class Exact:
-    """x ↦ x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p), for ReLU layers whose neurons commute.
+class Exact(Integrator):
+    """The field's closed form, such as x ↦ x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p) for ReLU layers
+    whose neurons commute. Where it does not hold `flow` raises, or under a trace returns NaN."""
 
-    A layer in which one vector field acts takes that field's own flow, if it has one.
-    On any other layer `flow` raises, or, where a trace hides the values, returns NaN.
-    `checked` says that the caller has established commutation.
-    """
-
-    checked: bool = False
+    has_adjoint: ClassVar[bool] = True
 
     def prepare(self, control: Control) -> Params:
-        if isinstance(control.field, VectorFields):
-            (u,) = _commuting(control.u) if control.width > 1 else (control.u,)
-            time = jnp.where((u != 0).sum(1) > 1, jnp.nan, u.sum(1) * control.durations)
-            return {"index": jnp.abs(u).argmax(1), "time": time}
-        w, a, t = control.w, control.a, control.durations[:, None]
-        holds: Any = True
-        second_order = isinstance(control.field, Momentum)
-        if control.width > 1 or second_order:
-            w, a = _commuting(w, a)
-            if not self.checked:
-                holds = layers_commute(*jax.lax.stop_gradient((w, a)), shears=second_order)[
-                    :, None
-                ] | (t == 0)
-        z = rate(a, w) * t
-        if getattr(control.field, "power", None) != 1:
-            return {
-                "w": w,
-                "a": a,
-                "b": control.b,
-                "z": z,
-                "time": jnp.where(holds, t + 0 * z, jnp.nan),
-            }
-        # An overflowing gain must not reach frozen points, nor their gradients, as 0·∞.
-        overflow = z > math.log(jnp.finfo(z.dtype).max) - 1
-        gain = jnp.where(holds, t * exprel(jnp.where(overflow, 0, z)), jnp.nan)
-        return {"w": w, "a": a, "b": control.b, "z": z, "gain": gain, "overflow": overflow}
+        layers = _form(control.field).prepare(control.params, control.durations)
+        return layers | {"duration": control.durations}
 
     def step(self, field: Field, layer: Params, x: State) -> State:
-        if isinstance(field, VectorFields) and field.flows:
-            moved = jax.lax.switch(layer["index"], field.flows, layer["time"], x)
-            return jnp.where(jnp.isnan(layer["time"]), jnp.nan, moved)
-        if isinstance(field, Momentum):
-            return momentum.step(layer, x)
-        if isinstance(field, Neurons) and field.power and field.power > 1:
-            return powers.step(field.power, layer, x)
-        s = contract(layer["a"], x) + layer["b"][:, None]
-        reach = layer["gain"][:, None] * jax.nn.relu(s)
-        return x + contract(
-            layer["w"].T, jnp.where(layer["overflow"][:, None] & (s > 0), jnp.inf, reach)
-        )
+        return _form(field).step(layer, x)
 
-    def log_det(self, layer: Params, x: State) -> Array:
-        s = contract(layer["a"], x) + layer["b"][:, None]
-        return jnp.where(s > 0, layer["z"][:, None], 0 * layer["gain"][:, None]).sum(0)
+    def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
+        control, valid = _vetted(control)
+        return _where_valid(valid, closed_flow(trajectory, control, x))
+
+    def single_steps(self, control: Control) -> tuple[Control, Integrator]:
+        control, valid = _vetted(control)
+        return control.replace(durations=_where_valid(valid, control.durations)), self
+
+    def require_trainable(self, control: Control) -> None:
+        if control.field != RELU or control.width > 1:
+            raise ReluodeError(
+                "the closed form has an adjoint only for ReLU layers of width 1, since wider ones "
+                "stop commuting when their parameters move; regroup(1), or use Euler() or Diffrax()"
+            )
+
+    def forward(self, field: Field, params: Params, h: Scalar, x: State) -> tuple[State, PyTree]:
+        """One ReLU neuron takes an Euler step whose length is g = h·exprel(ch), with c = a·w."""
+        velocity, saved = field.forward(params, x)
+        # Where every point is frozen the gain does not matter, and it may have overflowed.
+        z = jnp.where((saved[1] > 0).any(), rate(params["a"][0], params["w"][0]) * h, 0)
+        return x + h * exprel(z) * velocity, (z, saved)
+
+    def backward(
+        self, field: Field, params: Params, h: Scalar, saved: PyTree, p: State
+    ) -> Pullback:
+        """Euler's pullback at step g, and then ∂g/∂c = h² exprel′(ch) and ∂g/∂h = e^{ch}."""
+        z, saved = saved
+        p, to_params, to_gain = Euler().backward(field, params, h * exprel(z), saved, p)
+        to_c = to_gain * h**2 * exprel_slope(z)
+        to_params["w"] += to_c * params["a"]
+        to_params["a"] += to_c * params["w"]
+        return p, to_params, to_gain * jnp.exp(z)
+
+
+def _form(field: Field) -> ClosedForm:
+    if (form := field.closed_form) is None:
+        raise ReluodeError(f"the field {field} has no closed-form flow; use Diffrax() or Euler()")
+    return form
+
+
+def holds(control: Control) -> Bool[Array, ""] | bool:
+    """Whether the field's closed form holds for every layer."""
+    form = _form(control.field)
+    if not form.constrained(control.params):
+        return True
+    return form.first_failure(*_values(control)) == len(control.durations)
+
+
+def _values(control: Control) -> tuple[Params, Float[Array, " K"]]:
+    """The arrays from which a route is chosen, which is no part of any derivative."""
+    arrays = control.params, control.durations
+    return jax.lax.stop_gradient(arrays) if is_traced(arrays) else arrays
+
+
+@jax.custom_jvp
+def _fixed(params: Params) -> Params:
+    return params
+
+
+@functools.partial(_fixed.defjvp, symbolic_zeros=True)
+def _refuse_derivative(primals: tuple[Params], tangents: tuple[Params]) -> tuple[Params, Params]:
+    if moves(tangents):
+        raise ReluodeError(
+            "a wide layer has a closed form only while its terms commute, so that form has no "
+            "derivative in w, a or u; use the default integrator, or regroup neurons to width 1"
+        )
+    return primals[0], tangents[0]
+
+
+def _vetted(control: Control) -> tuple[Control, Bool[Array, ""] | bool]:
+    """The control, which refuses derivatives that would leave the set where its closed form
+    holds, and whether that form holds."""
+    valid = holds(control)
+    if not is_traced(valid) and not valid:
+        reason = Control(*_values(control), control.field).closed_form_failure()
+        raise ReluodeError(f"{reason}; use Diffrax() or Euler()")
+    names = _form(control.field).constrained(control.params)
+    if is_traced(delicate := {name: control.params[name] for name in names}):
+        control = control.replace(params=control.params | _fixed(delicate))
+    return control, valid
+
+
+def _where_valid(valid: Bool[Array, ""] | bool, values: Array) -> Array:
+    return jnp.where(valid, values, jnp.nan) if is_traced(valid) else values
+
+
+def closed_flow(trajectory: bool, control: Control, x: Points) -> Points:
+    """The closed form, unchecked. Long runs of shears go as ridge maps, which are faster and
+    never form the huge intermediate states of the single layers."""
+    single = jnp.result_type(control.amplitudes, x) != np.float64
+    if trajectory or single or control.field != RELU or control.b.size < ridges.LONG_RUN:
+        return _by_layers(trajectory, control, x)
+    long = ridges.mostly_runs(*_values(control))
+    if long is False:
+        return _by_layers(trajectory, control, x)
+    if is_traced(control):
+        return shortcuts.take(
+            shortcuts.Shortcut(_by_ridges, _by_layers, None, False), long, control, x
+        )
+    for run in ridges.runs(control.params, control.durations):
+        x = _displace(ridges.ridge(run), x)
+    return x
+
+
+def _by_layers(trajectory: bool, control: Control, x: Points) -> Points:
+    return scan_layers(Exact(), trajectory, control, x)
+
+
+def _by_ridges(trajectory: bool, control: Control, x: Points) -> Points:
+    control, state = points_last(control, x)
+    return ridges.traced_flow(control.params, control.durations, state.T).reshape(x.shape)
+
+
+@jax.jit
+def _displace(ridge: ridges.Ridge, x: Points) -> Points:
+    return ridges.displace(ridge, x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
+def flow_and_log_det(control: Control, x: Any) -> tuple[Points, Float[Array, "..."]]:
+    """The closed-form flow, and the logarithm of its Jacobian determinant at each point."""
+    if control.scheme == "euler" or control.field != RELU:
+        raise ReluodeError("the closed-form log-determinant is that of the ODE of ReLU neurons")
+    x = as_states(control, x)
+    control, valid = _vetted(control)
+    end, log_det = _scan_log_det(control, x)
+    return _where_valid(valid, end), _where_valid(valid, log_det)
+
+
+@jax.jit
+def _scan_log_det(control: Control, x: Points) -> tuple[Points, Float[Array, "..."]]:
+    (control, start), form = points_last(control, x), ReluFlow()
+
+    def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
+        state, total = carry
+        return (form.step(layer, state), total + form.log_det(layer, state)), None
+
+    end, total = jax.lax.scan(advance, (start, 0 * start[0]), Exact().prepare(control))[0]
+    return end.T.reshape(x.shape), total.reshape(x.shape[:-1])
+
+
+def blow_up_time(control: Control, x: Any) -> Float[Array, "..."]:
+    """When the flow of ReLU powers takes each point to infinity; ∞ if it does not. From that
+    time on, `flow` gives NaN for the point."""
+    x, form = as_states(control, x), control.field.closed_form
+    if not isinstance(form, PowerFlow) or control.scheme == "euler":
+        raise ReluodeError('only the ODE of an activation such as "relu^2" has a blow-up time')
+    control, valid = _vetted(control)
+    control, state = points_last(control, x)
+    times = form.blow_up_time(Exact().prepare(control), state)
+    return _where_valid(valid, times.reshape(x.shape[:-1]))

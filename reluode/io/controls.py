@@ -1,80 +1,76 @@
 """Saved controls: a plain .npz that NumPy alone can replay."""
 
+import functools
 import json
 import os
 from typing import Any
 
+import jax
 import numpy as np
 
 from reluode._base.checks import require_choice, require_count, require_float64
 from reluode._base.errors import ReluodeError
-from reluode.control import Control
-from reluode.fields import Field, Momentum, Neurons
-from reluode.fields.families import from_recipe
-from reluode.fields.systems import VectorFields
-from reluode.flows import default_integrator
+from reluode.control.control import Control, Scheme
+from reluode.fields import Field
+from reluode.fields.families import from_description
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
 from reluode.models import regions
-from reluode.models.classifier import Classifier, Labeller, Map, Model
+from reluode.models.base import Map, Model
+from reluode.models.classifier import Classifier, Labeller
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
 
 FORMAT_VERSION = 1
+NARROW = ("first", "matrices", "offsets")
+Arrays = dict[str, np.ndarray]
+Meta = dict[str, Any]
 
 
 def save(path: str | os.PathLike[str], model: Control | Map) -> None:
     """Write a control, or a result with its readout and column names, atomically."""
     arrays, meta = _contents(model)
     arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
-    if not all(np.isfinite(x).all() for x in arrays.values()):
-        raise ReluodeError("the control holds NaN or infinity, so could not be loaded again")
     meta = {"format_version": FORMAT_VERSION, **meta, "labels": None, "columns": None}
     if isinstance(model, Map):
         meta.update(columns=model.columns, added_dimensions=model.added_dimensions)
         if isinstance(model, Labeller) and model.labels:
-            meta.update(
-                labels=model.labels,
-                regions=model.regions and list(map(regions.describe, model.regions)),
-            )
+            described = model.regions and list(map(regions.describe, model.regions))
+            meta.update(labels=model.labels, regions=described, label_column=model.label_column)
         else:
-            meta.update(
-                gain=getattr(model, "gain", None), converged=getattr(model, "converged", True)
-            )
+            gain = getattr(model, "gain", None)
+            meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
+    try:  # Whatever is written must load, so it is loaded first.
+        text = json.dumps(meta)
+        _restore(arrays, json.loads(text), _custom_field(model, meta))
+    except (TypeError, ValueError) as error:
+        raise ReluodeError(f"this could not be loaded again, so is not saved: {error}") from error
     with replacing(path) as stream:
-        np.savez(stream, **arrays, meta=json.dumps(meta))
+        np.savez(stream, **arrays, meta=text)  # type: ignore[arg-type]
 
 
-def _contents(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _custom_field(model: Control | Map, meta: Meta) -> Field | None:
+    return getattr(model, "control", model).field if meta["field"] == "custom" else None  # type: ignore[union-attr]
+
+
+def _contents(model: Control | Map) -> tuple[dict[str, Any], Meta]:
     if isinstance(model, NarrowNetwork):
-        arrays = {"first": model.first, "matrices": model.matrices, "offsets": model.offsets}
+        arrays = {name: getattr(model, name) for name in NARROW}
         return arrays, {"field": "narrow", "activation": "relu", "integrator": None}
     control = model.control if isinstance(model, Model) else model
     if not isinstance(control, Control):
         raise ReluodeError(f"save takes a path and then a control or a result, not {type(model)}")
     if control.durations.ndim != 1:
         raise ReluodeError("this is a batch of controls; save them one at a time")
-    meta = _describe(control.field) | {
-        "integrator": type(default_integrator(control)).__name__.lower()
+    arrays = {**control.params, "durations": control.durations}
+    solved = "diffrax" if control.scheme == "ode" and control.closed_form_failure() else "exact"
+    return arrays, control.field.describe() | {
+        "integrator": "euler" if control.scheme == "euler" else solved,
+        "dtype": functools.reduce(np.promote_types, (v.dtype for v in arrays.values())).name,
     }
-    return {**control.params, "durations": control.durations}, meta | {
-        "dtype": control.amplitudes.dtype.name
-    }
 
 
-def _describe(field: Field) -> dict[str, Any]:
-    if isinstance(field, VectorFields):
-        return {"activation": None, **json.loads(field.recipe or '{"field": "custom"}')}
-    if isinstance(field, Momentum):
-        return _describe(field.force) | {"field": "momentum"}
-    if isinstance(field, Neurons) and isinstance(field.activation, str):
-        return {"field": "neurons", "activation": field.activation}
-    raise ReluodeError(
-        f"{field} is Python code, which a control file cannot hold; use a named activation"
-    )
-
-
-def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> Any:
+def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
     """What was saved: a `Classifier`, a `Transport` of points to points, or a bare `Control`.
 
     A file holds no code, so a control of the user's own functions needs them as `fields`.
@@ -98,7 +94,7 @@ def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> An
     if (meta.get("field") == "custom") != (fields is not None):
         raise ReluodeError(
             f"{path} names its own field, so takes no fields="
-            if fields
+            if fields is not None
             else f"{path} belongs to fields written in Python; give them to load as fields="
         )
     try:
@@ -109,41 +105,41 @@ def load(path: str | os.PathLike[str], fields: VectorFields | None = None) -> An
         raise ReluodeError(f"{path} is damaged: {error}") from error
 
 
-def _restore(
-    arrays: dict[str, np.ndarray], meta: dict[str, Any], fields: VectorFields | None
-) -> Control | Map:
-    def read(*names: str) -> list[np.ndarray]:
-        return [arrays[name].astype(meta.get("dtype", "float64")) for name in names]
+def _control(arrays: Arrays, meta: Meta, field: Field | None) -> Control:
+    require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
+    field = from_description(meta) if field is None else field
+    names = [name for name in arrays if name not in ("meta", "durations")]
+    params = {name: arrays[name].astype(meta.get("dtype", "float64")) for name in names}
+    durations = arrays["durations"]
+    scheme: Scheme = "euler" if meta["integrator"] == "euler" else "ode"
+    # Training may have made a duration negative, which a new control is not allowed to have.
+    control = Control.of(field, params, np.abs(durations), scheme=scheme)
+    signed = np.copysign(np.asarray(control.durations), durations, dtype=control.durations.dtype)
+    return control.replace(durations=jax.device_put(signed))
 
+
+def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
     columns, added, labels = (
         meta.get("columns"),
         meta.get("added_dimensions", 0),
         meta.get("labels"),
     )
     require_count(added, "added_dimensions", 0)
-    known: dict[str, Any] = {"columns": columns and tuple(columns), "added_dimensions": added}
+    known: dict[str, Any] = {"columns": columns, "added_dimensions": added}
     if labels is not None:
         require_count(len(labels), "the number of labels")
         known |= {
-            "labels": tuple(labels),
-            "regions": tuple(map(regions.from_description, meta.get("regions") or ())) or None,
+            "labels": labels,
+            "label_column": meta.get("label_column"),
+            "regions": map(regions.from_description, meta.get("regions") or ()),
         }
     if meta["field"] == "narrow":
-        first, matrices, offsets = read("first", "matrices", "offsets")
-        model: Map = NarrowNetwork(first=first, matrices=matrices, offsets=offsets, **known)
+        known |= {name: arrays[name] for name in NARROW}
+        model: Map = NarrowNetwork(**known)
+        if not all(np.isfinite(arrays[name]).all() for name in NARROW):
+            raise ReluodeError("its layers are not finite")
     else:
-        require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
-        scheme: Any = "euler" if meta["integrator"] == "euler" else "ode"
-        if meta["field"] in ("neurons", "momentum"):
-            kind: dict[str, Any] = {
-                "activation": meta["activation"],
-                "momentum": meta["field"] == "momentum",
-            }
-            control = Control.neurons(*read("w", "a", "b", "durations"), scheme=scheme, **kind)
-        else:
-            control = Control.affine(
-                fields or from_recipe(meta), *read("u", "durations"), scheme=scheme
-            )
+        control = _control(arrays, meta, fields)
         if labels is not None:
             model = Classifier(control, **known)
         elif "converged" in meta:

@@ -1,26 +1,34 @@
 """A scan whose length is traced. The hand adjoint may use one, as nothing differentiates it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 
 def scan_to(
-    body: Callable[..., Any], carry: Any, xs: Any, stop: Array | None, reverse: bool = False
-) -> Any:
+    body: Callable[..., PyTree],
+    carry: PyTree,
+    xs: PyTree,
+    stop: Array | None,
+    reverse: bool = False,
+) -> PyTree:
     """`lax.scan` over the entries before `stop`, or over all; the other outputs are zero."""
     if stop is None:
         return jax.lax.scan(body, carry, xs, reverse=reverse)
-    body, length = jax.jit(body, inline=True), len(jax.tree.leaves(xs)[0])  # traced once, not twice
+    body, length = (
+        jax.jit(body, inline=True),
+        len(jax.tree.leaves(xs)[0]),
+    )  # Traced once, not twice.
 
-    def entry(k: Any) -> Any:
+    def entry(k: PyTree) -> PyTree:
         return jax.tree.map(lambda v: jax.lax.dynamic_index_in_dim(v, k, keepdims=False), xs)
 
-    def step(i: Array, state: Any) -> Any:
-        k = (stop - 1 - i if reverse else i).astype(jnp.uint32)  # unsigned: no wrap-around code
+    def step(i: Array, state: PyTree) -> PyTree:
+        k = (stop - 1 - i if reverse else i).astype(
+            jnp.uint32
+        )  # Unsigned indices need no wrap-around.
         carry, out = body(state[0], entry(k))
         return carry, jax.tree.map(lambda rows, row: _put(rows, row, k), state[1], out)
 

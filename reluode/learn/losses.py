@@ -1,19 +1,56 @@
 """Losses of a state against its target. States are [d, N], and targets have the points last too."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from reluode._base.floats import backend
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.floats import Numbers, backend, is_traced
 from reluode.fields import State
 
 
+class Loss(ABC):
+    """A loss for each point. Subclass it with `values`; the other members have defaults. Equal
+    losses share compiled programs, so make the subclass a frozen dataclass."""
+
+    classes: int | None = None
+    """For a loss whose targets are class numbers, read by the strips: how many there are."""
+
+    @abstractmethod
+    def values(self, x: State, y: Array) -> Float[Array, " N"]:
+        """Each point's loss."""
+
+    def gradients(self, x: State, y: Array) -> State:
+        """The gradient of each point's loss in its own state."""
+        return jax.grad(lambda x: self.values(x, y).sum())(x)
+
+    def checked(self, y: Array, dimension: int) -> Array:
+        """The targets [N, ...] as `values` expects them, refused if they cannot be right."""
+        if self.classes is None:
+            return y
+        if y.size != len(y) or y.dtype.kind not in "biuf":
+            raise ReluodeError("this loss takes one class number for each point")
+        if not is_traced(y):
+            _require_classes(np.asarray(y).ravel(), max(self.classes, 2))
+        return y if y.ndim == 1 else y.reshape(-1)
+
+
+def _require_classes(y: np.ndarray, count: int) -> None:
+    valid = y == y.astype(bool) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
+    if np.count_nonzero(valid) < len(y):
+        row = valid.argmin()
+        raise RowError(
+            [row], f"{y[row]} is not a class from 0 to {count - 1}; see Logistic(classes=)"
+        )
+
+
 @dataclass(frozen=True)
-class Logistic:
+class Logistic(Loss):
     """The logistic loss of each edge of the class's strip, for classes 0 to `classes` − 1.
 
     With two classes it is softplus((1 − 2y)z), z = sharpness·(x¹ − 1), a form that does not cancel.
@@ -22,7 +59,7 @@ class Logistic:
     classes: int = 2
     sharpness: float = 4.0
 
-    def _edges(self, x: Any, y: Any) -> list[tuple[Any, Any, Any]]:
+    def _edges(self, x: Numbers, y: Numbers) -> list[tuple[Numbers, Numbers, Numbers]]:
         """Each edge's outward sign, how far past it the point lies, and whether it exists."""
         y = y.astype(x.dtype)
         if self.classes <= 2:
@@ -31,22 +68,22 @@ class Logistic:
 
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
         xp, x, y = backend(x, y)
-        edges = self._edges(x, y)
-        terms = [
-            xp.where(real, xp.logaddexp(self.sharpness * past, 0), 0) for _, past, real in edges
-        ]
-        return sum(terms[1:], terms[0])
+        first, *rest = (
+            xp.where(real, xp.logaddexp(self.sharpness * past, 0), 0)
+            for _, past, real in self._edges(x, y)
+        )
+        return sum(rest, first)
 
     def gradients(self, x: State, y: Array) -> State:
-        pull: Any = sum(
+        first, *rest = (
             real * sign * jax.nn.sigmoid(self.sharpness * past)
             for sign, past, real in self._edges(x, y)
         )
-        return jnp.pad(self.sharpness * pull[None], [(0, len(x) - 1), (0, 0)])
+        return jnp.pad(self.sharpness * sum(rest, first)[None], [(0, len(x) - 1), (0, 0)])
 
 
 @dataclass(frozen=True)
-class Squared:
+class Squared(Loss):
     """|x − y|², on as many leading coordinates as the targets have."""
 
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
@@ -57,22 +94,26 @@ class Squared:
         y = y.reshape(-1, x.shape[1])
         return jnp.pad(2 * (x[: len(y)] - y), [(0, len(x) - len(y)), (0, 0)])
 
+    def checked(self, y: Array, dimension: int) -> Array:
+        if y.ndim > 2 or y.size > len(y) * dimension:
+            raise ReluodeError(f"targets of shape {y.shape} do not fit dimension {dimension}")
+        return y
+
 
 @dataclass(frozen=True)
-class Pointwise:
-    """A user's loss of one state [d] and its target. Autodiff supplies its own gradient only."""
+class Pointwise(Loss):
+    """A user's function of one state [d] and its target."""
 
     function: Callable[[Array, Array], Array]
 
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
         return jax.vmap(self.function, -1)(x, y)
 
-    def gradients(self, x: State, y: Array) -> State:
-        return jax.vmap(jax.grad(self.function), -1, -1)(x, y)
+
+LossLike = Loss | Callable[[Array, Array], Array]
 
 
-Loss = Logistic | Squared | Pointwise
-
-
-def as_loss(loss: Loss | Callable[[Array, Array], Array]) -> Loss:
+def as_loss(loss: LossLike) -> Loss:
+    if not isinstance(loss, Loss) and (not callable(loss) or isinstance(loss, type)):
+        raise ReluodeError(f"a loss must be a Loss, such as Squared(), or a function, not {loss!r}")
     return loss if isinstance(loss, Loss) else Pointwise(loss)

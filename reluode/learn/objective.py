@@ -5,46 +5,54 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Shaped
 
-from reluode._base.errors import ReluodeError, RowError
-from reluode._base.floats import as_array, is_traced
+from reluode._base.columns import aligned
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import as_array
 from reluode.control import Control
-from reluode.flows import Euler, Integrator, flow
-from reluode.learn.losses import Logistic, Loss, as_loss
+from reluode.fields import Params, State
+from reluode.flows import Integrator, flow, trainable
+from reluode.flows.integrator import points_last
+from reluode.learn.losses import Logistic, Loss, LossLike, as_loss
 
 
 class Batch(NamedTuple):
-    """Points [N, d], their targets [N, ...], and weights that sum to 1; None if equal."""
+    """Points, their targets, and weights that sum to 1, or None if they are equal."""
 
-    x: Any
-    y: Any
-    weights: Any
+    x: Float[Array, "N d"]
+    y: Shaped[Array, "N ..."]
+    weights: Float[Array, " N"] | None
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Objective:
     """J = mean_n [Φ_n(x_K) + running·Σ_k h_k ℓ_n(x_k)] + Σ_k h_k (l2·|θ_k|² + l1·|θ_k|₁).
 
     Φ is `loss` and ℓ is `running_loss`, which defaults to Φ; either may be a function of one
     state and its target. θ_k is all of layer k's parameters. A weight of None drops its term.
+    Through `Diffrax`, the running cost is the integral of ℓ and not this sum.
     """
 
-    loss: Any = field(default=Logistic(), metadata={"static": True})
-    running: Any = None
-    l2: Any = None
-    l1: Any = None
-    running_loss: Any = field(default=None, metadata={"static": True})
+    loss: Loss = field(metadata={"static": True})
+    running: ArrayLike | None
+    l2: ArrayLike | None
+    l1: ArrayLike | None
+    running_loss: Loss = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "loss", as_loss(self.loss))
-
-    @property
-    def along(self) -> Loss:
-        """The loss ℓ of the running cost."""
-        return self.loss if self.running_loss is None else as_loss(self.running_loss)
+    def __init__(
+        self,
+        loss: LossLike | None = None,
+        running: ArrayLike | None = None,
+        l2: ArrayLike | None = None,
+        l1: ArrayLike | None = None,
+        running_loss: LossLike | None = None,
+    ) -> None:
+        final = Logistic() if loss is None else as_loss(loss)
+        along = final if running_loss is None else as_loss(running_loss)
+        vars(self).update(loss=final, running=running, l2=l2, l1=l1, running_loss=along)
 
     def __call__(
         self, control: Control, x: Any, y: Any, integrator: Integrator | None = None
@@ -54,56 +62,56 @@ class Objective:
 
     def batch(self, control: Control, x: Any, y: Any) -> Batch:
         """The data with equal weights, checked as far as a trace allows."""
-        x, y = as_array(x), as_array(y)
+        x, y = as_array(x), as_array(aligned(x, y) if hasattr(y, "columns") else y)
         if x.shape[1:] != (control.dimension,) or y.shape[:1] != x.shape[:1] or not x.size:
             raise ReluodeError(
                 f"need points [N, {control.dimension}] and N targets, not {x.shape} and {y.shape}"
             )
-        if isinstance(self.loss, Logistic):
-            if y.size != x.shape[0] or y.dtype.kind not in "biuf":
-                raise ReluodeError("the logistic loss takes one class number for each point")
-            y = y if y.ndim == 1 else y.reshape(-1)
-            if not is_traced(y):
-                _require_classes(np.asarray(y), max(self.loss.classes, 2))
-        return Batch(x, y, None)
+        return Batch(x, self.loss.checked(y, control.dimension), None)
 
     def on(self, control: Control, batch: Batch, integrator: Integrator | None) -> Float[Array, ""]:
-        x, y, weights = batch
-        y = jnp.moveaxis(jnp.asarray(y), 0, -1)
-        if self.running is None:
-            losses = self.loss.values(flow(control, x, integrator).T, y)
-        else:
-            steps, integrator = single_steps(control, integrator)
-            path = flow(steps, x, integrator, trajectory=True).mT
-            along = jax.vmap(self.along.values, (0, None))(path[:-1], y)
-            integral = (steps.durations[:, None] * along).sum(0)
-            losses = self.loss.values(path[-1], y) + self.running * integral
-        mean = losses.mean() if weights is None else (weights * losses).sum()
-        return mean + self.penalty(control)[0]
+        mean = self.mean_loss(control, batch, integrator)
+        return mean if self.l2 is None and self.l1 is None else mean + self.penalty(control)[0]
 
-    def penalty(self, control: Control) -> tuple[Array, Control]:
+    def mean_loss(
+        self, control: Control, batch: Batch, integrator: Integrator | None
+    ) -> Float[Array, ""]:
+        """J without the control costs."""
+        y = jnp.moveaxis(jnp.asarray(batch.y), 0, -1)
+        if self.running is None:
+            losses = self.loss.values(flow(control, batch.x, integrator).T, y)
+        else:
+            steps, stepper = (integrator or trainable(control)).single_steps(control)
+            end, integral = _with_running_cost(stepper, self.running_loss, steps, batch.x, y)
+            losses = self.loss.values(end, y) + self.running * integral
+        return losses.mean() if batch.weights is None else (batch.weights * losses).sum()
+
+    def penalty(self, control: Control) -> tuple[Float[Array, ""], Control]:
         """The control cost, and its gradient by hand."""
         l2, l1 = (0 if weight is None else weight for weight in (self.l2, self.l1))
-        h, rates, gradient = control.durations, jnp.zeros_like(control.durations), {}
+        h, rates, gradient = jnp.abs(control.durations), jnp.zeros_like(control.durations), {}
         for name, theta in control.params.items():
             axes = tuple(range(1, theta.ndim))
-            sign = jnp.sign(theta)  # θ·sign θ has slope 0 at 0, where `abs` has slope 1
+            sign = jnp.sign(theta)  # θ·sign θ has slope 0 at 0, where `abs` has slope 1.
             rates += (l2 * theta**2 + l1 * sign * theta).sum(axes)
             gradient[name] = jnp.expand_dims(h, axes) * (2 * l2 * theta + l1 * sign)
-        return (h * rates).sum(), control.replace(params=gradient, durations=rates)
+        to_h = jnp.where(control.durations < 0, -rates, rates)
+        return (h * rates).sum(), as_gradient(control, gradient, to_h)
 
 
-def single_steps(control: Control, integrator: Integrator | None) -> tuple[Control, Any]:
-    """The same map with one integrator step a layer, as the running cost is summed over steps."""
-    if isinstance(integrator, Euler) and integrator.steps > 1:
-        return control.refine(integrator.steps), Euler()
-    return control, integrator
+def as_gradient(control: Control, to_params: Params, to_durations: Array) -> Control:
+    """A tree like the control, as `jax.grad` would give it. Held durations have no gradient."""
+    return control.replace(params=to_params, free=None if control.held else to_durations)
 
 
-def _require_classes(y: np.ndarray, count: int) -> None:
-    valid = y == y.astype(bool) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
-    if np.count_nonzero(valid) < len(y):
-        row = valid.argmin()
-        raise RowError(
-            [row], f"{y[row]} is not a class from 0 to {count - 1}; see Logistic(classes=)"
-        )
+@jax.jit(static_argnums=(0, 1))
+def _with_running_cost(
+    integrator: Integrator, loss: Loss, control: Control, x: Array, y: Array
+) -> tuple[State, Float[Array, " N"]]:
+    control, start = points_last(control, x)
+
+    def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
+        state, cost = integrator.accumulate(control.field, layer, carry[0], y, loss.values)
+        return (state, carry[1] + cost.astype(state.dtype)), None
+
+    return jax.lax.scan(advance, (start, jnp.zeros_like(start[0])), integrator.prepare(control))[0]

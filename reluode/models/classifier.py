@@ -1,110 +1,81 @@
-"""Controls and networks together with what it takes to apply them to new points."""
+"""Models that read a label from the final states."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Float
 
-from reluode._base.checks import as_points, select
-from reluode._base.errors import ReluodeError, RowError
-from reluode._base.labels import classes_of, strip_of
-from reluode.control import Control
-from reluode.fields import RELU
-from reluode.flows import Exact, default_integrator, flow
-from reluode.flows.ridges import replay
-from reluode.models.regions import Region
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers, backend, is_traced
+from reluode._base.labels import Classes, Label, classes_of, margins, strip_of
+from reluode.models.base import Map, Model, States, require_finite
+from reluode.models.regions import Region, depths
 
 
-def lift(x: np.ndarray, added_dimensions: int) -> np.ndarray:
-    """The points with zero coordinates appended."""
-    return np.pad(x, ((0, 0), (0, added_dimensions))) if added_dimensions else x
+def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
+    """Python's own numbers and strings, which can be hashed and saved."""
+    return tuple(label.item() if hasattr(label, "item") else label for label in labels)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Map(ABC):
-    """A map of the user's coordinates followed by `added_dimensions` zeros.
+def _regions(regions: Iterable[Region] | None) -> tuple[Region, ...] | None:
+    return tuple(regions or ()) or None
 
-    `columns` names those coordinates, if the data did.
+
+class Labeller(Map):
+    """`labels[k]` owns the strip k < x¹ < k + 1 of the final states, or else `regions[k]`.
+
+    `label_column` names the column from which the labels came, if they came from a file.
     """
 
-    columns: tuple[str, ...] | None = None
-    added_dimensions: int = 0
+    labels: tuple[Label, ...] = eqx.field(static=True, converter=_plain)
+    regions: tuple[Region, ...] | None = eqx.field(
+        default=None, static=True, kw_only=True, converter=_regions
+    )
+    label_column: str | None = eqx.field(default=None, static=True, kw_only=True)
 
-    @property
-    @abstractmethod
-    def features(self) -> int:
-        """The number of the user's coordinates."""
+    def classes(self, x: Any) -> Classes:
+        """The index in `labels` of each point's label. Outside all regions, the nearest wins.
 
-    @abstractmethod
-    def transform(self, x: Any) -> np.ndarray:
-        """The final states of the points."""
-
-    def states(self, x: Any) -> np.ndarray:
-        """Validated initial states. A data frame's columns are matched by name."""
-        points = as_points(select(x, self.columns))
-        if np.ndim(x) == 1 and self.features > 1:
-            points = points.T
-        if points.shape[1] != self.features:
-            raise ReluodeError(
-                f"the model takes {self.features} coordinates, "
-                f"but the points have {points.shape[1]}"
-            )
-        return lift(points, self.added_dimensions)
-
-
-@dataclass(frozen=True, eq=False)
-class Model(Map):
-    """The map of a control."""
-
-    control: Control
-
-    @property
-    def features(self) -> int:
-        return self.control.dimension - self.added_dimensions
-
-    @property
-    def layers(self) -> int:
-        return self.control.layers
-
-    @property
-    def switches(self) -> int:
-        return self.control.switches
-
-    def transform(self, x: Any) -> np.ndarray:
-        states, integrator = self.states(x), default_integrator(self.control)
-        if self.control.field == RELU and isinstance(integrator, Exact):
-            return replay(self.control, states)  # the very arithmetic that verified it
-        return np.asarray(flow(self.control, states, integrator))
-
-
-@dataclass(frozen=True, eq=False)
-class Labeller(Map):
-    """`labels[k]` owns the strip k < x¹ < k + 1 of the final states, or else `regions[k]`."""
-
-    labels: tuple[Any, ...]
-    regions: tuple[Region, ...] | None = field(default=None, kw_only=True)
-
-    def classes(self, x: Any) -> np.ndarray:
-        """The index in `labels` of each point's label. Outside all regions, the nearest wins."""
+        A point whose final state is not finite is refused, or under a trace gets the class −1.
+        """
         if not self.labels:
             raise ReluodeError("this control was trained without labels; use transform")
-        ends = self.transform(x)
-        if not (finite := np.isfinite(ends if self.regions else ends[:, :1]).all(1)).all():
-            raise RowError([finite.argmin()], "the final state of this point is not finite")
+        xp, ends = backend(self.transform(x))
+        read = ends if self.regions else ends[..., :1]
+        require_finite(read)
         if self.regions:
-            return np.argmax([region.depth(ends) for region in self.regions], 0)
-        return strip_of(ends[:, 0], len(self.labels))
+            found = xp.stack([region.depth(ends) for region in self.regions]).argmax(0)
+        else:
+            found = strip_of(ends[..., 0], len(self.labels))
+        return found if xp is np else xp.where(xp.isfinite(read).all(-1), found, -1)
 
-    def predict(self, x: Any) -> np.ndarray:
-        """The labels of new points, of the type that the training labels had."""
-        return np.array(self.labels)[self.classes(x)]
+    def predict(self, x: Any) -> Numbers:
+        """The labels of new points, of the type that the training labels had.
+
+        Under a trace they must be numbers, and the class −1 gives NaN or the least integer.
+        """
+        classes, labels = self.classes(x), np.array(self.labels)
+        if not is_traced(classes):
+            # One row of a table has one row of labels, whereas a JAX vector is one point.
+            return labels[classes if isinstance(x, jax.Array) else np.atleast_1d(classes)]
+        if labels.dtype.kind not in "biuf":
+            raise ReluodeError("JAX cannot trace labels that are text; use classes in its place")
+        xp = jax.numpy
+        return xp.take(xp.asarray(labels), xp.where(classes < 0, len(labels), classes), mode="fill")
 
     def accuracy(self, x: Any, y: Any) -> float:
-        predicted = self.classes(x)
+        predicted = np.ravel(self.classes(x))
         return float(np.mean(predicted == classes_of(y, len(predicted), self.labels)))
 
+    def margins(self, ends: States, classes: Classes) -> Float[np.ndarray, " N"]:
+        """How deep each final state lies in the strip or region of its class."""
+        if self.regions:
+            return depths(self.regions, classes, ends)
+        return margins(ends[:, 0], classes, len(self.labels))
 
-@dataclass(frozen=True, eq=False)
+
 class Classifier(Labeller, Model):
     """A control and its labels: `Classifier(control, labels)`."""

@@ -1,15 +1,22 @@
 """Open sets that can stand for labels in place of the strips."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from reluode._base.checks import require_choice, require_positive
 from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers, backend, safe_norm
+from reluode._base.labels import Classes
+
+Vector = Sequence[float] | Float[np.ndarray, " d"]
 
 
-def _vector(region: Any, name: str, finite: bool = True) -> np.ndarray:
+def _vector(region: "Region", name: str, finite: bool = True) -> np.ndarray:
     value = np.asarray(getattr(region, name), float)
     if value.ndim != 1 or np.isnan(value).any() or (finite and np.isinf(value).any()):
         raise ReluodeError(f"the {name} of a region must be a vector of numbers, not {value}")
@@ -17,9 +24,14 @@ def _vector(region: Any, name: str, finite: bool = True) -> np.ndarray:
     return value
 
 
+def _beside(x: Numbers, vector: Vector) -> np.ndarray:
+    """The vector with as many axes as the points."""
+    return np.array(vector, np.result_type(x.dtype, np.float32), ndmin=x.ndim)
+
+
 @dataclass(frozen=True)
 class Ball:
-    centre: Any
+    centre: Vector
     radius: float
 
     def __post_init__(self) -> None:
@@ -27,9 +39,9 @@ class Ball:
         require_positive(self.radius, "the radius")
         object.__setattr__(self, "radius", float(self.radius))
 
-    def depth(self, x: np.ndarray) -> np.ndarray:
+    def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
         """The distance of each point from the boundary, negative outside."""
-        return self.radius - np.linalg.norm(x - self.centre, axis=-1)
+        return self.radius - safe_norm(x - _beside(x, self.centre), -1)
 
     def core(self) -> "Ball":
         """A ball inside the region."""
@@ -40,16 +52,16 @@ class Ball:
 class Box:
     """low < x < high in every coordinate. Either side may be infinite."""
 
-    low: Any
-    high: Any
+    low: Vector
+    high: Vector
 
     def __post_init__(self) -> None:
         low, high = _vector(self, "low", False), _vector(self, "high", False)
         if low.shape != high.shape or not (low < high).all():
             raise ReluodeError(f"the box from {self.low} to {self.high} is empty")
 
-    def depth(self, x: np.ndarray) -> np.ndarray:
-        return np.minimum(x - self.low, self.high - x).min(-1)
+    def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
+        return backend(x)[0].minimum(x - _beside(x, self.low), _beside(x, self.high) - x).min(-1)
 
     def core(self) -> Ball:
         low, high = np.array(self.low), np.array(self.high)
@@ -62,7 +74,7 @@ class Box:
 class HalfSpace:
     """normal·x > offset."""
 
-    normal: Any
+    normal: Vector
     offset: float = 0.0
 
     def __post_init__(self) -> None:
@@ -70,8 +82,8 @@ class HalfSpace:
             raise ReluodeError("a half-space needs a non-zero normal and a finite offset")
         object.__setattr__(self, "offset", float(self.offset))
 
-    def depth(self, x: np.ndarray) -> np.ndarray:
-        return (x @ self.normal - self.offset) / np.linalg.norm(self.normal)
+    def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
+        return ((x * _beside(x, self.normal)).sum(-1) - self.offset) / math.hypot(*self.normal)
 
     def core(self) -> Ball:
         length = np.linalg.norm(self.normal)
@@ -79,10 +91,10 @@ class HalfSpace:
 
 
 Region = Ball | Box | HalfSpace
-KINDS: dict[str, Any] = {"Ball": Ball, "Box": Box, "HalfSpace": HalfSpace}
+KINDS: dict[str, type[Region]] = {"Ball": Ball, "Box": Box, "HalfSpace": HalfSpace}
 
 
-def depths(regions: Any, classes: np.ndarray, x: np.ndarray) -> np.ndarray:
+def depths(regions: Sequence[Region], classes: Classes, x: np.ndarray) -> np.ndarray:
     """Each point's depth in the region of its class."""
     result = np.empty(len(x))
     for k, region in enumerate(regions):

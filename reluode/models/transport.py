@@ -1,41 +1,58 @@
 """A control that takes points to points, together with its readout."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import equinox as eqx
 import numpy as np
+from jaxtyping import Int
 
-from reluode._base.checks import as_points, first_equal_row
+from reluode._base.checks import Points, as_points, first_equal_row
+from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError, RowError
-from reluode.models.classifier import Model
+from reluode._base.results import Result
+from reluode.models.base import Model, States, require_finite
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Transport(Model):
     """The map x ↦ X, the end of the flow, or with a `gain` λ the readout x ↦ λ(X − x).
 
     `converged` is false for a best effort that missed its targets.
     """
 
-    gain: float | None = None
-    converged: bool = True
+    gain: float | None = eqx.field(default=None, kw_only=True)
+    converged: bool = eqx.field(default=True, static=True, kw_only=True, converter=bool)
 
-    def predict(self, x: Any) -> np.ndarray:
-        """The images of new points."""
-        ends = self.transform(x)[:, : self.features]
-        return (
-            ends if self.gain is None else self.gain * (ends - self.states(x)[:, : self.features])
-        )
+    def predict(self, x: Any) -> States:
+        """The images of new points. One that has none is refused, or under a trace is NaN."""
+        ends = self.transform(x)
+        require_finite(ends)
+        return self.read(self.states(x), ends)
+
+    def read(self, starts: States, ends: States) -> States:
+        """The readout of the final states."""
+        starts, ends = starts[..., : self.features], ends[..., : self.features]
+        return ends if self.gain is None else self.gain * (ends - starts)
+
+
+class Approximation(Transport, Result):
+    """A map that was built for given targets. `error` is its largest miss, as verified."""
+
+    error: float = eqx.field(kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        return self.converged
 
 
 def distinct_pairs(
     x: Any, y: Any, *, merging: bool = False
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[Points, Points, Int[np.ndarray, " N"]]:
     """Validated sources and targets without repeats, and the rows that they came from.
 
-    A flow is one-to-one, so only a readout can allow the `merging` of two sources.
+    Named columns are matched by name. A flow is one-to-one, so only a readout can allow the
+    `merging` of two sources.
     """
-    sources, targets = as_points(x, "the sources"), as_points(y, "the targets")
+    sources, targets = as_points(x, "the sources"), as_points(aligned(x, y), "the targets")
     if sources.shape != targets.shape:
         raise ReluodeError(
             f"the sources have shape {sources.shape}, and the targets {targets.shape}"

@@ -11,14 +11,13 @@ from matplotlib.ticker import MaxNLocator
 from reluode._base.checks import require_choice, require_count
 from reluode._base.errors import ReluodeError
 from reluode.control import Control
-from reluode.fields import RELU
-from reluode.flows import flow, ridges
-from reluode.flows.exact import obstacle
-from reluode.models.classifier import Map
+from reluode.fields import ridges
+from reluode.flows import flow
+from reluode.models.base import Map
 from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer
 from reluode.plot import style
 from reluode.plot.states import hyperplanes
-from reluode.plot.views import MAX_PATHS, Scene, fit_scale
+from reluode.plot.views import MAX_PATHS, Scene, fit_scale, switching_times
 
 ACTIONS = {"shear": (0.7, 0.0), "contraction": (0.0, -0.8), "expansion": (0.0, 0.45)}
 
@@ -51,9 +50,7 @@ def coordinate(
     if index >= scene.control.dimension:
         raise ReluodeError(f"the control has no coordinate of index {index}")
     times, path = scene.path(pieces=1)
-    layers = np.searchsorted(
-        np.append(0, np.cumsum(np.asarray(scene.control.durations))), times * (1 - 1e-12)
-    )
+    layers = np.searchsorted(switching_times(scene.control), times * (1 - 1e-12))
     curves = np.stack(np.broadcast_arrays(layers[:, None], path[..., index]), -1)
     ax = style.axes(ax, "layer", scene.name(index))
     fit_scale(ax.yaxis, curves[0, :, 1], curves[..., 1])
@@ -74,8 +71,10 @@ def control_over_time(model: Any, *, ax: Axes | None = None) -> Axes:
     control = getattr(model, "control", model)
     if not isinstance(control, Control):
         raise ReluodeError("this picture needs a control, and a narrow network has none")
-    name, edges = control.field.amplitude, np.append(0, np.cumsum(np.asarray(control.durations)))
+    name, edges = control.field.amplitude, switching_times(control)
+    # A layer of negative duration acts as the opposite amplitude does.
     values = np.asarray(control.amplitudes).reshape(len(edges) - 1, -1)
+    values = values * np.where(control.durations < 0, -1, 1)[:, None]
     moving = np.flatnonzero(values.any(0))
     curves = {f"${name}^{{{j + 1}}}$": values[:, j] for j in moving}
     if not 0 < len(moving) <= 7 or (name == "w" and control.width > 1) or len(values) > 500:
@@ -97,11 +96,7 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
     """The displacement D of x¹ against height, for the last run of commuting shears."""
     scene = Scene.of(model, x, y, MAX_PATHS)
     control, states = scene.control, scene.states
-    chain = (
-        []
-        if control.field != RELU or control.scheme == "euler" or obstacle(control)
-        else list(ridges.runs(control))
-    )
+    chain = list(ridges.runs(control.params, control.durations)) if control.is_ridge_flow else []
     if not chain:
         raise ReluodeError("only a closed-form ReLU control that moves has a displacement profile")
     for run in chain[:-1]:

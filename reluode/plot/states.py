@@ -14,11 +14,11 @@ from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
 from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.fields import Neurons
 from reluode.io.atomic import replacing
-from reluode.models.classifier import Labeller, Map
+from reluode.models.base import Map
+from reluode.models.classifier import Labeller
 from reluode.plot import style
-from reluode.plot.views import MAX_PATHS, Scene, fit_scale
+from reluode.plot.views import MAX_PATHS, Scene, fit_scale, switching_times
 
 
 def _stage(scene: Scene, ax: Axes | None, pieces: int = 200) -> tuple[Axes, np.ndarray, np.ndarray]:
@@ -50,7 +50,7 @@ def trajectories(
             raise ReluodeError(
                 f"the control has layers 0 to {len(scene.control.durations) - 1}, not {layer}"
             )
-        path = path[times <= np.sum(scene.control.durations[: layer + 1]) * (1 + 1e-9)]
+        path = path[times <= switching_times(scene.control)[layer + 1] * (1 + 1e-9)]
     ax.add_collection(
         LineCollection(
             list(path.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.7, alpha=0.45
@@ -72,7 +72,7 @@ def trajectories(
 
 def hyperplanes(ax: Axes, control: Control, layer: int) -> list[Any]:
     """Shade the active side of each neuron of a layer in the plane; return what was drawn."""
-    if not isinstance(control.field, Neurons) or control.dimension != 2:
+    if control.field.sigma is None or not control.dimension == control.a.shape[-1] == 2:
         return []
     limits = ax.get_xlim(), ax.get_ylim()
     ax.set(xlim=limits[0], ylim=limits[1])
@@ -162,7 +162,7 @@ def animate(
     )
     ax.autoscale_view()
     figure: Any = ax.figure
-    canvas, ends = FigureCanvasAgg(figure), np.cumsum(np.asarray(scene.control.durations))
+    canvas, ends = FigureCanvasAgg(figure), switching_times(scene.control)[1:]
     images, drawn = [], []  # type: ignore[var-annotated]
     for k in shown:
         for artist in drawn:
@@ -172,7 +172,7 @@ def animate(
         dots.set_offsets(path[k])
         ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
         canvas.draw()
-        figure.set_layout_engine("none")  # laid out once, so that the axes hold still
+        figure.set_layout_engine("none")  # It is laid out once, so that the axes hold still.
         images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
     with replacing(out) as stream:
         images[0].save(

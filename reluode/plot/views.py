@@ -12,11 +12,17 @@ from reluode._base.labels import classes_of, encode
 from reluode._base.scales import spreads
 from reluode.control import Control
 from reluode.flows import flow
-from reluode.models.classifier import Labeller, Map, Model
+from reluode.models.base import Map, Model
+from reluode.models.classifier import Labeller
 from reluode.models.transport import Transport
 from reluode.plot import style
 
 MAX_PATHS, MAX_TIMES = 400, 1200
+
+
+def switching_times(control: Control) -> np.ndarray:
+    """The times at which the layers begin, and the horizon."""
+    return np.append(0, np.cumsum(np.abs(control.durations)))
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,14 @@ class Scene:
     def of(cls, model: Map | Control, x: Any, y: Any, most: int) -> "Scene":
         """At most `most` of the points, drawn at random but always the same."""
         model = Transport(model) if isinstance(model, Control) else model
-        states, labels = model.states(x), getattr(model, "labels", ())
+        states, labels = np.atleast_2d(model.states(x)), getattr(model, "labels", ())
         if y is not None and labels:
             classes = classes_of(y, len(states), labels)
         elif y is not None:
             classes, labels = encode(y, len(states))
         else:
             classes = (
-                model.classes(x)
+                np.ravel(model.classes(x))
                 if isinstance(model, Labeller) and labels
                 else np.arange(len(states))
             )
@@ -58,10 +64,10 @@ class Scene:
         if control.scheme == "ode":
             control = control.refine(max(pieces // len(control.durations), 1))
         stride = -(-len(control.durations) // MAX_TIMES)
-        times = np.append(0, np.cumsum(np.asarray(control.durations)))
+        times = switching_times(control)
         if stride == 1:
             return times, np.asarray(flow(control, self.states, trajectory=True))
-        # In parts, so that memory follows the picture and not the control.
+        # The layers go in parts, so that memory follows the picture and not the control.
         states, part = [self.states[None]], 64 * stride
         padded = control.pad(-(-len(control.durations) // part) * part)
         for start in range(0, len(padded.durations), part):
@@ -124,5 +130,5 @@ def fit_scale(axis: Any, start: np.ndarray, values: np.ndarray) -> None:
         decades = np.log10(far / near)
         set_scale = axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale
         set_scale("symlog", linthresh=near, linscale=max(decades, 2) / 1.5)
-        top = near * 10 ** np.floor(decades)  # a label at every decade would overlap
+        top = near * 10 ** np.floor(decades)  # Labels at every decade would overlap.
         axis.set_major_locator(FixedLocator([-top, -near, 0, near, top]))

@@ -6,14 +6,16 @@ computed as expm1 + 1, which is 0 below −37.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from reluode._base.floats import backend
+from reluode._base.floats import Numbers, backend
 
 
 def _patched(
-    z: Any, radius: float, coefficient: Callable[[int], float], formula: Callable[[Any, Any], Any]
-) -> Any:
+    z: Numbers,
+    radius: float,
+    coefficient: Callable[[int], float],
+    formula: Callable[[Numbers, Numbers], Numbers],
+) -> Numbers:
     xp, z = backend(z)
     near = xp.abs(z) < radius
     small, series = xp.where(near, z, 0), xp.zeros_like(z)
@@ -22,12 +24,12 @@ def _patched(
     return xp.where(near, series, formula(xp, xp.where(near, -1, z)))
 
 
-def exprel(z: Any) -> Any:
+def exprel(z: Numbers) -> Numbers:
     """(eᶻ − 1)/z, with accurate derivatives of every low order on the whole line."""
     return _patched(z, 1, lambda n: 1 / math.factorial(n + 1), lambda xp, z: (xp.exp(z) - 1) / z)
 
 
-def exprel_slope(z: Any) -> Any:
+def exprel_slope(z: Numbers) -> Numbers:
     """The derivative of `exprel`, for the hand adjoint."""
     return _patched(
         z,
@@ -37,6 +39,6 @@ def exprel_slope(z: Any) -> Any:
     )
 
 
-def logrel(z: Any) -> Any:
+def logrel(z: Numbers) -> Numbers:
     """−log(1 − z)/z."""
     return _patched(z, 0.1, lambda n: 1 / (n + 1), lambda xp, z: -xp.log1p(-z) / z)

@@ -1,0 +1,28 @@
+"""Matrix products in the forms that XLA runs fastest, at full precision on every device."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+# A sum of up to this many terms is faster as fused multiply-adds than as a matrix product.
+SHORT_SUM = 8
+# With this many points or more, that holds only if the matrix is thin.
+MANY_POINTS = 256
+# A matrix is thin up to this many rows or columns, and is then best taken a vector at a time.
+THIN = 4
+
+
+def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array, "m N"]:
+    """matrix @ x. Without the highest precision, a GPU would round the factors to TF32."""
+    if len(x) <= (SHORT_SUM if x.shape[1] < MANY_POINTS else THIN):
+        first, *rest = (matrix[:, i, None] * x[None, i] for i in range(len(x)))
+        return sum(rest, first)
+    if len(matrix) <= THIN:
+        return jnp.stack([jnp.matmul(row, x, precision="highest") for row in matrix])
+    return jnp.matmul(matrix, x, precision="highest")
+
+
+def over_points(left: Float[Array, "m N"], right: Float[Array, "n N"]) -> Float[Array, "m n"]:
+    """left @ right.T, which sums over the points."""
+    if len(right) > THIN:
+        return jnp.matmul(left, right.T, precision="highest")
+    return jnp.stack([jnp.matmul(left, row, precision="highest") for row in right], 1)

@@ -1,0 +1,78 @@
+"""Activations. All that the library knows about a named one is its record in `NAMED`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from reluode._base.checks import require_choice
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An elementwise function σ.
+
+    `slope` gives σ′ from the value of σ, which spares the adjoint a stored array. `ball` is σ on
+    one of FLINT's balls, which certificates need. `power` is k if σ is ReLUᵏ.
+    """
+
+    function: Callable[[Array], Array]
+    name: str | None = None
+    slope: Callable[[Array], Array] | None = None
+    ball: Callable[[Any], Any] | None = None
+    power: int | None = None
+
+    def __call__(self, s: Array) -> Array:
+        return self.function(s)
+
+    def __str__(self) -> str:
+        return self.name or getattr(self.function, "__name__", str(self.function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if NAMED.get(str(self)) is self:  # Its lambdas cannot be pickled, but its name can.
+            return as_activation, (self.name,)
+        return Activation, (self.function, self.name, self.slope, self.ball, self.power)
+
+
+def _relu_power(k: int) -> Activation:
+    return Activation(
+        lambda s: jax.nn.relu(s) ** k,
+        f"relu^{k}",
+        ball=lambda s: math.prod([s.max(0)] * k),
+        power=k,
+    )
+
+
+NAMED = {
+    str(activation): activation
+    for activation in (
+        # `jax.nn.relu` has slope 0 at 0, so a point on the hyperplane is frozen to first order.
+        Activation(
+            jax.nn.relu, "relu", lambda z: (z > 0).astype(z.dtype), lambda s: s.max(0), power=1
+        ),
+        Activation(jnp.tanh, "tanh", lambda z: (1 - z) * (1 + z), lambda s: s.tanh()),
+        Activation(
+            jax.nn.sigmoid, "sigmoid", lambda z: z * (1 - z), lambda s: 1 / (1 + (-s).exp())
+        ),
+        Activation(jax.nn.softplus, "softplus", ball=lambda s: s.exp().log1p()),
+        *map(_relu_power, range(2, 10)),
+    )
+}
+
+ActivationLike = str | Activation | Callable[[Array], Array]
+
+
+def as_activation(activation: ActivationLike) -> Activation:
+    """The record of a name or of an elementwise function."""
+    if isinstance(activation, Activation):
+        return activation
+    if callable(activation):
+        named = (known for known in NAMED.values() if known.function is activation)
+        return next(named, Activation(activation))
+    name = "relu" if activation == "relu^1" else activation
+    require_choice(name, "a named activation", NAMED)
+    return NAMED[name]

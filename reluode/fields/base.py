@@ -1,0 +1,108 @@
+"""The protocol of a field, and that of its closed-form flow.
+
+States are stored with the points last, x[d, N], which keeps the long axis contiguous.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import jax
+from jaxtyping import Array, Float, Int, PyTree
+
+from reluode._base.balls import BallMap
+from reluode._base.errors import ReluodeError
+from reluode.fields.activations import Activation
+
+Params = dict[str, Array]
+State = Float[Array, "d N"]
+Scalar = Float[Array, ""]
+Durations = Float[Array, " K"]
+# The costate before a step, and the gradients in the step's parameters and in its duration.
+Pullback = tuple[State, Params, Scalar]
+
+
+class ClosedForm(ABC):
+    """A formula for the flow of one layer. It may hold only for some values of the parameters."""
+
+    condition: ClassVar[str] = ""
+    """What is wrong with a layer for which the formula fails."""
+
+    def constrained(self, params: Params) -> tuple[str, ...]:
+        """The parameters whose values decide if the formula holds, for layers of this shape."""
+        return ()
+
+    def first_failure(self, params: Params, durations: Durations) -> Int[Array, ""] | int:
+        """The first layer for which the formula fails, or the number of layers if none."""
+        return len(durations)
+
+    @abstractmethod
+    def prepare(self, params: Params, durations: Durations) -> Params:
+        """What `step` needs for each layer, along a first axis."""
+
+    @abstractmethod
+    def step(self, layer: Params, x: State) -> State:
+        """The states at the end of the layer."""
+
+    def on_balls(self, params: Params, durations: Durations) -> list[BallMap] | None:
+        """The whole flow as maps of balls [N, d], if it can be certified."""
+        return None
+
+
+class Field(ABC):
+    """A velocity field. Subclass it with `amplitude`, `__call__` and `dimension`; the other
+    members have defaults that hold for every field. Equal fields share compiled programs, so
+    make the subclass a frozen dataclass."""
+
+    amplitude: ClassVar[str]
+    """The parameter, of shape [K, P, ...], in which the field is affine and that costs measure."""
+
+    driftless: ClassVar[bool] = False
+    """Whether nothing moves at amplitude 0. Only then can time be reversed or rescaled."""
+
+    @abstractmethod
+    def __call__(self, params: Params, x: State) -> State:
+        """The velocity at each point, under one layer's parameters."""
+
+    @abstractmethod
+    def dimension(self, params: Params) -> int:
+        """The dimension of the state."""
+
+    @property
+    def sigma(self) -> Activation | None:
+        """The activation, if the parameters are those of neurons: `w`, `a` and `b`."""
+        return None
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        return None
+
+    def require_shapes(self, params: Params) -> None:  # noqa: B027
+        """Refuse the parameters of all the layers, if they are not this field's."""
+
+    def forward(self, params: Params, x: State) -> tuple[State, PyTree]:
+        """The velocity f, and what `backward` needs to know of it."""
+        return self(params, x), x
+
+    def backward(self, params: Params, saved: PyTree, p: State) -> Pullback:
+        """(D_x f)ᵀp, Σ_n (D_θ f)ᵀp and Σ_n p·f, for the costate p."""
+        velocity, pullback = jax.vjp(self, params, saved)
+        to_params, to_state = pullback(p)
+        return to_state, to_params, (p * velocity).sum()
+
+    def scaled(self, params: Params, factor: Array) -> Params:
+        """The parameters with the amplitudes multiplied by a factor."""
+        return {**params, self.amplitude: params[self.amplitude] * factor}
+
+    def on_balls(self, params: Params) -> BallMap | None:
+        """The velocity of one layer on balls [N, d], if its Euler steps can be certified."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """What a control file says about the field. A custom one must be handed to `load`."""
+        return {"field": "custom", "activation": None}
+
+    def require_driftless(self, action: str) -> None:
+        if not self.driftless:
+            raise ReluodeError(
+                f"under {self} points move on their own, so to {action} changes the map"
+            )

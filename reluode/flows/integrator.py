@@ -1,0 +1,97 @@
+"""The protocol of an integrator, and the scan that takes one over the layers of a control."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import as_array
+from reluode.control.control import Control, Scheme
+from reluode.fields import Field, Params, State
+from reluode.fields.base import Pullback, Scalar
+
+Points = Float[Array, "... d"]
+# A running cost of the states [d, N] and their targets, which have the points last too.
+Cost = Callable[[State, Array], Float[Array, " N"]]
+
+
+class Integrator(ABC):
+    """A way to advance states through one layer. Subclass it with `step`; the other members have
+    defaults. Equal integrators share compiled programs, so make the subclass a frozen dataclass."""
+
+    scheme: ClassVar[Scheme] = "ode"
+    """The map that a control stands for once it has been trained through this integrator."""
+
+    has_adjoint: ClassVar[bool] = False
+    """Whether `forward` and `backward` are written by hand. If not, autodiff stands in."""
+
+    @abstractmethod
+    def step(self, field: Field, layer: Params, x: State) -> State:
+        """The states after one layer. `layer` holds its parameters and its "duration"."""
+
+    def prepare(self, control: Control) -> Params:
+        """What `step` gets for each layer, along a first axis."""
+        return {**control.params, "duration": control.durations}
+
+    def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
+        return scan_layers(self, trajectory, control, x)
+
+    def accumulate(
+        self, field: Field, layer: Params, x: State, y: Array, cost: Cost
+    ) -> tuple[State, Float[Array, " N"]]:
+        """`step`, and the layer's running cost: its length times the cost at its start."""
+        return self.step(field, layer, x), jnp.abs(layer["duration"]) * cost(x, y)
+
+    def single_steps(self, control: Control) -> tuple[Control, "Integrator"]:
+        """The same map as a control and an integrator that takes one step a layer."""
+        return control, self
+
+    def require_trainable(self, control: Control) -> None:  # noqa: B027
+        """Refuse a control for which the integrator would fail once its parameters move."""
+
+    def forward(self, field: Field, params: Params, h: Scalar, x: State) -> tuple[State, PyTree]:
+        """One step of length h, and what `backward` needs to know of it."""
+        raise NotImplementedError
+
+    def backward(
+        self, field: Field, params: Params, h: Scalar, saved: PyTree, p: State
+    ) -> Pullback:
+        """The costate before the step, and the gradients in its parameters and in h."""
+        raise NotImplementedError
+
+
+def as_states(control: Control, x: Any) -> Points:
+    if control.durations.ndim != 1:
+        raise ReluodeError("this is a batch of controls; map over it with jax.vmap")
+    x = as_array(x)
+    if x.shape[-1:] != (control.dimension,):
+        raise ReluodeError(
+            f"the control has dimension {control.dimension}, but the points have shape {x.shape}"
+        )
+    return x
+
+
+def points_last(control: Control, x: Points) -> tuple[Control, State]:
+    """The control and the states [d, N], in one dtype."""
+    dtype = jnp.result_type(x, *jax.tree.leaves(control))
+    state = jnp.asarray(x, dtype).reshape(-1, x.shape[-1]).T
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), control.free_durations()), state
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def scan_layers(integrator: Integrator, trajectory: bool, control: Control, x: Points) -> Points:
+    """Every layer in turn, with no check that the integrator suits the control."""
+    control, start = points_last(control, x)
+
+    def advance(state: State, layer: Params) -> tuple[State, State | None]:
+        return integrator.step(control.field, layer, state), state if trajectory else None
+
+    end, path = jax.lax.scan(advance, start, integrator.prepare(control))
+    if path is None:
+        return end.T.reshape(x.shape)
+    return jnp.concatenate([path, end[None]]).mT.reshape(len(path) + 1, *x.shape)

@@ -1,0 +1,56 @@
+"""Taking a faster or more accurate route to a flow wherever the control's values allow one.
+
+Whether they do is never stored on the control. JAX copies a pytree's static data to every tree
+mapped from it, so a stored fact would outlive the optimiser's update that spoils it. It is worked
+out from the values each time instead: on the host if they are known, and else by the program.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from reluode.control import Control
+from reluode.flows.derivatives import moves, partial_jvp
+from reluode.flows.integrator import Points
+
+Route = Callable[[bool, Control, Points], Points]
+
+
+class Shortcut(NamedTuple):
+    """`fast` gives the same map as `general` where it applies. It has no derivative in the
+    `constrained` parameters, or none at all if they are None. Both routes take `trajectory`."""
+
+    fast: Route
+    general: Route
+    constrained: tuple[str, ...] | None
+    trajectory: bool
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def take(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> Points:
+    return _guarded(shortcut, applies, control.free_durations(), x)
+
+
+def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> Points:
+    # Under vmap both routes run, so the one that is not wanted is given no time to go wrong.
+    def along(route: Route, wanted: Bool[Array, ""]) -> Callable[[], Points]:
+        timed = control.replace(durations=jnp.where(wanted, control.durations, 0))
+        return lambda: route(shortcut.trajectory, timed, x)
+
+    return jax.lax.cond(applies, along(shortcut.fast, applies), along(shortcut.general, ~applies))
+
+
+def _guarded_jvp(shortcut: Shortcut, primals: tuple, tangents: tuple) -> tuple[Points, Points]:
+    names = shortcut.constrained
+    if names is not None and not moves([tangents[1].params[name] for name in names]):
+        return partial_jvp(functools.partial(_either, shortcut), primals, tangents)
+    general = functools.partial(shortcut.general, shortcut.trajectory)
+    return _guarded(shortcut, *primals), partial_jvp(general, primals[1:], tangents[1:])[1]
+
+
+_guarded = jax.custom_jvp(_either, nondiff_argnums=(0,))
+_guarded.defjvp(_guarded_jvp, symbolic_zeros=True)

@@ -1,0 +1,88 @@
+"""Choosing a solver's steps so that its accuracy depends on neither units nor rest points."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+Scalar = Float[Array, ""]
+# The number of rejected steps so far, and the size of each coordinate at the layer's start.
+Memory = tuple[Int[Array, ""], PyTree]
+
+# Some velocities are mostly rounding, as exp(x) − 1 is near 0, and no step meets the tolerance.
+# After this many rejections, steps this short need only meet the tolerance's square root.
+PATIENCE, SHORT = 256, 2.0**-10
+
+
+def _largest(tree: PyTree) -> Scalar:
+    sizes = (jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.maximum, sizes)
+
+
+class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
+    """Each coordinate's error is held below `rtol` times its size and times its speed.
+
+    Its size makes a decay to 0 accurate. Its speed, on the layer's unit time, does the same for a
+    departure from a rest point elsewhere. The first `absolute` leaves of the state instead get the
+    usual tolerance, atol + rtol·size.
+    """
+
+    rtol: float
+    atol: float
+    absolute: int
+
+    @property
+    def norm(self) -> Callable[[PyTree], Scalar]:  # type: ignore[override]
+        """An implicit solver's root finder asks for this."""
+        return _largest
+
+    def wrap(self, direction: Any) -> "RelativeControl":
+        return self
+
+    def init(
+        self, terms: Any, t0: Any, t1: Any, y0: PyTree, dt0: Any, *_: Any
+    ) -> tuple[Any, Memory]:  # type: ignore[override]
+        return t0 + dt0, (jnp.zeros((), jnp.int32), jax.lax.stop_gradient(y0))
+
+    def adapt_step_size(  # type: ignore[override]
+        self,
+        t0: Scalar,
+        t1: Scalar,
+        y0: PyTree,
+        y1: PyTree,
+        args: PyTree,
+        error: PyTree,
+        order: float,
+        memory: Memory,
+    ) -> tuple[Bool[Array, ""], Scalar, Scalar, bool, Memory, diffrax.RESULTS]:
+        t0, t1, y0, y1, error = jax.lax.stop_gradient((t0, t1, y0, y1, error))
+        (rejections, start), h, info = memory, t1 - t0, jnp.finfo(t0.dtype)
+        lenient = (rejections > PATIENCE) & (h <= SHORT)
+        rtol = jnp.where(lenient, self.rtol**0.5, self.rtol).astype(h.dtype)
+        noise = lenient * info.eps * _largest(y1) + info.tiny
+
+        def excess(i: int, first: Array, before: Array, after: Array, error: Array) -> Array:
+            size = jnp.maximum(jnp.abs(before), jnp.abs(after))
+            if i < self.absolute:
+                return error / (self.atol + self.rtol * size + info.tiny)
+            # A coordinate that has decayed far below the rounding of its start is left alone.
+            floor = info.eps * (size + self.rtol * jnp.abs(first)) + noise
+            return error / (rtol * jnp.minimum(size, jnp.abs(after - before) / h) + floor)
+
+        leaves = zip(*map(jax.tree.leaves, (start, y0, y1, error)), strict=True)
+        ratio = _largest([excess(i, *leaf) for i, leaf in enumerate(leaves)])
+        finite = jnp.isfinite(_largest((y1, error)))
+        # No step across a kink is accurate relative to a coordinate that was 0 before it.
+        least = max(self.rtol / 10, 16 * float(info.eps))
+        shortest = h <= 1.5 * least
+        keep = finite & ((ratio <= 1) | shortest)
+        factor = jnp.where(finite, jnp.clip(0.9 * ratio ** (-1 / order), 0.2, 10), 0.2)
+        begin = jnp.where(keep, t1, t0)
+        end = begin + jnp.maximum(h * factor.astype(h.dtype), least)
+        outcomes = diffrax.RESULTS
+        result = outcomes.where(shortest & ~finite, outcomes.nonfinite, outcomes.successful)
+        return keep, begin, end, False, (rejections + ~(ratio <= 1), start), result

@@ -1,0 +1,139 @@
+"""What every model is: a map of the user's coordinates, as a pytree."""
+
+import contextlib
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from reluode._backend.kernels import at_top_level
+from reluode._base.checks import as_points, require_unmasked
+from reluode._base.columns import Names, select
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.floats import Numbers, backend, is_traced
+from reluode._base.results import Module
+from reluode.control import Control
+from reluode.fields import ridges
+from reluode.flows import Integrator, flow
+
+States = Float[Numbers, "... d"]
+
+
+def lift(x: States, added_dimensions: int) -> States:
+    """The points with zero coordinates appended."""
+    xp, x = backend(x)
+    return xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, added_dimensions)]) if added_dimensions else x
+
+
+def require_finite(ends: States) -> None:
+    """Refuse the points that have no image. Under a trace, the caller marks them instead."""
+    if not is_traced(ends) and not (finite := np.isfinite(ends).all(-1)).all():
+        raise RowError(
+            np.flatnonzero(~finite),
+            "the final state is not finite: the path meets a pole, blows up, or needs more steps "
+            "than the solver has",
+        )
+
+
+def _names(columns: Iterable[object] | None) -> Names | None:
+    return None if columns is None else tuple(map(str, columns))
+
+
+class Map(Module):
+    """A map of the user's coordinates, followed by `added_dimensions` zeros.
+
+    `columns` names those coordinates, if the data did. Every method takes points [..., features],
+    a data frame or one of its rows. It gives NumPy arrays, and JAX arrays under a trace.
+    """
+
+    columns: Names | None = eqx.field(default=None, static=True, kw_only=True, converter=_names)
+    added_dimensions: int = eqx.field(default=0, static=True, kw_only=True, converter=int)
+
+    @property
+    @abstractmethod
+    def features(self) -> int:
+        """The number of the user's coordinates."""
+
+    @abstractmethod
+    def transform(self, x: Any) -> States:
+        """The final states of the points."""
+
+    @abstractmethod
+    def predict(self, x: Any) -> Numbers:
+        """What the model reads from the final states."""
+
+    def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:
+        """`reluode.flow` of this model."""
+        if integrator is not None or trajectory:
+            raise ReluodeError("a model without a control has no integrator and no trajectory")
+        return self.transform(x)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def states(self, x: Any) -> States:
+        """The initial states, validated as far as a trace allows. Columns are matched by name."""
+        x = select(x, self.columns)
+        if is_traced(x):
+            points = backend(x)[1] * 1.0
+        else:
+            require_unmasked(x, "the points")
+            points = self._validated(x)
+        if self.features == 1 and points.ndim < 2:  # A vector is then so many points on the line.
+            points = points[..., None]
+        if points.shape[-1:] != (self.features,):
+            raise ReluodeError(
+                f"the model takes {self.features} coordinates, "
+                f"but the points have shape {points.shape}"
+            )
+        return lift(points, self.added_dimensions)
+
+    def _validated(self, x: Any) -> States:
+        try:
+            array = np.asarray(x)
+        except ValueError:
+            return as_points(x)  # This names the fault.
+        columns = array.shape[-1] if array.ndim > (self.features == 1) else 1
+        points = as_points(array.reshape(-1, columns) if array.size else array).reshape(array.shape)
+        return array if array.dtype == np.float32 else points
+
+
+class Model(Map):
+    """The map of a control."""
+
+    control: Control
+
+    @property
+    def features(self) -> int:
+        return self.control.dimension - self.added_dimensions
+
+    @property
+    def layers(self) -> int:
+        return self.control.layers
+
+    @property
+    def switches(self) -> int:
+        return self.control.switches
+
+    def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:
+        return flow(self.control, self.states(x), integrator, trajectory=trajectory)
+
+    def transform(self, x: Any) -> States:
+        control, states = self.control, self.states(x)
+        if not at_top_level():
+            return flow(control, states)
+        double = np.result_type(states, control.amplitudes) == np.float64
+        if double and control.durations.ndim == 1 and control.is_ridge_flow:
+            # This compiles nothing, and is the arithmetic by which constructions are verified.
+            rows = states.reshape(-1, control.dimension)
+            return ridges.replay(control.params, control.durations, rows).reshape(states.shape)
+        # Data that float32 cannot resolve stay float64 even where JAX's default is float32.
+        with (
+            jax.enable_x64() if control.amplitudes.dtype == np.float64 else contextlib.nullcontext()
+        ):
+            return np.asarray(flow(control, states))

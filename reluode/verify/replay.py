@@ -1,0 +1,80 @@
+"""The one verifier: what the stored numbers of a model really do to given points.
+
+Nothing that a construction or a search believes about its own result is reported. The result is
+replayed here, by a route that shares nothing with the work that made it.
+"""
+
+import functools
+
+import numpy as np
+from jaxtyping import Float
+
+from reluode._base.checks import Points
+from reluode._base.labels import Classes
+from reluode.control import Control
+from reluode.fields import ridges
+from reluode.flows import Diffrax, flow
+from reluode.models.classifier import Classifier
+from reluode.models.narrow import NarrowNetwork
+from reluode.models.transport import Transport
+from reluode.verify.enclosure import enclose_flow
+
+# The solver takes this many layers at a time, so that it compiles once for every depth.
+PIECE = 512
+
+
+@functools.cache
+def precise_solver() -> Diffrax:
+    import diffrax
+
+    # A layer is often a straight line, so a solve first tries to cross it in one step.
+    return Diffrax(diffrax.Dopri8(), rtol=1e-14, max_steps=4096, first_step=1.0)
+
+
+def solve_precisely(control: Control, x: Points) -> Points:
+    """The ODE's flow by a solver of high order, which uses no closed form."""
+    for first in range(0, len(control.durations), PIECE):
+        x = np.asarray(flow(control[first : first + PIECE].pad(PIECE), x, precise_solver()))
+    return x
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def replay(control: Control, x: Points, replayable: bool = True) -> tuple[Points, Points]:
+    """The final states, and for each coordinate a bound on their distance from the true map.
+
+    A `replayable` bound also covers the rounding of a plain float64 replay, layer by layer. Where
+    only a solver can replay the control, the bound is 0 and its tolerance goes uncounted.
+    """
+    if control.is_ridge_flow:
+        return ridges.enclose(control.params, control.durations, x, replayable)
+    if control.scheme == "euler":
+        return np.asarray(flow(control, x)), np.zeros_like(x)
+    if control.field.sigma is None or control.closed_form_failure():
+        return solve_precisely(control, x), np.zeros_like(x)
+    ends, (lower, upper, _) = np.asarray(flow(control, x)), enclose_flow(control, x, 8192)
+    return ends, np.maximum(upper - ends, ends - lower)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def least_margins(
+    model: Classifier | NarrowNetwork, states: Points, classes: Classes, replayable: bool = True
+) -> Float[np.ndarray, " N"]:
+    """A lower bound on each point's margin in output space. A point with no image has −∞."""
+    if isinstance(model, NarrowNetwork):
+        ends, radius = model.enclose(states)
+    else:
+        ends, radius = replay(model.control, states, replayable)
+    doubt = np.linalg.norm(radius, axis=1) if model.regions else radius[:, 0]
+    least = model.margins(ends, classes) - doubt
+    return np.where(np.isfinite(ends).all(1) & ~np.isnan(least), least, -np.inf)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def largest_misses(
+    model: Transport, states: Points, targets: Points, replayable: bool = False
+) -> Float[np.ndarray, " d"]:
+    """An upper bound on the readout's distance from the targets, in each coordinate."""
+    ends, radius = replay(model.control, states, replayable)
+    doubt = abs(model.gain or 1) * radius[:, : model.features]
+    misses = np.abs(model.read(states, ends) - targets) + doubt
+    return np.where(np.isnan(misses), np.inf, misses).max(0)
