@@ -46,11 +46,12 @@ from .learn.losses import Logistic as Logistic
 from .learn.losses import Loss as Loss
 from .learn.losses import Squared as Squared
 from .learn.objective import Objective as Objective
+from .learn.optimisation import optimise as optimise
 from .learn.settings import Settings as Settings
 from .learn.sweeps import Sweep as Sweep
 from .learn.sweeps import sweep as sweep
+from .learn.sweeps import train as train
 from .learn.training import Training as Training
-from .learn.training import train as train
 from .lie.brackets import lie_bracket as lie_bracket
 from .lie.rank import Rank as Rank
 from .lie.rank import hormander_rank as hormander_rank

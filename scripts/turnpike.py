@@ -24,18 +24,19 @@ grid = reluode.sweep(
     x,
     targets,
     grid={
-        "start": {T: identity(T) for T in ([2] if args.quick else [4, 8, 16])},
+        "start": {T: identity(T) for T in ([4, 8] if args.quick else [4, 8, 16])},
         "running": [0, 1],
     },
     loss="squared",
     l2=1e-3,
     standardise=False,
-    steps=25 if args.quick else 4000,
+    steps=300 if args.quick else 4000,
 )
 figure, axes = plot.panels(2)
+errors = {}
 for point, result in zip(grid.points, grid.results, strict=True):
     path = np.asarray(reluode.flow(result.control, x, trajectory=True))
-    error = ((path - targets) ** 2).sum(-1).mean(-1)
+    error = errors[point["start"], point["running"]] = ((path - targets) ** 2).sum(-1).mean(-1)
     axes[point["running"]].semilogy(
         step * np.arange(len(path)),
         error,

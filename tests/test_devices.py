@@ -2,13 +2,12 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from oracles import python
 
-from reluode import datasets, sweep
-from reluode.learn import schedule
+# Each of four devices sees 26 of the 101 points, or holds 2 of the 6 members.
+SHARED_OUT = {"points": [26], "train": 4, "gradient": 4, "members": [2], "sweep": 4}
 
 
 def run(*words):
@@ -25,6 +24,15 @@ def test_four_devices(alone):
     result = run("four")
     assert result["devices"] == 4
     assert_allclose(result["values"], alone, rtol=1e-8, atol=1e-12)
+    assert result["work"] == SHARED_OUT
+
+
+@pytest.mark.slow
+def test_one_device_a_mesh_and_sharded_points(alone):
+    result = run("placed")
+    for name, places in {"second": [1], "sharded": [0, 1, 2, 3], "set_mesh": [0, 1, 2, 3]}.items():
+        assert_allclose(result[name]["values"], alone[:2], rtol=1e-8, atol=1e-12)
+        assert result[name]["train"] == result[name]["gradient"] == places
 
 
 def test_two_processes_on_loopback(alone):
@@ -35,16 +43,4 @@ def test_two_processes_on_loopback(alone):
         for result in pool.map(lambda process: run("hosts", address, process), range(2)):
             assert result["devices"] == 4
             assert_allclose(result["values"], alone, rtol=1e-8, atol=1e-12)
-
-
-def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
-    def losses():
-        return sweep(
-            *datasets.cloud(), grid={"key": range(5)}, layers=2, width=4, steps=30
-        ).table.loss
-
-    whole = losses()
-    monkeypatch.setattr(schedule, "CPU_BATCH_BYTES", 1)
-    monkeypatch.setattr(schedule, "DEVICE_BATCH_BYTES", 1)
-    assert_allclose(losses(), whole, rtol=1e-9)
-    assert len(np.unique(whole)) == 5
+            assert result["work"] == SHARED_OUT

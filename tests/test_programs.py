@@ -9,17 +9,35 @@ from oracles import ROOT
 
 import reluode
 
-SCRIPTS = sorted({path.stem for path in (ROOT / "scripts").glob("*.py")} - {"common", "laboratory"})
+SCRIPTS = sorted(
+    {path.stem for path in (ROOT / "scripts").glob("*.py")} - {"common", "laboratory", "turnpike"}
+)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_script(name, tmp_path, monkeypatch):
+    """The script's variables, after it has drawn its figures at a tiny size."""
+    out = tmp_path / {"gallery": "gallery", "permutation": "figure.gif"}.get(name, "figure.png")
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(out)])
+    names = runpy.run_path(str(ROOT / "scripts" / f"{name}.py"), run_name="__main__")
+    assert all(path.stat().st_size > 5000 for path in (out.iterdir() if out.is_dir() else [out]))
+    return names
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_script(name, tmp_path, monkeypatch):
-    out = tmp_path / {"gallery": "gallery", "permutation": "figure.gif"}.get(name, "figure.png")
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(out)])
-    runpy.run_path(str(ROOT / "scripts" / f"{name}.py"), run_name="__main__")
-    assert all(path.stat().st_size > 5000 for path in (out.iterdir() if out.is_dir() else [out]))
+    run_script(name, tmp_path, monkeypatch)
+
+
+def test_the_turnpike(tmp_path, monkeypatch):
+    """With a running cost, the error is small from t = 2 on, whatever the horizon. With the final
+    cost alone, it is still large at that time, and falls only towards the end."""
+    errors = run_script("turnpike", tmp_path, monkeypatch)["errors"]
+    for horizon in (4, 8):
+        final, running = errors[horizon, 0], errors[horizon, 1]
+        assert running[8:].max() < 0.02 * running[0]
+        assert final[8] > 0.1 * final[0] > 5 * final[-1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

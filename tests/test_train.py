@@ -1,7 +1,10 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import cli, cli_json, random_control
@@ -9,20 +12,26 @@ from sklearn.datasets import load_digits, load_wine
 from sklearn.model_selection import train_test_split
 
 from reluode import (
-    Control,
+    Ball,
     Diffrax,
     Exact,
     ReluodeError,
     certify,
-    check_flow,
     classify,
+    classify_into,
     datasets,
+    flow,
     load,
+    optimise,
     sweep,
     train,
 )
+from reluode._base.scales import Units
+from reluode.learn.units import unit_layers
 
 X, Y = datasets.cloud()
+MOONS, SIDES = map(np.asarray, datasets.moons(jax.random.key(0), 300))
+QUICK = {"key": 0, "steps": 400}
 SMALL = {"key": 0, "layers": 3, "width": 4, "steps": 100}
 
 
@@ -96,63 +105,140 @@ def test_warm_start_from_a_construction():
     assert result.loss < start.loss / 2 and certify(result, x, y).proved
 
 
-def test_folds_and_flips_are_counted():
-    x = np.array([[-1.0, 0], [0.5, 0], [2, 0]])
-    mirror = Control.neurons([[-3.0, 0]], [[1, 0]], [0], scheme="euler")  # x¹ ↦ −2x¹ on the right
-    assert check_flow(mirror, x)[:3] == (3, 2, 0)
-    stretch = Control.neurons([[0.9, 0]], [[1, 0]], [0], scheme="euler")  # 1.9 against e^0.9
-    assert check_flow(stretch, x)[:3] == (3, 0, 1)
-    assert check_flow(stretch.refine(50), x).is_flow
+def r_squared(model, x, y):
+    return 1 - np.mean((model.transform(x)[:, 0] - y) ** 2) / y.var()
 
 
-def test_sweep_members_equal_single_runs_and_compile_once():
-    traces = []
-
-    def optimiser(rate):
-        traces.append(1)
-        return optax.sgd(rate)
-
-    data = {"a": (X, Y), "b": (2 * X, 1 - Y)}
-    grid = {
-        "data": data,
-        "key": [0, 1],
-        "layers": [2, 3],
-        "learning_rate": [0.05, 1e9],
-        "l2": [0, 0.1],
-    }
-    shared = {"optimiser": optimiser, "width": 4, "steps": 60}
-    result = sweep(grid=grid, **shared)
-    assert len(traces) == 2  # one program: its start, and its step
-    sweep(grid=grid | {"key": [5, 6]}, **shared | {"steps": 30})
-    assert len(traces) == 2
-    table = result.table
-    assert len(table) == 32 and ((table.status == "diverged") == (table.learning_rate > 1)).all()
-    assert table.status[result.best("loss")] == "finished"
-    for i in (0, 29):
-        point = dict(result.points[i])
-        alone = train(*data[point.pop("data")], **point, **shared)
-        assert_allclose(result.results[i].control.w, alone.control.w, rtol=1e-9, atol=1e-13)
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (MOONS, 3e5 + 1e5 * MOONS[:, 0]),
+        (MOONS, MOONS[:, 1] + 2000),
+        (MOONS * [1e9, 1e-9] + [1e12, 0], 1e-7 * np.sin(MOONS.sum(1))),
+    ],
+    ids=["large", "shifted", "mixed"],
+)
+def test_regression_in_any_units(x, y):
+    result = train(x, y, loss="squared", **QUICK)
+    assert r_squared(result, x, y) > 0.999
+    assert result.loss == pytest.approx(np.mean((result.transform(x)[:, 0] - y) ** 2), rel=1e-6)
 
 
-def test_an_interrupted_sweep_resumes_exactly(tmp_path):
-    options = {"grid": {"key": [0, 1, 2]}, "layers": 2, "width": 4, "steps": 200, "batch_size": 16}
-    whole, seen = sweep(X, Y, **options), []
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_a_warm_regression_goes_on_in_any_units(unit):
+    y = unit * np.sin(2 * MOONS[:, 0])
+    first = train(MOONS * unit, y, loss="squared", **QUICK | {"steps": 10})
+    assert train(MOONS * unit, y, loss="squared", start=first, steps=400).loss < first.loss / 10
 
-    def interrupt(done, total, objective):
-        if done >= total / 2:
-            raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        sweep(X, Y, checkpoint=tmp_path / "c.npz", progress=interrupt, **options)
-    resumed = sweep(
-        X, Y, checkpoint=tmp_path / "c.npz", progress=lambda *a: seen.append(a), **options
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid", "softplus", "relu^2"])
+@pytest.mark.parametrize("width", [1, 5])
+def test_unit_layers_are_the_affine_change_of_units(activation, width):
+    source = Units(np.array([1e6, 3.0, -2.0]), np.array([1e4, 1.0, 1e-3]))
+    target = Units(np.array([0.0, 3.0, 5e3]), np.array([1.0, 1.0, 1e2]))
+    like = random_control(0, 1, width, 3, activation=activation, scheme="euler")
+    z = np.random.default_rng(0).normal(size=(20, 3))
+    ends = flow(unit_layers(source, target, like), source.centre + source.scale * z)
+    assert_allclose(target.standard(ends), z, atol=1e-5)
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_column_of_timestamps_without_x64(column):
+    x = MOONS + 1.7e9 * np.eye(2)[column]
+    with jax.enable_x64(False):
+        result = train(x, SIDES, **QUICK)
+        assert result.train_accuracy == result.accuracy(x, SIDES) == 1
+        assert np.mean(result.predict(x) == SIDES) == 1
+
+
+@pytest.mark.parametrize(("row", "column"), [(0, 0), (1, 0), (0, 1)])
+def test_one_outlier_spoils_no_other_point(row, column):
+    x = MOONS.copy()
+    x[row, column] = 9999
+    assert train(x, SIDES, **QUICK).accuracy(*datasets.moons(jax.random.key(1), 1000)) > 0.99
+
+
+def test_units_ignore_outliers_but_not_sparse_columns_or_far_clusters():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=300), np.arange(300) < 5, rng.normal(size=300) + 1e4 * (SIDES == 0)]
+    clean = Units.of(x)
+    assert_allclose(clean.scale, [x[:, 0].std(), 1 / 6, x[:, 2].std()], rtol=0.15)
+    x[7, [0, 2]] = 9999, 1e9
+    assert_allclose(Units.of(x).scale, clean.scale, rtol=0.01)
+
+
+@pytest.mark.parametrize("y", [MOONS[:, 0], MOONS[:, 0].astype(str), np.arange(300) * 7], ids=type)
+def test_continuous_labels_are_refused(y):
+    with pytest.raises(ReluodeError, match='continuous. For regression pass loss="squared"'):
+        train(MOONS, y, key=0)
+
+
+def test_fractional_labels_may_be_classes():
+    assert train(MOONS, SIDES + 0.5, **QUICK).labels == (0.5, 1.5)
+
+
+def test_a_warm_start_keeps_its_regions():
+    x, y, regions = X[:6], np.arange(6) % 2, (Ball([-5, 4], 1), Ball([-5, -4], 1))
+    built = classify_into(x, y, regions)
+    same = train(x, y, start=built, steps=0)
+    assert same.regions == regions and same.train_accuracy == same.accuracy(x, y) == 1
+    # Both balls lie in the strip of class 0, so only a loss on the regions can mend these points.
+    shifted = x + 0.02
+    before, after = (train(shifted, y, start=built, steps=steps) for steps in (0, 300))
+    assert after.loss < before.loss and after.train_accuracy == after.accuracy(shifted, y) == 1
+    assert (
+        np.linalg.norm(after.transform(shifted) - [regions[k].centre for k in y], axis=1) < 1
+    ).all()
+
+
+def test_columns_are_matched_by_name():
+    x = pd.DataFrame(MOONS, columns=["a", "b"])
+    options = {"loss": "squared", "steps": 25}
+    for y in (x * [2, -1], x.set_axis(["u", "v"], axis=1)):
+        first = train(x, y, validation=(x, y), key=0, **options)
+        other_x, other_y = x.iloc[:, ::-1], y.iloc[:, ::-1]
+        # Targets named like the points take their order; other names keep that of their first use.
+        targets = other_y if "a" in y else y
+        again = train(x, targets, validation=(other_x, other_y), key=0, **options)
+        assert again.validation_loss == first.validation_loss == pytest.approx(first.loss)
+        assert_array_equal(again.transform(other_x), first.transform(x))
+        warm = train(other_x, other_y, start=first, loss="squared", steps=0, standardise=False)
+        assert warm.loss == pytest.approx(first.loss)
+
+
+def test_a_schedule_as_the_learning_rate():
+    options = SMALL | {"noise": 0, "steps": 30}
+    schedule = optax.linear_schedule(0.1, 0.0, 20)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    ours = train(X, Y, learning_rate=schedule, **options)
+    assert_allclose(ours.control.w, train(X, Y, optimiser=clipped, **options).control.w, rtol=1e-9)
+    assert np.ptp(ours.history.objective[20:]) < 1e-9 < 1e-2 < np.ptp(ours.history.objective[:20])
+
+
+def test_a_schedule_free_optimiser_is_scored_and_returned_at_its_average():
+    start, optimiser = random_control(0, scheme="euler"), optax.contrib.schedule_free_adamw(0.05)
+    options = {"optimiser": optimiser, "steps": 30}
+    result = train(
+        X, Y, start=start, standardise=False, keep_best=False, validation=(X, Y), **options
     )
-    assert 0 < len(seen) <= 8
-    for a, b in zip(whole.results, resumed.results, strict=True):
-        assert_array_equal(a.control.w, b.control.w)
-        assert_array_equal(a.history.objective, b.history.objective)
-    with pytest.raises(ReluodeError, match="not a checkpoint of this run"):
-        sweep(X, Y, checkpoint=tmp_path / "c.npz", activation="tanh", **options)
+    assert_allclose(result.control.w, optimise(start, X, Y, **options)[0].w, rtol=1e-9)
+    assert result.history.validation_loss[-1] == pytest.approx(result.loss, rel=1e-12)
+
+
+def test_under_the_checks_of_jax():
+    with jax.debug_nans(True), jax.numpy_rank_promotion("raise"):
+        grid = sweep(X * 100, Y, grid={"steps": [10, 40]}, key=0, layers=2, width=4, l2=0.01)
+        assert grid.ok and grid.results[1].accuracy(X * 100, Y) == grid.table.train_accuracy[1]
+        warm = train(X, X, start=grid.results[0], loss="squared", steps=5, running=0.1)
+        assert warm.ok and optimise(warm.control, X, Y, optimiser=optax.adam(0.1), steps=2)
+
+
+def test_a_result_pickles_and_is_a_pytree():
+    result = train(MOONS, SIDES, **QUICK)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.ok and copy.loss == result.loss and copy.flow_check.folds == result.flow_check.folds
+    assert_allclose(jax.jit(lambda model: model.transform(MOONS))(copy), result.transform(MOONS))
 
 
 def test_command(tmp_path):
@@ -185,6 +271,8 @@ def test_command(tmp_path):
         ({"key": 0, "depth": 3}, "a setting must be one of"),
         ({"key": 0, "patience": 5}, "needs validation"),
         ({"key": 0, "l2": -1}, "l2"),
+        ({"key": 0, "learning_rate": "fast"}, "must be a number"),
+        ({"key": 0, "optimiser": optax.lookahead(optax.sgd(1), 5, 0.5)}, "lookahead"),
         ({"key": 0, "validation": 1.5}, "share"),
         ({"key": 0, "validation": (X, Y + 5)}, "not one of"),
         ({"key": 0, "optimiser": optax.adam(1), "learning_rate": 1}, "built in"),

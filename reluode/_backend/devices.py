@@ -1,21 +1,77 @@
 """Spreading work over devices, in one process or in several joined by `jax.distributed`."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from reluode._backend.kernels import at_top_level
 
 AXIS = "shards"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
-def mesh_of(devices: Sequence[Any] | None) -> Mesh | None:
-    """None for a single device. `Mesh` has automatic axes; explicit ones break scans."""
-    return None if devices is None or len(devices) < 2 else Mesh(np.array(devices), (AXIS,))
+def mesh_of(devices: Sequence[jax.Device] | None) -> Mesh | None:
+    """A mesh with automatic axes, as explicit ones break scans. The default device needs none."""
+    if devices is None or list(devices) == [jax.default_device.value or jax.devices()[0]]:
+        return None
+    return Mesh(np.array(devices), (AXIS,))
+
+
+@contextlib.contextmanager
+def working_on(devices: Sequence[jax.Device] | None, points: object) -> Iterator[Mesh | None]:
+    """The mesh of these devices; by default, of those that `jax.set_mesh` named or that hold the
+    points. The caller's own mesh is set aside meanwhile."""
+    ambient = jax.sharding.get_mesh()
+    if devices is None and not ambient.empty:
+        devices = list(ambient.devices.flat)
+    elif devices is None and isinstance(points, jax.Array) and points.committed:
+        devices = sorted(points.sharding.device_set, key=lambda device: device.id)
+    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(None):
+        yield mesh_of(devices)
+
+
+def on_devices(
+    devices: Sequence[jax.Device] | None,
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    *arrays: PyTree,
+) -> PyTree:
+    """`function(*static, mesh, *arrays)` on these devices, wherever the arrays are.
+
+    Without devices, the work stays with the arrays. If they or the context have a mesh with explicit
+    axes, the compiler partitions the work over it, and every device gets the whole result.
+    """
+    if devices is not None and at_top_level():
+        with working_on(devices, None) as mesh:
+            home = devices[0] if mesh is None else NamedSharding(mesh, WHOLE)
+            arrays = jax.tree.map(
+                lambda v: jax.device_put(v, home) if getattr(v, "committed", False) else v, arrays
+            )
+            return function(*static, mesh, *arrays)
+    types = (jax.typeof(v) for v in jax.tree.leaves(arrays) if isinstance(v, jax.Array))
+    for explicit in (jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types)):
+        if not explicit.empty and explicit.explicit_axes:
+            return _partitioned(function, static, explicit, arrays)
+    return function(*static, mesh_of(devices), *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _partitioned(
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    mesh: AbstractMesh,
+    arrays: PyTree,
+) -> PyTree:
+    with jax.sharding.use_abstract_mesh(mesh):
+        bound = functools.partial(function, *static, None)
+        return jax.sharding.auto_axes(bound, out_sharding=WHOLE)(*arrays)
 
 
 def idle_cores(mesh: Mesh | None) -> int:
@@ -26,27 +82,32 @@ def idle_cores(mesh: Mesh | None) -> int:
 
 
 def thread_pool(threads: int) -> ThreadPoolExecutor:
-    """Threads with the caller's precision, which `with jax.enable_x64()` sets for one thread."""
-    x64 = jax.enable_x64.value
-    return ThreadPoolExecutor(threads, initializer=lambda: jax.enable_x64(x64).__enter__())
+    """Threads with the caller's settings, which a `with` statement sets for one thread only."""
+    options = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
+    values = [option.value for option in options]
+
+    def inherit() -> None:
+        for option, value in zip(options, values, strict=True):
+            option(value).__enter__()
+
+    return ThreadPoolExecutor(threads, initializer=inherit)
 
 
-def place(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:
+def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec) -> PyTree:
     """Put host arrays, which every process holds alike, on the devices."""
     if mesh is None:
         return jax.device_put(tree)
     sharding = NamedSharding(mesh, spec)
 
-    def put(leaf: Any) -> jax.Array:
-        leaf = np.asarray(leaf)
+    def put(leaf: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(leaf.shape, sharding, lambda index: leaf[index])
 
     return jax.tree.map(put, tree)
 
 
-def fetch(tree: Any) -> Any:
+def fetch(tree: PyTree) -> PyTree:
     """The whole of every array, on the host of every process."""
-    if all(leaf.is_fully_addressable for leaf in jax.tree.leaves(tree)):
+    if all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree)):
         return jax.device_get(tree)
     from jax.experimental import multihost_utils
 
@@ -54,8 +115,8 @@ def fetch(tree: Any) -> Any:
 
 
 def sharded(
-    function: Callable[..., Any], mesh: Mesh | None, ins: Any, outs: Any
-) -> Callable[..., Any]:
+    function: Callable[..., PyTree], mesh: Mesh | None, ins: PyTree, outs: PyTree
+) -> Callable[..., PyTree]:
     """The function run by each device on its own share."""
     if mesh is None:
         return function

@@ -43,7 +43,13 @@ def adjoint_grad(
     """
     objective = objective or PLAIN
     batch = objective.batch(control, x, y)
-    integrator, mesh = trainable(control, integrator), spread.mesh_of(devices)
+    static = (trainable(control, integrator),)
+    return spread.on_devices(devices, _adjoint_grad, static, control, batch, objective)
+
+
+def _adjoint_grad(
+    integrator: Integrator, mesh: Mesh | None, control: Control, batch: Batch, objective: Objective
+) -> Gradient:
     parts = parallel_parts(len(batch.x), control.amplitudes.size)
     parts = parts and min(parts, spread.idle_cores(mesh))
     small = mesh is None and is_small(control.dimension, control.width)

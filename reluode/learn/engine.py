@@ -1,250 +1,288 @@
-"""The compiled heart of training: a stretch of optimiser steps for a batch of runs."""
+"""One training run as three pure functions: `begin`, `advance` by a round, and `conclude`.
 
-import functools
+A round is 25 optimiser steps and then an evaluation. A run that is over stays as it is, so runs of
+different lengths can share a `vmap`.
+"""
+
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from reluode._backend import devices as spread
 from reluode._base.labels import strip_of
 from reluode.control import Control
 from reluode.fields import Params
-from reluode.flows import Diffrax, Integrator, flow
+from reluode.flows import Integrator, default_integrator, flow
+from reluode.learn import descent
 from reluode.learn.adjoint import over_chunks, value_and_grad
-from reluode.learn.losses import Logistic
+from reluode.learn.data import Arrays
+from reluode.learn.descent import Descent, Scalar
+from reluode.learn.losses import Loss, Squared
 from reluode.learn.objective import Batch, Objective
+from reluode.learn.optimisation import minibatch
+from reluode.learn.settings import Optimiser
+from reluode.learn.units import conjugate, step_scales
+from reluode.models.regions import Region
 
-STRETCH = 25  # steps between evaluations, checkpoints and updates of the progress bar
-RUNAWAY = 1e8  # an objective this many times its start, or this large, has diverged
+ROUND = 25
+RUNAWAY = 1e8  # An objective this many times both its start and 1 has diverged.
 STATUSES = ("running", "finished", "stopped early", "reached target", "diverged")
 RUNNING, FINISHED, STOPPED, REACHED, DIVERGED = range(5)
+
+Count = Int[Array, ""]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a compiled program is specific to, besides shapes."""
+    """What a compiled program is specific to, besides shapes. `classes` is 0 without labels, and
+    the devices of `mesh` share the points."""
 
     integrator: Integrator
-    optimiser: Any
+    loss: Loss
+    classes: int
+    regions: tuple[Region, ...] | None
+    optimiser: Optimiser | None
+    schedule: optax.Schedule | None
     batch_size: int | None
     keeps_best: bool
-    point_mesh: Mesh | None = None
-    member_mesh: Mesh | None = None
+    warm: bool
+    scales_steps: bool
+    mesh: Mesh | None = None
+
+
+class Numbers(NamedTuple):
+    """The settings that may differ between the runs of one program. None drops a feature."""
+
+    key: UInt32[Array, " 2"]
+    learning_rate: Scalar
+    steps: Count
+    running: Scalar | None
+    l2: Scalar | None
+    l1: Scalar | None
+    noise: Scalar | None
+    patience: Count | None
+    target_accuracy: Scalar | None
 
 
 class Task(NamedTuple):
-    """What may differ between the runs of one program. The optimiser sees params/scales."""
+    """The inputs of one run. From scratch, `start` gives only the shape and the durations."""
 
+    data: Arrays
     start: Control
-    scales: Params | None
-    objective: Objective
-    data: Batch
-    validation: Batch | None
-    noise: Any
-    learning_rate: Any
-    steps: Any
-    patience: Any
-    target_accuracy: Any
-    key: Any
-    depth: Any = None  # the deepest of a batch of padded members; one number for them all
+    unit_layers: Control | None
+    numbers: Numbers
 
 
-class Run(NamedTuple):
-    """All that a run needs to go on. `best` holds the parameters that scored best so far."""
+class Health(NamedTuple):
+    """The status of a run, and its objective at the first step and at the latest."""
 
+    status: Count
+    first: Scalar
+    latest: Scalar
+
+
+class Best(NamedTuple):
     params: Params
-    optimiser: Any
-    step: Array
-    status: Array
-    first: Array
-    best: Params
-    best_score: Array
-    best_step: Array
+    score: Scalar
+    step: Count
 
 
-class Record(NamedTuple):
-    """The objective before each step of a stretch, and the validation figures after it."""
+class State(NamedTuple):
+    """All that a run needs to go on. The optimiser sees the parameters divided by `scales`, and
+    the notes of its loop are a `Health`."""
 
-    objective: Any
-    step: Any
-    validation_loss: Any
-    validation_accuracy: Any
+    loop: Descent
+    scales: Params | None
+    best: Best | None
 
 
-def control_of(task: Task, params: Params) -> Control:
-    scaled = params if task.scales is None else {k: v * task.scales[k] for k, v in params.items()}
+class Score(NamedTuple):
+    """The mean loss without penalties, and the number of points in the right class."""
+
+    loss: Scalar
+    right: Count
+
+
+class Outcome(NamedTuple):
+    """The control of `step`, on the user's coordinates, out of `steps` steps that were taken."""
+
+    control: Control
+    status: Count
+    step: Count
+    steps: Count
+    training: Score
+    validation: Score
+
+
+def begin(plan: Plan, task: Task) -> State:
+    params, scales, data = task.start.params, None, task.data
+    if not plan.warm:
+        params = _identity(task)
+    elif plan.scales_steps:
+        x = data.training.x
+        scales = step_scales(task.start, x, plan.integrator, data.spread, data.tolerance)
+        params = jax.tree.map(jnp.divide, params, scales)
+    count, value = jnp.zeros((), jnp.int32), jnp.zeros_like(task.numbers.learning_rate)
+    loop = descent.begin(_optimiser(plan, task), params, Health(count, value, value))
+    tracks = plan.keeps_best or task.numbers.patience is not None
+    best = Best(params, value + jnp.finfo(value.dtype).max, count) if tracks else None
+    # With weak types in its first state, `advance` would be compiled twice.
+    return jax.tree.map(
+        lambda v: v.astype(v.dtype) if jax.typeof(v).weak_type else v,
+        jax.tree.map(jnp.asarray, State(loop, scales, best)),
+    )
+
+
+def advance(
+    plan: Plan, task: Task, state: State, count: Count, depth: Count | None
+) -> tuple[State, Float[Array, " ROUND+2"]]:
+    """Take `count` ≤ ROUND steps, and evaluate. Layers from `depth` on must be padding.
+
+    The record holds the objective before each step, and then the validation `Score`.
+    """
+    numbers, data = task.numbers, task.data
+    training, validation = (_standard(plan, data, b) for b in (data.training, data.validation))
+    objective = Objective(plan.loss, numbers.running, numbers.l2, numbers.l1)
+
+    def cost(params: Params, batch: Batch) -> tuple[Scalar, Params]:
+        control = _control(task, state, params)
+        value, grad = value_and_grad(plan.integrator, plan.mesh, control, batch, objective, depth)
+        result = value, _control(task, state, grad.params).params
+        if plan.scales_steps and isinstance(plan.loss, Squared):
+            return jax.tree.map(lambda v: v / (data.tolerance**2).mean(), result)
+        return result
+
+    def review(before: Descent, after: Descent, value: Scalar) -> Descent:
+        status, first, _ = before.notes
+        first = jnp.where(before.step == 0, value, first)
+        active = (status == RUNNING) & (before.step < numbers.steps)
+        sound = value <= RUNAWAY * jnp.maximum(first, 1)
+        sound &= jnp.isfinite(optax.tree.sum(after.params))
+        after = after._replace(notes=Health(status, first, value))
+        kept = optax.tree.where(active & sound, after, before)
+        return _with_status(kept, active & ~sound, DIVERGED)
+
+    loop, values = descent.descend(
+        _optimiser(plan, task),
+        lambda params, step: cost(params, _sample(plan, task, training, step)),
+        state.loop,
+        ROUND,
+        review=review,
+        stop=count,
+    )
+    params, best = loop.solution, state.best
+    control = _control(task, state, params)
+    score = _score(plan, control, validation, plan.integrator)
+    if numbers.target_accuracy is not None:
+        right = _score(plan, control, training, plan.integrator).right
+        # The small allowance is for rounding in the product.
+        reached = right >= numbers.target_accuracy * len(training.x) - 1e-3
+        loop = _with_status(loop, reached, REACHED)
+    if best is not None:
+        value = cost(params, training)[0] if numbers.patience is None else score.loss
+        better = (value < best.score) | (loop.notes.status == REACHED)
+        better &= state.loop.notes.status == RUNNING
+        best = optax.tree.where(better, Best(params, value, loop.step), best)
+        if numbers.patience is not None:
+            loop = _with_status(loop, loop.step - best.step >= numbers.patience, STOPPED)
+    loop = _with_status(loop, loop.step >= numbers.steps, FINISHED)
+    record = jnp.concatenate([values, jnp.stack([v.astype(values.dtype) for v in score])])
+    return State(loop, state.scales, best), record
+
+
+def conclude(plan: Plan, task: Task, state: State) -> Outcome:
+    """Put the control on the user's coordinates, and score the map that it then stands for."""
+    (status, first, latest), data = state.loop.notes, task.data
+    params, step = state.loop.solution, state.loop.step
+    if plan.keeps_best and state.best is not None:
+        params, _, step = state.best
+    control = plan.integrator.single_steps(_control(task, state, params))[0]
+    if not plan.warm:
+        control = conjugate(control, data.target)
+    if task.unit_layers is not None:
+        control = task.unit_layers.concatenate(control)
+    training, validation = (
+        _score(plan, control, batch, default_integrator(control))
+        for batch in (data.training, data.validation)
+    )
+    # A run that ends far above where it began has diverged, even if it stayed finite.
+    blown = (latest > 10 * jnp.maximum(first, 1)) & (not plan.keeps_best)
+    status = jnp.where(blown | ~jnp.isfinite(training.loss), DIVERGED, status)
+    return Outcome(control, status, step, state.loop.step, training, validation)
+
+
+def _with_status(loop: Descent, condition: Array, status: int) -> Descent:
+    """The loop, ended with this status if it is running and the condition holds."""
+    old = loop.notes.status
+    new = jnp.where(condition & (old == RUNNING), status, old)
+    return loop._replace(notes=loop.notes._replace(status=new))
+
+
+def _control(task: Task, state: State, params: Params) -> Control:
+    scaled = params if state.scales is None else jax.tree.map(jnp.multiply, params, state.scales)
     return task.start.replace(params=scaled)
 
 
-def _optimiser(plan: Plan, task: Task) -> optax.GradientTransformationExtraArgs:
+def _optimiser(plan: Plan, task: Task) -> optax.GradientTransformation:
+    rate = plan.schedule or task.numbers.learning_rate
     if plan.optimiser is None:
-
-        def rate(step: Array) -> Array:
-            done = jnp.asarray(step / jnp.maximum(task.steps, 1), task.learning_rate.dtype)
-            return task.learning_rate * jnp.cos(jnp.pi / 2 * done) ** 2
-
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
-    built = (
-        plan.optimiser if hasattr(plan.optimiser, "update") else plan.optimiser(task.learning_rate)
-    )
-    return optax.with_extra_args_support(built)
+        return descent.clipped_adam(rate, task.numbers.steps)
+    return plan.optimiser(rate) if callable(plan.optimiser) else plan.optimiser
 
 
-def _begin(plan: Plan, task: Task) -> Run:
-    params = task.start.params
-    if task.scales is not None:
-        params = {k: v / task.scales[k] for k, v in params.items()}
-    zero, unknown = jnp.zeros((), jnp.int32), jnp.full_like(task.learning_rate, jnp.inf)
-    return Run(
-        params, _optimiser(plan, task).init(params), zero, zero, unknown, params, unknown, zero
-    )
+def _key(task: Task) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(task.numbers.key, impl="threefry2x32")
 
 
-def _sample(plan: Plan, task: Task, step: Array) -> Batch:
-    """This step's points. The key depends on the step alone, so a resumed run repeats exactly."""
-    batch = task.data
-    if plan.batch_size is None and task.noise is None:
+def _identity(task: Task) -> Params:
+    """The identity map, with random hyperplanes that each pass near a point of the data."""
+    x, (layers, width, d) = task.data.training.x, task.start.w.shape
+    # One draw in float32 compiles fastest, and gives one start in every precision and padding.
+    uniform = jax.random.uniform(_key(task), (layers, width, d + 2), jnp.float32).astype(x.dtype)
+    normal = 2**0.5 * jax.lax.erf_inv(2 * uniform - 1 + 2**-23)
+    a, rows = normal[..., 2:] / d**0.5, (uniform[..., 0] * len(x)).astype(jnp.int32)
+    through = task.data.source.standard(x[rows.ravel()]).reshape(a.shape)
+    return {"w": jnp.zeros_like(a), "a": a, "b": 0.1 * normal[..., 1] - (a * through).sum(-1)}
+
+
+def _standard(plan: Plan, data: Arrays, batch: Batch | None) -> Batch | None:
+    if batch is None:
+        return None
+    y = data.target.standard(batch.y) if isinstance(plan.loss, Squared) else batch.y
+    return Batch(data.source.standard(batch.x), y, None)
+
+
+def _sample(plan: Plan, task: Task, batch: Batch, step: Count) -> Batch:
+    """This step's points. They depend on the step alone, so a resumed run repeats exactly."""
+    if plan.batch_size is None and task.numbers.noise is None:
         return batch
-    choose, shake = jax.random.split(
-        jax.random.fold_in(jax.random.wrap_key_data(task.key, impl="threefry2x32"), step)
-    )
-    if plan.batch_size is not None:
-        rows = jax.random.randint(choose, (plan.batch_size,), 0, len(batch.x))
-        batch = Batch(batch.x[rows], batch.y[rows], None)
-    if task.noise is not None:
-        batch = batch._replace(
-            x=batch.x + task.noise * jax.random.normal(shake, batch.x.shape, batch.x.dtype)
-        )
-    return batch
-
-
-def _gradient(plan: Plan, task: Task, batch: Batch, params: Params) -> tuple[Array, Params]:
-    control = control_of(task, params)
-    if isinstance(plan.integrator, Diffrax):  # through the solver, by the adjoint chosen for it
-
-        def sweep(control: Control, batch: Batch, objective: Objective) -> Any:
-            data_term = Objective(objective.loss, objective.running)
-            return jax.value_and_grad(data_term.on)(control, batch, plan.integrator)
-
-        parts = over_chunks(sweep, control, batch, task.objective, plan.point_mesh)
-        value, gradient = jax.tree.map(jnp.add, parts, task.objective.penalty(control))
-    else:
-        value, gradient = value_and_grad(
-            plan.integrator, plan.point_mesh, control, batch, task.objective, task.depth
-        )
-    return value, control_of(task, gradient.params).params
-
-
-def _step(plan: Plan, task: Task, run: Run) -> tuple[Run, Array]:
-    gradient = functools.partial(_gradient, plan, task, _sample(plan, task, run.step))
-
-    # A line search differentiates the objective that it is given: let it find the adjoint.
-    @jax.custom_jvp
-    def objective(params: Params) -> Array:
-        return gradient(params)[0]
-
-    @objective.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        value, grads = gradient(*primals)
-        return value, optax.tree.vdot(grads, *tangents)
-
-    value, grads = gradient(run.params)
-    updates, state = _optimiser(plan, task).update(
-        grads, run.optimiser, run.params, value=value, grad=grads, value_fn=objective
-    )
-    first = jnp.where(run.step == 0, value, run.first)
-    moved = run._replace(
-        params=optax.apply_updates(run.params, updates),
-        optimiser=state,
-        step=run.step + 1,
-        first=first,
-    )
-    active = (run.status == RUNNING) & (run.step < task.steps)
-    sound = (value <= RUNAWAY * jnp.maximum(first, 1)) & jnp.isfinite(optax.tree.sum(moved.params))
-    # Only what a result is made of has to be held still in a run that is over.
-    held = {
-        name: optax.tree.where(active & sound, getattr(moved, name), getattr(run, name))
-        for name in ("params", "step", "first")
-    }
-    status = jnp.where(active & ~sound, DIVERGED, run.status)
-    return moved._replace(**held, status=status), jnp.where(active, value, jnp.nan)
-
-
-def _evaluate(plan: Plan, task: Task, control: Control, batch: Batch) -> tuple[Array, Array]:
-    """The mean loss without penalties, and the share of points in the wrong strip."""
-
-    def sweep(control: Control, batch: Batch, objective: Objective) -> tuple[Array, Array]:
-        end, loss = flow(control, batch.x, plan.integrator).T, objective.loss
-        wrong = strip_of(end[0], loss.classes) != batch.y if isinstance(loss, Logistic) else jnp.nan
-        losses = loss.values(end, jnp.moveaxis(batch.y, 0, -1))
-        return (batch.weights * losses).sum(), (batch.weights * wrong).sum()
-
-    return over_chunks(sweep, control, batch, task.objective, plan.point_mesh)
-
-
-def _advance(plan: Plan, task: Task, run: Run, count: Array) -> tuple[Run, Record]:
-    def body(i: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        run, value = _step(plan, task, carry[0])
-        return run, jnp.where(np.arange(STRETCH) == i, value, carry[1])
-
-    was_running, nan = run.status == RUNNING, jnp.full_like(run.first, jnp.nan)
-    run, values = jax.lax.fori_loop(0, count, body, (run, jnp.full(STRETCH, nan)))
-    control, status = control_of(task, run.params), run.status
-    loss, error = (
-        (nan, nan) if task.validation is None else _evaluate(plan, task, control, task.validation)
+    choose, shake = jax.random.split(jax.random.fold_in(_key(task), step))
+    batch = minibatch(batch, plan.batch_size, choose)
+    if task.numbers.noise is None:
+        return batch
+    deviation = task.numbers.noise * task.data.observed[None]
+    return batch._replace(
+        x=batch.x + deviation * jax.random.normal(shake, batch.x.shape, batch.x.dtype)
     )
 
-    reached = jnp.zeros_like(was_running)
-    if task.target_accuracy is not None:
-        missed = _evaluate(plan, task, control, task.data)[1]
-        reached = (status == RUNNING) & (
-            missed <= 1 - task.target_accuracy + task.data.weights[0] / 1000
-        )
-        status = jnp.where(reached, REACHED, status)
-    best, best_score, best_step = run[-3:]
-    if plan.keeps_best or task.patience is not None:
-        score = _gradient(plan, task, task.data, run.params)[0] if task.patience is None else loss
-        better = reached | (was_running & (score < best_score))
-        best, best_score, best_step = optax.tree.where(
-            better, (run.params, score, run.step), run[-3:]
-        )
-    if task.patience is not None:
-        status = jnp.where(
-            (status == RUNNING) & (run.step - best_step >= task.patience), STOPPED, status
-        )
-    status = jnp.where((status == RUNNING) & (run.step >= task.steps), FINISHED, status)
-    run = run._replace(status=status, best=best, best_score=best_score, best_step=best_step)
-    return run, Record(values, run.step, loss, 1 - error)
 
+def _score(plan: Plan, control: Control, batch: Batch | None, integrator: Integrator) -> Score:
+    def of_chunk(control: Control, chunk: Batch, _: Objective) -> Score:
+        ends = flow(control, chunk.x, integrator)
+        losses = plan.loss.values(ends.T, jnp.moveaxis(chunk.y, 0, -1))
+        right = (chunk.weights > 0) & (plan.classes > 0)
+        if plan.regions:
+            classes = jnp.stack([region.depth(ends) for region in plan.regions]).argmax(0)
+            right &= (classes == chunk.y) & jnp.isfinite(ends).all(1)
+        elif plan.classes:
+            right &= (strip_of(ends[:, 0], plan.classes) == chunk.y) & jnp.isfinite(ends[:, 0])
+        return Score((chunk.weights * losses).sum(), right.sum(dtype=np.int32))
 
-def _over_members(function: Any, tasks: Task, *more: Any) -> Any:
-    """vmap, except for a single run, which keeps the faster layouts of unbatched code."""
-    if len(tasks.steps) > 1:
-        return jax.vmap(function)(tasks, *more)
-    return jax.tree.map(lambda v: v[None], function(*jax.tree.map(lambda v: v[0], (tasks, *more))))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def begin(plan: Plan, tasks: Task) -> Run:
-    local = functools.partial(_over_members, functools.partial(_begin, plan))
-    runs = spread.sharded(local, plan.member_mesh, spread.SPLIT, spread.SPLIT)(tasks)
-    # Weak types would compile `advance` twice.
-    return jax.tree.map(lambda v: v.astype(v.dtype), runs)
-
-
-def advance(plan: Plan, tasks: Task, runs: Run, count: Any, depth: Any) -> tuple[Run, Record]:
-    """`count` ≤ STRETCH more steps of every run, then an evaluation."""
-
-    def local(tasks: Task, runs: Run, count: Array, depth: Any) -> tuple[Run, Record]:
-        return _over_members(
-            lambda task, run: _advance(plan, task._replace(depth=depth), run, count), tasks, runs
-        )
-
-    ins = (spread.SPLIT, spread.SPLIT, spread.WHOLE, spread.WHOLE)
-    return spread.sharded(local, plan.member_mesh, ins, spread.SPLIT)(tasks, runs, count, depth)
+    if batch is None:
+        return Score(jnp.zeros((), control.durations.dtype), jnp.zeros((), jnp.int32))
+    return over_chunks(of_chunk, control, batch, Objective(plan.loss), plan.mesh)

@@ -1,208 +1,242 @@
-"""From a user's data and settings to the arrays that one training run optimises."""
+"""From a grid of settings to groups of members, each of which one compiled program trains.
 
+The settings in `Numbers` only fill arrays, so their axes cost no Python for each member. Every
+combination of the other axes is a variant, which is prepared once for all its members.
+"""
+
+import itertools
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int, PyTree, UInt32
 
-from reluode._base import checks, keys
+from reluode._base import checks
 from reluode._base.errors import ReluodeError
-from reluode._base.labels import classes_of, encode
+from reluode._base.keys import as_key
 from reluode.control import Control
-from reluode.fields import Neurons
-from reluode.flows import Euler, Exact
-from reluode.learn.adjoint import differentiable
-from reluode.learn.engine import Plan, Task
-from reluode.learn.losses import Logistic, Loss, Squared, as_loss
-from reluode.learn.objective import Batch, Objective
-from reluode.learn.settings import Settings
-from reluode.learn.units import Units, step_scales
-from reluode.models.classifier import Classifier, lift
+from reluode.fields import RELU, Neurons
+from reluode.flows import trainable
+from reluode.learn.data import Arrays, Dataset, Layout, prepare
+from reluode.learn.engine import Numbers, Plan
+from reluode.learn.settings import Settings, check_setting
+from reluode.learn.units import unit_layers
 
-NOISE = 0.125  # by default, as a share of the distance between classes
-Data = tuple[np.ndarray, np.ndarray]
+
+class Variant(NamedTuple):
+    """Members that differ only in their `numbers`. `places` are their positions in the grid."""
+
+    plan: Plan
+    dataset: Dataset
+    start: Control
+    unit_layers: Control | None
+    numbers: Numbers
+    places: Int[np.ndarray, " members"]
+
+
+class Shared(NamedTuple):
+    """The stacks that members point into: the data sets, and the layers of the variants."""
+
+    data: Arrays
+    start: Control
+    unit_layers: Control | None
+
+
+class Members(NamedTuple):
+    """For each member, its data set and its variant in `Shared`, and its own numbers."""
+
+    dataset: Int[np.ndarray, " members"]
+    variant: Int[np.ndarray, " members"]
+    numbers: Numbers
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
-    """A run before it starts. `data` and `validation` hold lifted points in the user's units."""
+class Group:
+    """Variants of one plan and one shape. The deepest comes first, and the others are padded."""
 
     plan: Plan
-    task: Task
-    units: Units
-    data: Data
-    validation: Data | None
-    labels: tuple[Any, ...]
-    columns: tuple[str, ...] | None
-    added_dimensions: int
+    variants: list[Variant]
+    shared: Shared
+    members: Members
 
 
-def prepare(x: Any, y: Any, settings: Settings) -> Member:
-    start = getattr(settings.start, "control", settings.start)
-    if start is not None and not isinstance(start, Control):
-        raise ReluodeError(f"a warm start must be a control or a result, not {type(start)}")
-    known = settings.start if isinstance(settings.start, Classifier) else None
-    single = np.asarray(x).dtype == np.float32 if hasattr(x, "__array__") else False
-    dtype = jax.dtypes.canonicalize_dtype(np.float32 if single else np.float64)
-    added = known.added_dimensions if known else settings.added_dimensions
-    columns = (known and known.columns) or checks.column_names(x)
+def groups_of(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[Group]:
+    """The members of the grid with these axes. The setting or the axis "data" holds (x, y)."""
+    variants = sorted(_variants(settings, axes), key=lambda v: -len(v.start.durations))
+    alike: dict[Hashable, list[list[Variant]]] = {}
+    for variant in variants:
+        similar, depth = alike.setdefault(_signature(variant), []), len(variant.start.durations)
+        # A depth within a factor 4 of a deeper one shares its program.
+        if not similar or 4 * depth < len(similar[-1][0].start.durations):
+            similar.append([])
+        similar[-1].append(variant)
+    return [_group(variants) for similar in alike.values() for variants in similar]
 
-    def states(points: Any) -> np.ndarray:
-        return (
-            known.states(points)
-            if known
-            else lift(checks.as_points(checks.select(points, columns)), added)
-        )
 
-    x = states(x)
-    if start is not None and start.dimension != x.shape[1]:
+def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[Variant]:
+    numeric = {name: values for name, values in axes.items() if _is_numeric(name, values)}
+    others = {name: values for name, values in axes.items() if name not in numeric}
+    places = np.arange(math.prod(map(len, axes.values()))).reshape([*map(len, axes.values())])
+    places = places.transpose([list(axes).index(name) for name in others | numeric])
+    choices = np.indices([*map(len, numeric.values())])
+    columns, settings = {}, dict(settings)
+    for (name, values), choice in zip(numeric.items(), choices, strict=True):
+        for value in values if name != "key" else ():
+            check_setting(name, value)
+        columns[name] = (_key_words(values) if name == "key" else np.array(values))[choice.ravel()]
+        # The largest value stands for the axis, so a term that any member uses is switched on.
+        settings[name] = values[0] if name == "key" else max(values)
+
+    variants, datasets = [], {}
+    rows = places.reshape(math.prod(map(len, others.values())), -1)
+    for values, row in zip(itertools.product(*others.values()), rows, strict=True):
+        options = settings | dict(zip(others, values, strict=True))
+        data = options.pop("data")
+        chosen = Settings.of(options)
+        same = (*map(id, (*data, chosen.validation, chosen.loss)), chosen.standardise)
+        same += (Layout.of(chosen), chosen.start is None, chosen.target_accuracy is None)
+        if same not in datasets:
+            datasets[same] = prepare(data[0], data[1], chosen)
+        variants.append(_variant(datasets[same], chosen, columns, row))
+    return variants
+
+
+def _is_numeric(name: str, values: Sequence[Any]) -> bool:
+    if name == "key":
+        return True
+    return name in Numbers._fields and all(isinstance(v, numbers.Real) for v in values)
+
+
+def _key_words(keys: Sequence[Any]) -> UInt32[np.ndarray, "keys 2"]:
+    """The two words of each key. Seeds and arrays of keys need no device call for each."""
+    if isinstance(keys, jax.Array):
+        return np.asarray(jax.vmap(lambda key: jax.random.key_data(as_key(key)))(keys))[:, -2:]
+
+    def words(key: Any) -> Sequence[int]:
+        if isinstance(key, numbers.Integral) and 0 <= int(key) < 2**63:
+            return divmod(int(key), 2**32)
+        return np.asarray(jax.random.key_data(as_key(key)))[-2:].tolist()
+
+    return np.array([words(key) for key in keys], np.uint32)
+
+
+def _variant(
+    dataset: Dataset, settings: Settings, columns: dict[str, np.ndarray], places: np.ndarray
+) -> Variant:
+    x, warm, default = dataset.arrays.training.x, settings.start is not None, not settings.optimiser
+    start = getattr(settings.start, "control", settings.start) if warm else _blank(settings, x)
+    if start.dimension != x.shape[1]:
         raise ReluodeError(
             f"the warm start has dimension {start.dimension}, and the points {x.shape[1]}"
         )
-    labels: tuple[Any, ...] = ()
-    if settings.loss == "logistic" or isinstance(settings.loss, Logistic):
-        labels = known.labels if known and known.labels else encode(y, len(x))[1]
-    loss = _loss(settings, len(labels))
-
-    def data(points: np.ndarray, targets: Any) -> Data:
-        if points.shape[1] != x.shape[1]:
-            raise ReluodeError(
-                "the validation points have another dimension than the training points"
-            )
-        if labels:
-            return points, classes_of(targets, len(points), labels)
-        return points, _targets(targets, points, loss)
-
-    rng = _generator(settings, len(x))
-    training, validation = data(x, y), None
-    if isinstance(settings.validation, tuple | list):
-        validation = data(states(settings.validation[0]), settings.validation[1])
-    elif settings.validation is not None:
-        training, validation = _hold_out(training, settings.validation, bool(labels), rng)
-
-    units = Units.none(x.shape[1])
-    if start is None:
-        if settings.standardise and labels:
-            units = Units.of(training[0], strips=True)
-        elif settings.standardise and isinstance(loss, Squared):
-            units = Units.of(
-                np.vstack([training[0], lift(training[1], x.shape[1] - training[1].shape[1])]),
-                False,
-            )
-        start = _initial(settings, units.standard(training[0]), rng)
-    integrator = differentiable(start, settings.integrator)
-    start = start.replace(scheme="euler" if isinstance(integrator, Euler) else "ode")
-    start = jax.tree.map(lambda v: np.asarray(v, dtype), start)
-    if units.strips:
-        units.opening(start)  # refuse now what could not be folded back later
-    scales = None
-    if settings.start is not None and settings.standardise:
-        read = 1 if labels else training[1].shape[1] if isinstance(loss, Squared) else x.shape[1]
-        scales = step_scales(start, training[0], integrator, read)
-
-    def batch(points: np.ndarray, targets: np.ndarray) -> Batch:
-        targets = units.standard(targets) if isinstance(loss, Squared) else targets
-        targets = targets.astype(dtype if targets.dtype.kind == "f" else np.int32)
-        return Batch(
-            *(units.standard(points).astype(dtype), targets),
-            np.full(len(points), 1 / len(points), dtype),
-        )
-
-    def weight(value: float) -> Any:
-        return dtype.type(value) if value else None
-
-    noise = settings.noise
-    if noise is None and labels and settings.start is None and settings.optimiser is None:
-        noise = NOISE * _class_distance(units.standard(training[0]), training[1], rng)
-    observed = np.arange(x.shape[1]) < x.shape[1] - added
-    keeps_best = settings.patience is not None or settings.start is not None
-    keeps_best = keeps_best if settings.keep_best is None else settings.keep_best
-    task = Task(
-        start=start,
-        scales=scales,
-        objective=Objective(
-            loss, weight(settings.running), weight(settings.l2), weight(settings.l1)
-        ),
-        data=batch(*training),
-        validation=validation and batch(*validation),
-        noise=(noise * observed).astype(dtype) if noise else None,
-        learning_rate=dtype.type(settings.learning_rate or 0.02),
-        steps=np.int32(settings.steps),
-        patience=None if settings.patience is None else np.int32(settings.patience),
-        target_accuracy=None
-        if settings.target_accuracy is None
-        else dtype.type(settings.target_accuracy),
-        key=rng.integers(2**32, size=2, dtype=np.uint32),
+    integrator = trainable(start, settings.integrator)
+    params, durations = jax.tree.map(
+        lambda v: np.asarray(v, x.dtype), (start.params, start.durations)
     )
-    plan = Plan(integrator, settings.optimiser, _minibatch(settings, len(training[0])), keeps_best)
-    return Member(plan, task, units, training, validation, labels, columns, added)
+    start = Control(params, durations, start.field, integrator.scheme)
 
+    batch_size = settings.batch_size or (256 if default and len(x) > 1024 else len(x))
+    schedule = settings.learning_rate if callable(settings.learning_rate) else None
+    keeps_best = warm or settings.patience is not None
+    plan = Plan(
+        integrator=integrator,
+        loss=dataset.loss,
+        classes=len(dataset.layout.labels),
+        regions=dataset.layout.regions,
+        optimiser=settings.optimiser,
+        schedule=schedule,
+        batch_size=batch_size if batch_size < len(x) else None,
+        keeps_best=keeps_best if settings.keep_best is None else settings.keep_best,
+        warm=warm,
+        scales_steps=warm and settings.standardise,
+    )
 
-def _loss(settings: Settings, classes: int) -> Loss:
-    if classes:
-        return Logistic(classes, getattr(settings.loss, "sharpness", Logistic.sharpness))
-    if settings.target_accuracy is not None:
-        raise ReluodeError("target_accuracy needs labels, and so the logistic loss")
-    if isinstance(settings.loss, str):
-        checks.require_choice(settings.loss, "a named loss", ("logistic", "squared"))
-        return Squared()
-    return as_loss(settings.loss)
-
-
-def _targets(y: Any, x: np.ndarray, loss: Loss) -> np.ndarray:
-    targets = checks.as_points(y, "the targets")
-    if len(targets) != len(x) or (isinstance(loss, Squared) and targets.shape[1] > x.shape[1]):
-        raise ReluodeError(f"targets of shape {targets.shape} do not fit points of shape {x.shape}")
-    return targets if isinstance(loss, Squared) else np.asarray(y)
-
-
-def _minibatch(settings: Settings, n: int) -> int | None:
-    size = settings.batch_size or (256 if settings.optimiser is None and n > 1024 else n)
-    return size if size < n else None
-
-
-def _class_distance(z: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> float:
-    """The median distance from a point to the nearest of another class, on a sample."""
-    others = rng.permutation(len(z))[:4096]
-    some, centred = others[:128], z[others] - z[others].mean(0)
-    lengths = (centred**2).sum(1)
-    squares = lengths[:128, None] + lengths - 2 * centred[:128] @ centred.T
-    nearest = np.where(classes[some, None] != classes[others], squares, np.inf).min(1)
-    return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
-
-
-def _generator(settings: Settings, n: int) -> np.random.Generator:
-    split = settings.validation is not None and not isinstance(settings.validation, tuple | list)
-    random = settings.start is None or split or settings.noise or _minibatch(settings, n)
-    return keys.generator(settings.key if random else 0)
-
-
-def _hold_out(
-    data: Data, share: float, stratified: bool, rng: np.random.Generator
-) -> tuple[Data, Data]:
-    """Split off a share of the points, taken evenly from every class."""
-    x, y = data
-    if not 0 < share < 1 or not share * len(x) >= 1:
-        raise ReluodeError(
-            f"validation must be (x, y), or a share that leaves points on both sides, not {share}"
+    values = {name: getattr(settings, name) or None for name in Numbers._fields[3:]}
+    if settings.noise is None and default:
+        values["noise"] = dataset.noise or None
+    rate = 0.02 if schedule or settings.learning_rate is None else settings.learning_rate
+    random = not warm or values["noise"] or plan.batch_size
+    key = columns["key"] if "key" in columns else _key_words([settings.key if random else 0])
+    values |= {"learning_rate": rate, "steps": settings.steps}
+    arrays = {
+        name: np.full(
+            len(places),
+            columns.get(name, value),
+            np.int32 if name in ("steps", "patience") else x.dtype,
         )
-    order = rng.permutation(len(x))
-    order = order[np.argsort(y[order], kind="stable")] if stratified else order
-    held = np.zeros(len(x), bool)
-    held[order] = np.diff(np.floor(share * np.arange(len(x) + 1))) > 0
-    return (x[~held], y[~held]), (x[held], y[held])
+        for name, value in values.items()
+        if value is not None
+    }
+    own = Numbers(**values | arrays, key=np.broadcast_to(key, (len(places), 2)))
+    opening = unit_layers(dataset.arrays.source, dataset.arrays.target, start)
+    return Variant(plan, dataset, start, opening, own, places)
 
 
-def _initial(settings: Settings, z: np.ndarray, rng: np.random.Generator) -> Control:
-    """The identity map, with random hyperplanes that each pass through a point of the data."""
-    d, exact = z.shape[1], isinstance(settings.integrator, Exact)
-    layers = settings.layers or (64 if exact else 8)
-    shape = (layers, settings.width or (1 if exact else int(np.clip(d, 32, 256))), d)
-    checks.require_size(np.prod(shape, dtype=float), "the control")
-    a = rng.normal(size=shape) / np.sqrt(d)
-    b = -(a * z[rng.integers(len(z), size=shape[:2])]).sum(-1) + 0.1 * rng.normal(size=shape[:2])
-    params: Any = {"w": np.zeros(shape), "a": a, "b": b}
-    durations: Any = np.full(layers, (settings.horizon or (16 if exact else 2)) / layers)
-    scheme: Any = "euler" if settings.integrator is None else "ode"
-    return Control(params, durations, Neurons(settings.activation), scheme)
+def _blank(settings: Settings, x: np.ndarray) -> Control:
+    """A control of zeros, with the architecture that the settings ask for."""
+    d = x.shape[1]
+
+    def zeros(layers: int, width: int, horizon: float) -> Control:
+        shape = (settings.layers or layers, settings.width or width, d)
+        checks.require_size(math.prod(shape), "the control")
+        params = {"w": np.zeros(shape), "a": np.zeros(shape), "b": np.zeros(shape[:2])}
+        durations = np.full(shape[0], (settings.horizon or horizon) / shape[0])
+        return Control(params, durations, Neurons(settings.activation), "euler")
+
+    try:
+        trainable(
+            Control(dict.fromkeys("wab", np.zeros((1, 2, d))), np.ones(1), RELU),
+            settings.integrator,
+        )
+    except ReluodeError:  # The closed form takes one neuron a layer, so it needs many layers.
+        return zeros(64, 1, 16)
+    return zeros(8, min(max(d, 32), 256), 2)
+
+
+def _signature(variant: Variant) -> Hashable:
+    """What variants must have in common to be stacked. Their numbers of layers may differ."""
+    layers, data = jax.tree.leaves(variant.start), jax.tree.leaves(variant.dataset.arrays)
+    return (
+        variant.plan,
+        jax.tree.structure((variant.start, variant.dataset.arrays, variant.numbers)),
+        max(variant.start.width, getattr(variant.unit_layers, "width", 0)),
+        *(v.shape[1:] for v in layers),
+        *((v.shape, v.dtype) for v in data),
+    )
+
+
+def _group(variants: list[Variant]) -> Group:
+    datasets = {d: i for i, d in enumerate(dict.fromkeys(v.dataset for v in variants))}
+    opening = None
+    if any(v.unit_layers is not None for v in variants):
+        # An empty slice of the start stands in where a variant needs no change of units.
+        opening = _stack(
+            [
+                jax.tree.map(lambda p: p[:0], v.start) if v.unit_layers is None else v.unit_layers
+                for v in variants
+            ]
+        )
+    shared = Shared(
+        _stack([d.arrays for d in datasets]), _stack([v.start for v in variants]), opening
+    )
+    variant = np.repeat(np.arange(len(variants), dtype=np.int32), len(variants[0].places))
+    dataset = np.array([datasets[v.dataset] for v in variants], np.int32)[variant]
+    own = jax.tree.map(lambda *v: np.concatenate(v), *(v.numbers for v in variants))
+    return Group(variants[0].plan, variants, shared, Members(dataset, variant, own))
+
+
+def _stack(trees: list[PyTree]) -> PyTree:
+    """The trees along a new first axis, with zeros after the arrays that are shorter."""
+
+    def stack(*arrays: np.ndarray) -> np.ndarray:
+        shape = (len(arrays), max(map(len, arrays)), *arrays[0].shape[1:])
+        stacked = np.zeros(shape, arrays[0].dtype)
+        for row, array in zip(stacked, arrays, strict=True):
+            row[: len(array)] = array
+        return stacked
+
+    return jax.tree.map(stack, *trees)

@@ -2,23 +2,42 @@
 
 import dataclasses
 import math
+import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import optax
+from jaxtyping import ArrayLike
+
 from reluode._base import checks
 from reluode._base.errors import ReluodeError
-from reluode.fields import Activation
+from reluode._base.keys import Key
+from reluode.control import Control
+from reluode.fields import ActivationLike
 from reluode.flows import Integrator
+from reluode.learn.losses import LossLike
+from reluode.models.base import Model
+
+Optimiser = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+COUNTS = {
+    "steps": 0,
+    "added_dimensions": 0,
+    "layers": 1,
+    "width": 1,
+    "batch_size": 1,
+    "patience": 1,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
     """What `train` and `sweep` take as keywords."""
 
-    key: Any = None
-    """A JAX key or an integer seed, for the initial control and the minibatches."""
+    key: Key | None = None
+    """A JAX key or an integer seed, for the initial control, the minibatches and the noise."""
 
-    start: Any = None
+    start: Control | Model | None = None
     """A control or a result to start from, which then fixes the architecture."""
     layers: int | None = None
     """8, or 64 for the closed form, whose layers have one neuron."""
@@ -26,15 +45,16 @@ class Settings:
     """The dimension, but from 32 to 256; 1 for the closed form."""
     horizon: float | None = None
     """2, or 16 for the closed form."""
-    activation: str | Activation = "relu"
+    activation: ActivationLike = "relu"
     added_dimensions: int = 0
     integrator: Integrator | None = None
     """Euler(), or for a warm start the map that it stands for."""
     standardise: bool = True
     """Optimise in standard units. The control cost is then measured in them too."""
 
-    loss: Any = "logistic"
-    """"logistic" for labels; "squared" for target points; or a loss of a state and its target."""
+    loss: str | LossLike = "logistic"
+    """"logistic" for labels; "squared" for target points; a `Loss`; or a function of a state
+    and its target."""
     running: float = 0.0
     l2: float = 0.0
     l1: float = 0.0
@@ -43,15 +63,16 @@ class Settings:
     0, except that classifying from scratch with the default optimiser takes a share of the
     usual distance between classes: the strips generalise poorly without."""
 
-    optimiser: Any = None
+    optimiser: Optimiser | None = None
     """An optax optimiser, or a function from the learning rate to one, such as `optax.adam`.
     The default is Adam with clipped gradients and a rate that decays along a cosine."""
-    learning_rate: float | None = None
+    learning_rate: float | optax.Schedule | None = None
+    """0.02. An optax schedule takes the place of the default optimiser's cosine."""
     steps: int = 3000
     batch_size: int | None = None
     """All the points, except that the default optimiser takes 256 out of more than 1024."""
-    validation: Any = None
-    """A pair (x, y), or the share of the data to hold out."""
+    validation: tuple[ArrayLike, ArrayLike] | float | None = None
+    """A pair (x, y), or the share of the data to hold out, which is the same for every key."""
     patience: int | None = None
     """Stop after this many steps without a better validation loss."""
     keep_best: bool | None = None
@@ -62,36 +83,44 @@ class Settings:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Settings":
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in options:
-            checks.require_choice(name, "a setting", names)
+        for name, value in options.items():
+            check_setting(name, value)
         fixed = {"layers", "width", "horizon", "activation"} & set(options)
         if options.get("start") is not None and fixed:
             raise ReluodeError(f"a warm start fixes {', '.join(sorted(fixed))}")
         return cls(**options)
 
     def __post_init__(self) -> None:
-        checks.require_count(self.steps, "steps", 0)
-        checks.require_size(self.steps, "the history of these steps")
-        checks.require_count(self.added_dimensions, "added_dimensions", 0)
-        if self.horizon is not None:
-            checks.require_positive(self.horizon, "the horizon")
-        for name in ("layers", "width", "batch_size", "patience"):
-            if getattr(self, name) is not None:
-                checks.require_count(getattr(self, name), name)
-        for name in ("running", "l2", "l1", "noise"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise ReluodeError(
-                    f"{name} must be finite and not negative, not {getattr(self, name)}"
-                )
-        if self.learning_rate is not None:
-            checks.require_positive(self.learning_rate, "the learning rate")
-            if hasattr(self.optimiser, "update"):
-                raise ReluodeError(
-                    "this optimiser has its learning rate built in; to set the rate here, pass "
-                    "the function that builds it, such as optimiser=optax.adam"
-                )
+        if not isinstance(self.start, Control | Model | None):
+            raise ReluodeError(f"a warm start must be a control or a model, not {type(self.start)}")
+        if getattr(self.start, "gain", None) is not None:
+            raise ReluodeError("training has no readout with a gain; pass start=model.control")
+        if self.learning_rate is not None and hasattr(self.optimiser, "update"):
+            raise ReluodeError(
+                "this optimiser has its learning rate built in; to set the rate here, pass "
+                "the function that builds it, such as optimiser=optax.adam"
+            )
         if self.patience is not None and self.validation is None:
             raise ReluodeError("patience needs validation data")
-        if self.target_accuracy is not None and not 0 < self.target_accuracy <= 1:
-            raise ReluodeError(f"target_accuracy must lie in (0, 1], not {self.target_accuracy}")
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def check_setting(name: str, value: Any) -> None:
+    """Refuse a value that is wrong whatever the other settings are."""
+    checks.require_choice(name, "a setting", NAMES)
+    if name in COUNTS and (value is not None or COUNTS[name] == 0):
+        checks.require_count(value, name, COUNTS[name])
+        checks.require_size(value, f"this value of {name}")
+    elif value is None or (name == "learning_rate" and callable(value)):
+        return
+    elif name in ("horizon", "learning_rate", "running", "l2", "l1", "noise", "target_accuracy"):
+        if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+            raise ReluodeError(f"{name} must be a number, not {value!r}")
+        if name in ("horizon", "learning_rate"):
+            checks.require_positive(value, f"the {name.replace('_', ' ')}")
+        elif name == "target_accuracy" and not 0 < value <= 1:
+            raise ReluodeError(f"target_accuracy must lie in (0, 1], not {value}")
+        elif not 0 <= value < math.inf:
+            raise ReluodeError(f"{name} must be finite and not negative, not {value}")

@@ -1,48 +1,97 @@
-"""`sweep`: train a grid of settings and data sets as vmapped programs."""
+"""`sweep` trains a grid of settings and data sets, and `train` is the sweep of one member."""
 
-import hashlib
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Int
 
+from reluode._backend.devices import working_on
+from reluode._base.checks import require_choice
 from reluode._base.errors import ReluodeError
 from reluode._base.progress import reporting
-from reluode.learn.members import Member, prepare
-from reluode.learn.schedule import Progress, execute
-from reluode.learn.settings import Settings
-from reluode.learn.training import Training, conclude
+from reluode._base.results import Module, Result
+from reluode.learn.execution import Progress, execute
+from reluode.learn.members import groups_of
+from reluode.learn.training import SCORES, Trained, Training
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_MEMBERS = 100_000
-FIGURES = ("status", "step", "loss", "train_accuracy", "validation_loss", "validation_accuracy")
 
 
-@dataclass(frozen=True, eq=False)
-class Sweep:
-    """`results[i]` was trained at the grid point `points[i]`."""
+class Results(Module, Sequence):
+    """The members' models, each made when it is asked for. `where` is its group and its row."""
 
-    points: tuple[dict[str, Any], ...]
-    results: tuple[Training, ...]
+    groups: tuple[Trained, ...]
+    where: Int[np.ndarray, "members 2"]
+
+    def __len__(self) -> int:
+        return len(self.where)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[i] for i in range(len(self))[index])
+        group, row = self.where[index]
+        return self.groups[group].member(row)
+
+    def columns(self, parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Each group's columns joined, in the order of the grid."""
+        order = np.argsort(np.concatenate([group.places for group in self.groups]))
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+
+class Sweep(Result):
+    """`results[i]` was trained at the grid point `points[i]`. It is `ok` unless all diverged."""
+
+    axes: tuple[tuple[str, tuple[Hashable, ...]], ...] = eqx.field(static=True)
+    results: Results
+
+    @functools.cached_property
+    def points(self) -> tuple[dict[str, Hashable], ...]:
+        axes = dict(self.axes)
+        return tuple(dict(zip(axes, v, strict=True)) for v in itertools.product(*axes.values()))
 
     @property
-    def table(self) -> Any:
-        """A pandas data frame with a row for each member."""
+    def _figures(self) -> dict[str, np.ndarray]:
+        return self.results.columns([group.figures() for group in self.results.groups])
+
+    @property
+    def ok(self) -> bool:
+        return bool((self._figures["status"] != "diverged").any())
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A pandas data frame with a row for each member: its grid point and its figures."""
+        return self._frame(self._figures)
+
+    @property
+    def flow_checks(self) -> "pd.DataFrame":
+        """A pandas data frame with a row for each member: its grid point and its `flow_check`."""
+        names = ("is_flow", "folds", "flips", "failures", "drift", "relative_drift")
+        checks = [group.flow_checks() for group in self.results.groups]
+        return self._frame(
+            self.results.columns([{n: getattr(c, n) for n in names} for c in checks])
+        )
+
+    def _frame(self, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
         import pandas as pd
 
-        pairs = zip(self.points, self.results, strict=True)
-        return pd.DataFrame(
-            [point | {name: getattr(r, name) for name in FIGURES} for point, r in pairs]
-        )
+        return pd.DataFrame(list(self.points)).assign(**columns)
 
     def best(self, by: str = "validation_loss") -> int:
         """The index of the member with the least loss or greatest accuracy, of those that did
         not diverge."""
-        sign = -1 if by.endswith("accuracy") else 1
-        scores = [np.nan if r.status == "diverged" else sign * getattr(r, by) for r in self.results]
+        require_choice(by, "the figure", (*SCORES, "step"))
+        figures, sign = self._figures, -1 if by.endswith("accuracy") else 1
+        scores = np.where(figures["status"] == "diverged", np.nan, sign * figures[by])
         if np.isnan(scores).all():
             raise ReluodeError(f"no member has a {by}: all diverged, or there are no such data")
         return int(np.nanargmin(scores))
@@ -51,67 +100,84 @@ class Sweep:
         return repr(self.table)
 
 
+def train(
+    x: Any,
+    y: Any,
+    *,
+    progress: bool | Progress = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    **settings: Any,
+) -> Training:
+    """Train one control on all the points x [N, d], with labels or target points y.
+
+    The keywords are those of `Settings`; training from scratch needs `key`. `progress` draws a bar
+    on stderr, or is called with (steps done, steps in all, objective). Training that is given a
+    `checkpoint` file resumes from it. `devices` share the points.
+    """
+    return _train({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)[0]
+
+
 def sweep(
     x: Any = None,
     y: Any = None,
     *,
-    grid: Mapping[str, Iterable[Any] | Mapping[Any, Any]],
+    grid: Mapping[str, Iterable[Any] | Mapping[Hashable, Any]],
     progress: bool | Progress = False,
-    checkpoint: Any = None,
-    devices: Sequence[Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     **settings: Any,
 ) -> Sweep:
     """Train every combination of the values in `grid`, with the other `settings` shared.
 
     An axis of the grid is any setting of `train`, or "data", whose values are pairs (x, y). A
-    mapping names its values in the table. Members of one shape share one compilation, run in
-    batches that fit in memory, and are shared out over `devices`.
+    mapping names its values in the table. Members of one shape share one compilation, are trained
+    in batches that fit in memory, and are shared out over `devices`.
     """
     if both := set(grid) & set(settings):
         raise ReluodeError(f"{', '.join(sorted(both))} is both an axis of the grid and a setting")
     if ("data" in grid) == (x is not None):
         raise ReluodeError('give either x and y, or an axis "data" of pairs (x, y)')
-    axes = [_named(name, values) for name, values in grid.items()]
-    if not 0 < (count := math.prod(map(len, axes))) <= MAX_MEMBERS:
+    named = {axis: _named(axis, values) for axis, values in grid.items()}
+    if not 0 < (count := math.prod(len(names) for names, _ in named.values())) <= MAX_MEMBERS:
         raise ReluodeError(f"the grid has {count} members; it needs from 1 to {MAX_MEMBERS}")
-    points, members = [], []
-    arrays: dict[Any, np.ndarray] = {}
-    for choice in itertools.product(*axes):
-        options = settings | {axis: value for axis, (_, value) in zip(grid, choice, strict=True)}
-        data = options.pop("data", (x, y))
-        members.append(_sharing(prepare(data[0], data[1], Settings.of(options)), arrays))
-        points.append({axis: name for axis, (name, _) in zip(grid, choice, strict=True)})
-    with reporting(progress, "sweeping") as report:
-        outcomes = execute(members, devices, checkpoint, report)
-    depth = max(len(member.task.start.durations) for member in members)
-    return Sweep(
-        tuple(points), tuple(conclude(*pair, depth) for pair in zip(members, outcomes, strict=True))
-    )
+    axes = {axis: values for axis, (_, values) in named.items()}
+    results = _train({**settings, "data": (x, y)}, axes, progress, checkpoint, devices)
+    return Sweep(tuple((axis, names) for axis, (names, _) in named.items()), results)
 
 
-def _sharing(member: Member, arrays: dict[Any, np.ndarray]) -> Member:
-    """The member with its data replaced by equal arrays that earlier members hold."""
+def _train(
+    settings: dict[str, Any],
+    axes: Mapping[str, Sequence[Any]],
+    progress: bool | Progress,
+    checkpoint: str | os.PathLike[str] | None,
+    devices: Sequence[jax.Device] | None,
+) -> Results:
+    with working_on(devices, settings["data"][0]) as mesh:
+        groups = groups_of(settings, axes)
+        double = any(group.shared.data.spread.dtype == np.float64 for group in groups)
+        with (
+            jax.enable_x64(double or jax.enable_x64.value),
+            reporting(progress, "training") as report,
+        ):
+            answers = execute(groups, mesh, checkpoint, report)
+    trained = tuple(Trained.of(g, *answer) for g, answer in zip(groups, answers, strict=True))
+    where = np.empty((sum(len(group.places) for group in trained), 2), int)
+    for index, group in enumerate(trained):
+        where[group.places, 0], where[group.places, 1] = index, np.arange(len(group.places))
+    return Results(trained, where)
 
-    def shared(array: np.ndarray) -> np.ndarray:
-        return arrays.setdefault(
-            (array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()), array
-        )
 
-    task = member.task
-    data, validation, batch, held = jax.tree.map(
-        shared, (member.data, member.validation, task.data, task.validation)
-    )
-    return replace(
-        member, data=data, validation=validation, task=task._replace(data=batch, validation=held)
-    )
-
-
-def _named(axis: str, values: Any) -> list[tuple[Any, Any]]:
-    """(name in the table, value): plain values name themselves, and others are numbered."""
+def _named(axis: str, values: Any) -> tuple[tuple[Hashable, ...], Sequence[Any]]:
+    """The names in the table, and the values. Plain values name themselves; others are numbered."""
     if isinstance(values, Mapping):
-        return list(values.items())
+        return tuple(values), list(values.values())
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ReluodeError(f"the axis {axis} must list its values, not be {values!r}")
+    if isinstance(values, jax.Array):
+        if axis == "key":
+            return tuple(range(len(values))), values
+        values = np.asarray(values)
     listed = itertools.islice(values, MAX_MEMBERS + 1)
-    plain = (v.item() if getattr(v, "shape", None) == () and axis != "key" else v for v in listed)
-    return [(v if v is None or np.isscalar(v) else i, v) for i, v in enumerate(plain)]
+    plain = [v.item() if getattr(v, "shape", None) == () and axis != "key" else v for v in listed]
+    return tuple(v if v is None or np.isscalar(v) else i for i, v in enumerate(plain)), plain

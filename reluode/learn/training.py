@@ -1,134 +1,180 @@
-"""`train`: learn the control instead of constructing it."""
+"""The results of training: one member's model, and the arrays of a whole group."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array, Float, Int
 
-from reluode._base.labels import strip_of
-from reluode._base.progress import reporting
-from reluode.flows import Euler, flow
-from reluode.learn import engine
-from reluode.learn.diagnosis import FlowCheck, check_flow
-from reluode.learn.members import Member, prepare
-from reluode.learn.objective import single_steps
-from reluode.learn.schedule import Outcome, Progress, execute
-from reluode.learn.settings import Settings
+from reluode._base.columns import Names
+from reluode._base.results import Module, Result
+from reluode.control import Control
+from reluode.flows import flow
+from reluode.learn.data import Layout
+from reluode.learn.diagnosis import Classes, FlowCheck, check_flow, measure_flow
+from reluode.learn.engine import ROUND, STATUSES, Outcome, Score
+from reluode.learn.execution import Records
+from reluode.learn.members import Group
 from reluode.models.classifier import Classifier
+
+SCORES = ("loss", "train_accuracy", "validation_loss", "validation_accuracy")
+FLOW_CHECK_ENTRIES = 2**22  # The members are checked in batches with about this many numbers.
 
 
 class History(NamedTuple):
-    """`objective` before each step, on that step's points; and validation figures at `steps`."""
+    """`objective` before each step, on that step's points, and the validation figures at `steps`.
+    All are in the units of training."""
 
-    objective: np.ndarray
-    steps: np.ndarray
-    validation_loss: np.ndarray
-    validation_accuracy: np.ndarray
+    objective: Float[np.ndarray, " step"]
+    steps: Int[np.ndarray, " round"]
+    validation_loss: Float[np.ndarray, " round"]
+    validation_accuracy: Float[np.ndarray, " round"]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Training(Classifier):
-    """A trained control. Its losses, without penalties, and its accuracies come from replaying
-    the returned numbers. Without labels, use `transform`; the accuracies are then NaN.
+class Training(Classifier, Result):
+    """A trained control. Its losses, without penalties, and its accuracies are those of the map
+    that `transform` computes. Without labels, the accuracies are NaN.
 
     `status` is "finished", "stopped early", "reached target" or "diverged". `step` is the one
-    whose control this is. The first `unit_layers` layers only change the units of x¹.
+    whose control this is. The first `unit_layers` layers only change units. `points` are the
+    initial states that it was trained on.
     """
 
-    status: str
-    step: int
-    loss: float
-    train_accuracy: float
-    validation_loss: float
-    validation_accuracy: float
-    history: History
-    unit_layers: int
-    _member: Member
+    status: str = eqx.field(static=True, kw_only=True)
+    step: int = eqx.field(static=True, kw_only=True)
+    loss: float = eqx.field(kw_only=True)
+    train_accuracy: float = eqx.field(kw_only=True)
+    validation_loss: float = eqx.field(kw_only=True)
+    validation_accuracy: float = eqx.field(kw_only=True)
+    history: History = eqx.field(kw_only=True)
+    unit_layers: int = eqx.field(static=True, kw_only=True)
+    target_columns: Names | None = eqx.field(static=True, kw_only=True)
+    points: Float[np.ndarray, "N d"] = eqx.field(kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        return self.status != "diverged"
 
     @functools.cached_property
     def flow_check(self) -> FlowCheck:
-        """Folds and label flips of the trained layers on the training points."""
-        x, k = self._member.data[0], self.unit_layers
-        start = flow(self.control[:k], x) if k else x
-        return check_flow(self.control[k:], start, max(len(self.labels), 1))
+        """Whether the trained layers are a flow, on the training points."""
+        with jax.enable_x64(self.points.dtype == np.float64):
+            layers = _trained_layers(self.control, self.points, self.unit_layers)
+            return check_flow(*layers, self.regions or len(self.labels))
 
     def __repr__(self) -> str:
-        names = ("loss", "train_accuracy", "validation_loss", "validation_accuracy")
-        figures = [f"{n}={getattr(self, n):.4g}" for n in names if not np.isnan(getattr(self, n))]
+        figures = [f"{n}={getattr(self, n):.4g}" for n in SCORES if not np.isnan(getattr(self, n))]
         return f"Training({self.status}, step={self.step}, {', '.join(figures)})"
 
 
-def train(
-    x: Any,
-    y: Any,
-    *,
-    progress: bool | Progress = False,
-    checkpoint: Any = None,
-    devices: Sequence[Any] | None = None,
-    **settings: Any,
-) -> Training:
-    """Train one control on all the points x [N, d], with labels or target points y.
+def _trained_layers(control: Control, x: Array, unit_layers: int) -> tuple[Control, Array]:
+    """The control without the layers that change units, and the states that reach the rest."""
+    return control[unit_layers:], flow(control[:unit_layers], x) if unit_layers else x
 
-    The keywords are those of `Settings`; a run from scratch needs `key`. `progress` draws a bar
-    on stderr, or is called with (steps done, steps in all, objective). A run given a `checkpoint`
-    file resumes from it. `devices` share the points. Training follows the dtype of x.
+
+class Trained(Module):
+    """The results of a group, as arrays on the host with a row for each member.
+
+    The members' controls are padded to one shape: first come `unit_layers` layers that change
+    units, and then the trained ones. Padding has the duration 0. `held` counts the validation
+    points, and `points` and `layouts` have an entry for each data set.
     """
-    member = prepare(x, y, Settings.of(settings))
-    with reporting(progress, "training") as report:
-        (outcome,) = execute([member], devices, checkpoint, report)
-    return conclude(member, outcome)
+
+    outcomes: Outcome
+    records: Records
+    places: Int[np.ndarray, " members"]
+    dataset: Int[np.ndarray, " members"]
+    kept: Int[np.ndarray, "members 2"]
+    points: Float[np.ndarray, "datasets N d"]
+    layouts: tuple[Layout, ...] = eqx.field(static=True)
+    unit_layers: int = eqx.field(static=True)
+    held: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, group: Group, outcomes: Outcome, records: Records) -> "Trained":
+        data, opening = group.shared.data, group.shared.unit_layers
+        unit_layers = 0 if opening is None else opening.durations.shape[1]
+        # An integrator with several steps in a layer has given each step a layer of its own.
+        pieces = (outcomes.control.durations.shape[1] - unit_layers) // len(
+            group.variants[0].start.durations
+        )
+        kept = [
+            (len(getattr(v.unit_layers, "durations", ())), pieces * len(v.start.durations))
+            for v in group.variants
+        ]
+        return cls(
+            outcomes,
+            records,
+            np.concatenate([variant.places for variant in group.variants]),
+            group.members.dataset,
+            np.array(kept)[group.members.variant],
+            data.training.x,
+            tuple(d.layout for d in dict.fromkeys(v.dataset for v in group.variants)),
+            unit_layers,
+            0 if data.validation is None else data.validation.x.shape[1],
+        )
+
+    def figures(self, rows: slice | int = slice(None)) -> dict[str, np.ndarray]:
+        """The status, the step and the `SCORES` of these members."""
+        outcomes = self.outcomes
+        training, validation = (
+            self._scores(Score(score.loss[rows], score.right[rows]), count)
+            for score, count in (
+                (outcomes.training, self.points.shape[1]),
+                (outcomes.validation, self.held),
+            )
+        )
+        status = np.array(STATUSES)[outcomes.status[rows]]
+        scores = dict(zip(SCORES, (*training, *validation), strict=True))
+        return {"status": status, "step": outcomes.step[rows], **scores}
+
+    def _scores(self, score: Score, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The loss and the accuracy, which are NaN without points or without labels."""
+        loss, right = (np.asarray(v, float) for v in score)
+        unknown = np.full(loss.shape, np.nan)
+        return loss if count else unknown, right / count if count and self.layouts[
+            0
+        ].labels else unknown
+
+    def member(self, row: int) -> Training:
+        (opening, trained), steps = self.kept[row].tolist(), self.outcomes.steps[row]
+        layers = np.r_[:opening, self.unit_layers : self.unit_layers + trained]
+        control = jax.tree.map(lambda v: v[row, layers], self.outcomes.control)
+        # Without x64, JAX would round a float64 control, so that one stays in NumPy arrays.
+        if jax.dtypes.canonicalize_dtype(self.points.dtype) == self.points.dtype:
+            control = jax.device_put(control)
+        records = self.records[row, : -(-steps // ROUND) + 1]
+        history = History(
+            records[1:, :ROUND].ravel()[:steps],
+            np.minimum(ROUND * np.arange(len(records)), steps),
+            *self._scores(Score(*records[:, ROUND:].T), self.held),
+        )
+        return Training(
+            control,
+            **self.layouts[self.dataset[row]]._asdict(),
+            **{name: figure.item() for name, figure in self.figures(row).items()},
+            history=history,
+            unit_layers=opening,
+            points=self.points[self.dataset[row]],
+        )
+
+    def flow_checks(self) -> FlowCheck:
+        """The `flow_check` of every member, stacked."""
+        classes = self.layouts[0].regions or len(self.layouts[0].labels)
+        with jax.enable_x64(self.points.dtype == np.float64):
+            arrays = self.outcomes.control, self.dataset, self.points
+            return jax.device_get(_flow_checks(self.unit_layers, classes, *arrays))
 
 
-def conclude(member: Member, outcome: Outcome, depth: int = 0) -> Training:
-    """Fold the units back in and replay. Padding to a common `depth` spares compilations."""
-    run, record = outcome
-    params, step = (run.best, run.best_step) if member.plan.keeps_best else (run.params, run.step)
-    params = {name: v[: len(member.task.start.durations)] for name, v in params.items()}
-    trained = jax.device_put(engine.control_of(member.task, params))
-    trained, integrator = single_steps(trained, member.plan.integrator)
-    control = member.units.fold(trained)
-    sets = [member.data] if member.validation is None else [member.data, member.validation]
-    padded = (
-        control.pad(max(depth, len(control.durations)))
-        if isinstance(integrator, Euler)
-        else control
-    )
-    ends = np.asarray(flow(padded, np.vstack([x for x, _ in sets]), integrator))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _flow_checks(
+    unit_layers: int, classes: Classes, controls: Control, dataset: Array, points: Array
+) -> FlowCheck:
+    def check(member: tuple[Control, Array]) -> FlowCheck:
+        return measure_flow(*_trained_layers(member[0], points[member[1]], unit_layers), classes)
 
-    loss: Any = member.task.objective.loss
-    figures = np.full((2, 2), np.nan)
-    for row, (_, y), end in zip(figures, sets, np.split(ends, [len(member.data[0])]), strict=False):
-        with np.errstate(all="ignore"):  # a diverged run may overflow
-            row[0] = np.mean(loss.values(end.T, np.moveaxis(y, 0, -1)))
-        if member.labels:
-            classes = strip_of(np.nan_to_num(end[:, 0]), len(member.labels))
-            row[1] = np.mean((classes == y) & np.isfinite(end[:, 0]))
-
-    objective = record.objective[1:].ravel()[: run.step]
-    # A run that ends far above where it began has diverged, even if it stayed finite.
-    blown = (
-        len(objective) and not member.plan.keeps_best and objective[-1] > 10 * max(objective[0], 1)
-    )
-    steps, first = np.unique(record.step, return_index=True)
-    return Training(
-        control,
-        member.labels,
-        columns=member.columns,
-        added_dimensions=member.added_dimensions,
-        status=engine.STATUSES[
-            engine.DIVERGED if blown or not np.isfinite(figures[0, 0]) else run.status
-        ],
-        step=int(step),
-        loss=float(figures[0, 0]),
-        train_accuracy=float(figures[0, 1]),
-        validation_loss=float(figures[1, 0]),
-        validation_accuracy=float(figures[1, 1]),
-        history=History(
-            objective, steps, record.validation_loss[first], record.validation_accuracy[first]
-        ),
-        unit_layers=len(control.durations) - len(trained.durations),
-        _member=member,
-    )
+    entries = points[0].size * (points.shape[2] + controls.width)
+    size = np.clip(FLOW_CHECK_ENTRIES // entries, 1, len(dataset))
+    return jax.lax.map(check, (controls, dataset), batch_size=int(size))

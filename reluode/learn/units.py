@@ -1,118 +1,121 @@
-"""Training in standard units, and folding them back into a control on the user's coordinates."""
+"""Training in standard units, and turning the result into a control on the user's coordinates.
 
+The network is trained from standard points to standard targets. Conjugating it by the targets'
+units is exact. Where the points have other units, a few layers in front convert them.
+"""
+
+import functools
 import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from reluode._base.errors import ReluodeError
-from reluode._base.scales import spreads
+from reluode._base.floats import backend
+from reluode._base.scales import Units
 from reluode.control import Control
-from reluode.fields import RELU, Neurons
+from reluode.fields import RELU, Activation, Params
 from reluode.flows import Integrator, flow
 
-MODERATE = 4  # x¹ needs no change of units if its mean and spread are within this factor of 1
+MODERATE = 4  # A network bridges units within this factor of each other by itself.
+STRIPS = Units.identity(1)  # The strips of the classes are fixed in the user's x¹.
 
 
-class Units(NamedTuple):
-    """Standard coordinates z = (x − centre)/scale.
+def bridged(points: Units, leading: Units) -> tuple[Units, Units]:
+    """The units of the initial and the final states, given those of the targets' coordinates."""
+    count = len(leading.scale)
+    target = Units(*(np.append(new, old[count:]) for new, old in zip(leading, points, strict=True)))
+    ratio, shift = points.scale / target.scale, (points.centre - target.centre) / target.scale
+    near = np.maximum.reduce([ratio, 1 / ratio, np.abs(shift)]) <= MODERATE
+    return Units(*np.where(near, target, points)), target
 
-    Conjugating a control by this map is exact. But the strips are fixed in the user's x¹, so for
-    them (`strips`) x¹ really has to become z¹, which takes a few layers in front.
+
+def conjugate(control: Control, units: Units) -> Control:
+    """The control of neurons that does to x what the given one does to its standard form."""
+    centre, scale = (v[None, None].astype(control.w.dtype) for v in units)
+    _, w, a, b = backend(control.w, control.a, control.b)
+    a = a / scale
+    return control.replace(params={"w": w * scale, "a": a, "b": b - (a * centre).sum(-1)})
+
+
+def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
+    """Layers that change points from the source's units to the target's, to go before `like`.
+
+    Constant neurons shift a coordinate, and a pair of opposite neurons scales it. Each layer
+    scales by a bounded factor, because a contraction loses that much to rounding.
     """
+    moved = np.flatnonzero(np.not_equal(source, target).any(0))
+    if not len(moved):
+        return None
+    eps, duration = float(np.finfo(like.w.dtype).eps), float(np.max(like.durations))
+    height, bias, reach, rise = _linear_part(like.field.sigma, like.w.dtype)
+    axes = np.eye(like.dimension)[moved]
+    logarithm = np.log(target.scale / source.scale)[moved, None]
+    count = math.ceil(4 * np.abs(logarithm).max() / -math.log(eps))
 
-    centre: np.ndarray
-    scale: np.ndarray
-    strips: bool = False
+    def shift(by: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, float]]:
+        return [(axes * by / (duration * height), 0 * axes, 1.0)] if by[moved].any() else []
 
-    @classmethod
-    def none(cls, d: int) -> "Units":
-        return cls(np.zeros(d), np.ones(d))
+    stages = shift(-source.centre) if count else []
+    for k in range(count):
+        spread = source.scale[moved, None] * np.exp(logarithm * k / count)
+        growth = np.expm1(logarithm / count) if like.scheme == "euler" else logarithm / count
+        w, a = axes * growth * spread / (duration * rise), axes * reach / spread
+        stages.append((*(np.hstack([v, -v]).reshape(-1, like.dimension) for v in (w, a)), bias))
+    stages += shift(target.centre if count else target.centre - source.centre)
 
-    @classmethod
-    def of(cls, x: np.ndarray, strips: bool) -> "Units":
-        centre, scale = x.mean(0), spreads(x)
-        # A column that is nearly always the same would turn its rare values into outliers.
-        scale = np.maximum(scale, np.ptp(x, axis=0) / 6)
-        if strips and abs(centre[0]) <= MODERATE and 1 / MODERATE <= scale[0] <= MODERATE:
-            centre[0], scale[0], strips = 0, 1, False
-        return cls(centre, scale, strips)
+    # A pair must act at once, except that each ReLU keeps to its own side of 0.
+    width = 1 if like.field == RELU and like.width == 1 else max(like.width // 2 * 2, 2)
+    neurons = [np.c_[w, a, np.full(len(w), b)] for w, a, b in stages]
+    rows = np.vstack([np.pad(v, [(0, -len(v) % width), (0, 0)]) for v in neurons])
+    layers = rows.reshape(-1, width, rows.shape[1]).astype(like.w.dtype)
+    layers = np.pad(layers, [(0, 0), (0, max(like.width - width, 0)), (0, 0)])
+    w, a, b = np.split(layers, [like.dimension, -1], -1)
+    durations = np.full(len(w), duration, w.dtype)
+    return like.replace(params={"w": w, "a": a, "b": b[..., 0]}, durations=durations)
 
-    def standard(self, x: np.ndarray) -> np.ndarray:
-        """The points, or targets for their leading coordinates, in standard units."""
-        return (x - self.centre[: x.shape[1]]) / self.scale[: x.shape[1]]
 
-    def fold(self, control: Control) -> Control:
-        """The control that does to x what the given one does to z."""
-        centre, scale = self.centre.copy(), self.scale.copy()
-        if not centre.any() and (scale == 1).all():
-            return control
-        if self.strips:
-            centre[0], scale[0] = 0, 1
-        w, a, b = (np.asarray(v, float) for v in (control.w, control.a, control.b))
-        params = {"w": w * scale, "a": a / scale, "b": b - (a / scale) @ centre}
-        folded = control.replace(
-            params={k: jax.device_put(v.astype(control.w.dtype)) for k, v in params.items()}
-        )
-        return self.opening(control).concatenate(folded) if self.strips else folded
-
-    def opening(self, like: Control) -> Control:
-        """Layers that turn x¹ into z¹: a constant neuron shifts it, and σ(s) − σ(−s) scales it.
-
-        That difference is s for ReLU and softplus, and a multiple of s near 0 for any smooth σ.
-        Each layer scales by a bounded factor, because a contraction loses that much to rounding.
-        """
-        assert isinstance(like.field, Neurons)
-        eps, t = float(jnp.finfo(like.w.dtype).eps), float(np.max(np.asarray(like.durations)))
-        small = 1.0 if like.field == RELU else eps ** (1 / 3) / 4
-        one, plus, minus = map(float, like.field.sigma(jnp.array([1.0, small, -small])))
-        if one == 0 or plus == minus:
-            raise ReluodeError(
-                f"the activation {like.field} cannot change the units of x¹; pass standardise=False"
-            )
-        layers = [([-self.centre[0] / (t * one), 0], [0, 0], [1, 0])]
-        count = math.ceil(abs(math.log(self.scale[0])) / -math.log(eps) * 4)
-        for k in range(count):
-            spread, factor = self.scale[0] ** (1 - k / count), self.scale[0] ** (-1 / count)
-            speed = (factor - 1 if like.scheme == "euler" else math.log(factor)) / t
-            w, a = speed * spread / (plus - minus), small / spread
-            layers.append(([w, -w], [a, -a], [0, 0]))
-        w1, a1, b = np.array(layers, like.w.dtype).swapaxes(0, 1)
-        if like.field == RELU and like.width == 1:  # each neuron acts on its own side of 0
-            w1, a1, b = (np.delete(v.ravel(), 1)[:, None] for v in (w1, a1, b))
-        e1 = np.eye(1, like.dimension, dtype=like.w.dtype)[0]
-        return Control.neurons(
-            w1[..., None] * e1,
-            a1[..., None] * e1,
-            b,
-            t,
-            activation=like.field.activation,
-            scheme=like.scheme,
-        )
+@functools.lru_cache(64)
+def _linear_part(sigma: Activation, dtype: np.dtype) -> tuple[float, float, float, float]:
+    """σ(1), and a bias b and a reach r for which σ(b + rs) − σ(b − rs) = rise·s, to rounding."""
+    small = float(np.finfo(dtype).eps) ** (1 / 3) / 4
+    for bias, reach in ((0.0, 1.0), (0.0, small), (0.5, small)):
+        inputs = np.append(1, bias + reach * np.array([1, -1, 8, -8])).astype(dtype)
+        with jax.enable_x64(dtype == np.float64):
+            height, up, down, far_up, far_down = np.asarray(sigma(jnp.asarray(inputs)), float)
+        if height and abs(far_up - far_down - 8 * (up - down)) < 8 * small * abs(up - down):
+            return height, bias, reach, up - down
+    raise ReluodeError(f"the activation {sigma} cannot change units; pass standardise=False")
 
 
 def step_scales(
-    control: Control, x: np.ndarray, integrator: Integrator, read: int
-) -> dict[str, Any]:
+    control: Control,
+    x: Float[Array, "N d"],
+    integrator: Integrator,
+    spread: Float[Array, " d"],
+    tolerance: Float[Array, " m"],
+) -> Params:
     """A length for each parameter of a warm start, by which the optimiser's steps are multiplied.
 
-    A constructed control has parameters so sensitive that a usual step would wreck it. Each
-    length is what moves the `read` leading coordinates by about their spread, at most the natural
-    unit of its parameter, and a power of two so that dividing by it loses nothing.
+    A constructed control has parameters so sensitive that a usual step would wreck it. Each length
+    moves the leading coordinates of the final states by about their `tolerance`. It is at most the
+    unit that the points' `spread` gives the parameter, and a power of two, which divides exactly.
     """
-    x = x[:: -(-len(x) // 256)].astype(control.durations.dtype)
-    end, pullback = jax.vjp(
-        lambda p: flow(control.replace(params=p), x, integrator)[:, :read], control.params
-    )
-    signs = np.random.default_rng(0).choice([-1, 1], (8, *end.shape)) / np.sqrt(len(x))
-    size = 1 if read == 1 else spreads(np.asarray(end, float))
-    (probes,) = jax.vmap(pullback)((signs / size).astype(end.dtype))
-    natural = {"w": spreads(x), "a": 1 / spreads(x)}
+    x = x[:: -(-len(x) // 256)]
+
+    def readout(params: Params) -> Array:
+        ends = flow(control.replace(params=params), x, integrator)
+        return ends[:, : len(tolerance)] / tolerance[None]
+
+    ends, pullback = jax.vjp(readout, control.params)
+    signs = np.random.default_rng(0).choice([-1, 1], (8, *ends.shape)) / np.sqrt(len(x))
+    (probes,) = jax.vmap(pullback)(signs.astype(ends.dtype))
+    least = {"w": 1 / spread[None, None], "a": spread[None, None]}
     scales = {}
     for name, probe in probes.items():
-        sensitivity = np.sqrt(np.mean(np.nan_to_num(np.asarray(probe, float)) ** 2, 0))
-        length = 1 / np.maximum(sensitivity, 1 / natural.get(name, np.ones(())))
-        scales[name] = np.exp2(np.round(np.log2(length))).astype(end.dtype)
+        sensitivity = jnp.sqrt(jnp.nan_to_num((probe**2).mean(0)))
+        mantissa, exponent = jnp.frexp(jnp.maximum(sensitivity, least.get(name, 1)))
+        scales[name] = jnp.ldexp(jnp.ones_like(mantissa), (mantissa < 0.5**0.5) - exponent)
     return scales

@@ -1,34 +1,35 @@
 """The depth-M Euler network of fixed fields, with Mq + 1 parameters trained by Adam."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from reluode._base import checks, keys
+from reluode._base.columns import column_names
 from reluode.control import Control
 from reluode.fields.systems import as_fields
 from reluode.flows import flow
-from reluode.models.transport import Transport, distinct_pairs
+from reluode.learn.descent import Descent, Scalar, begin, clipped_adam, descend
+from reluode.models.transport import Approximation, Transport, distinct_pairs
+from reluode.verify.replay import largest_misses
 
 
 class _Parameters(NamedTuple):
-    u: Array
-    log_gain: Array
+    u: Float[Array, "M q"]
+    log_gain: Scalar
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class EulerNetwork(Transport):
+class EulerNetwork(Approximation):
     """`error` is the network's own largest miss, which its ODE need not share. `history` is the
     mean squared error before each step."""
 
-    error: float
-    history: np.ndarray
+    history: Float[np.ndarray, " steps"] = eqx.field(kw_only=True)
 
     def __repr__(self) -> str:
         return (
@@ -42,7 +43,7 @@ def train_network(
     sources: Any,
     targets: Any,
     *,
-    key: Any,
+    key: keys.Key,
     depth: int = 32,
     steps: int = 5000,
     learning_rate: float = 0.05,
@@ -61,37 +62,35 @@ def train_network(
     )
     best, history = _descend(start, x, y, learning_rate, steps)
     control, gain = start.replace(params={"u": best.u}), float(jnp.exp(best.log_gain))
-    error = float(np.abs(gain * (flow(control, x) - x) - y).max())
+    error = float(largest_misses(Transport(control, gain=gain), x, y).max())
     return EulerNetwork(
-        control, gain=gain, converged=error <= tolerance, error=error, history=np.asarray(history)
+        control,
+        columns=column_names(sources),
+        gain=gain,
+        converged=error <= tolerance,
+        error=error,
+        history=np.asarray(history),
     )
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _descend(
-    start: Control, x: Array, y: Array, rate: Any, steps: int
+    start: Control, x: Array, y: Array, rate: float, steps: int
 ) -> tuple[_Parameters, Array]:
-    optimiser = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(rate, steps))
-    )
+    """The parameters with the least error that were met, and the error before each step."""
 
-    def loss(p: _Parameters) -> Array:
-        return jnp.mean(
-            (jnp.exp(p.log_gain) * (flow(start.replace(params={"u": p.u}), x) - x) - y) ** 2
-        )
+    def loss(p: _Parameters) -> Scalar:
+        ends = flow(start.replace(params={"u": p.u}), x)
+        return jnp.mean((jnp.exp(p.log_gain) * (ends - x) - y) ** 2)
 
-    def step(carry: Any, _: None) -> tuple[Any, Array]:
-        p, state, best = carry
-        value, gradient = jax.value_and_grad(loss)(p)
-        updates, state = optimiser.update(gradient, state)
-        return (
-            optax.apply_updates(p, updates),
-            state,
-            optax.tree.where(value < best[0], (value, p), best),
-        ), value
+    def keep_best(before: Descent, after: Descent, value: Scalar) -> Descent:
+        best = optax.tree.where(value < before.notes[0], (value, before.params), before.notes)
+        return after._replace(notes=best)
 
+    optimiser = clipped_adam(rate, steps)
     first = _Parameters(start.u, jnp.zeros((), start.u.dtype))
-    (_, _, (_, best)), history = jax.lax.scan(
-        step, (first, optimiser.init(first), (jnp.inf, first)), length=steps
+    state = begin(optimiser, first, notes=(jnp.inf, first))
+    state, history = descend(
+        optimiser, lambda p, _: jax.value_and_grad(loss)(p), state, steps, review=keep_best
     )
-    return best, history
+    return state.notes[1], history

@@ -1,0 +1,197 @@
+"""From a user's tables to the arrays, the units and the loss that training works with."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from reluode._base import checks
+from reluode._base.columns import Names, column_names, select
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import Label, classes_of, encode
+from reluode._base.scales import Units
+from reluode.fields import State
+from reluode.learn.losses import Logistic, Loss, Squared, as_loss
+from reluode.learn.objective import Batch
+from reluode.learn.settings import Settings
+from reluode.learn.units import STRIPS, bridged
+from reluode.models.base import lift
+from reluode.models.regions import Region
+
+NOISE = 0.125  # The default noise is this share of the distance between the classes.
+MANY_CLASSES = 20
+
+
+class Layout(NamedTuple):
+    """What the coordinates of a model mean. A warm start hands this on to the trained model."""
+
+    labels: tuple[Label, ...] = ()
+    regions: tuple[Region, ...] | None = None
+    columns: Names | None = None
+    target_columns: Names | None = None
+    label_column: str | None = None
+    added_dimensions: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Layout":
+        blank = cls(added_dimensions=settings.added_dimensions)
+        return cls(*(getattr(settings.start, *pair) for pair in blank._asdict().items()))
+
+
+class Arrays(NamedTuple):
+    """The data in the user's units. A network is trained from `source` to `target` units.
+
+    `observed` is 0 in the added dimensions, and else 1. `spread` is the size of the points, and
+    `tolerance` the distance that matters in each coordinate that the loss reads.
+    """
+
+    training: Batch
+    validation: Batch | None
+    source: Units
+    target: Units
+    observed: Float[np.ndarray, " d"]
+    spread: Float[np.ndarray, " d"]
+    tolerance: Float[np.ndarray, " m"]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """One data set, ready for all the members of a sweep that use it."""
+
+    arrays: Arrays
+    layout: Layout
+    loss: Loss
+    noise: float
+
+
+@dataclass(frozen=True)
+class RegionLoss(Loss):
+    """The logistic loss of a state's depth in the region of its class, in units of its size."""
+
+    regions: tuple[Region, ...]
+    sharpness: float
+
+    def values(self, x: State, y: Int[Array, " N"]) -> Float[Array, " N"]:
+        depths = [region.depth(x.T) / float(2 * region.core().radius) for region in self.regions]
+        return jax.nn.softplus(-self.sharpness * jax.lax.select_n(y, *depths))
+
+
+def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
+    known = Layout.of(settings)
+    layout = known._replace(columns=known.columns or column_names(x))
+    points = _points(x, layout)
+    loss, layout = _loss(y, len(points), settings, layout)
+    squared, d = isinstance(loss, Squared), points.shape[1]
+
+    def batch(points: np.ndarray, y: Any) -> Batch:
+        if layout.labels:
+            classes = classes_of(y, len(points), layout.labels)
+            return Batch(points, loss.checked(classes, d), None)
+        y = select(y, layout.target_columns)
+        targets = checks.as_points(y, "the targets")
+        if len(targets) != len(points):
+            raise ReluodeError(
+                f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
+            )
+        return Batch(points, loss.checked(targets if squared else np.asarray(y), d), None)
+
+    training, validation = batch(points, y), None
+    if isinstance(settings.validation, tuple | list):
+        validation = batch(_points(settings.validation[0], layout), settings.validation[1])
+        if any(a.shape[1:] != b.shape[1:] for a, b in zip(validation[:2], training, strict=False)):
+            raise ReluodeError("the validation data have another dimension than the training data")
+    elif settings.validation is not None:
+        training, validation = _hold_out(training, settings.validation, bool(layout.labels))
+
+    inputs = Units.of(training.x)
+    outputs = Units.of(training.y) if squared else STRIPS if layout.labels else inputs
+    if layout.regions:
+        cores = [region.core() for region in layout.regions]
+        size = np.full(d, 2 * min(core.radius for core in cores))
+        outputs = Units(np.abs([core.centre for core in cores]).max(0), size)
+    source = target = Units.identity(d)
+    if settings.standardise and settings.start is None and (squared or layout.labels):
+        source, target = bridged(inputs, outputs)
+    noise = 0.0
+    if layout.labels and settings.start is None:
+        noise = NOISE * _class_distance(training, source)
+
+    given = np.asarray(x).dtype if hasattr(x, "__array__") else float
+    single = given == np.float32 or not jax.enable_x64.value
+    dtype = np.float32 if single and inputs.fit_float32 and outputs.fit_float32 else np.float64
+    observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
+    arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
+    arrays = jax.tree.map(lambda v: v.astype(dtype if v.dtype.kind == "f" else np.int32), arrays)
+    return Dataset(arrays, layout, loss, noise)
+
+
+def _points(x: Any, layout: Layout) -> Float[np.ndarray, "N d"]:
+    return lift(checks.as_points(select(x, layout.columns)), layout.added_dimensions)
+
+
+def _loss(y: Any, count: int, settings: Settings, layout: Layout) -> tuple[Loss, Layout]:
+    """The loss, and the layout with either the labels or the names of the targets."""
+    loss = settings.loss
+    if isinstance(loss, str):
+        checks.require_choice(loss, "a named loss", ("logistic", "squared"))
+        loss = Logistic() if loss == "logistic" else Squared()
+    loss = as_loss(loss)
+    if loss.classes is not None:
+        labels = layout.labels or encode(y, count)[1]
+        if not layout.labels and loss.classes != len(labels):
+            _require_discrete(labels, count)
+        layout = layout._replace(labels=labels, target_columns=None)
+        if not isinstance(loss, Logistic):
+            return loss, layout._replace(regions=None)  # Such a loss reads the strips.
+        if layout.regions:
+            return RegionLoss(layout.regions, loss.sharpness), layout
+        return dataclasses.replace(loss, classes=len(labels)), layout
+    if settings.target_accuracy is not None:
+        raise ReluodeError("target_accuracy needs labels, and so the logistic loss")
+    names = layout.target_columns or column_names(y)
+    if names and layout.columns and set(names) <= set(layout.columns):
+        names = tuple(name for name in layout.columns if name in names)
+    return loss, layout._replace(labels=(), regions=None, target_columns=names)
+
+
+def _require_discrete(labels: Sequence[Label], count: int) -> None:
+    """Refuse labels that show two of the three signs of measurements."""
+    try:
+        fractional = bool((np.array(labels, float) % 1).any())
+    except ValueError:
+        return
+    if fractional + (len(labels) > MANY_CLASSES) + (len(labels) > max(count / 2, 2)) >= 2:
+        raise ReluodeError(
+            f"y takes {len(labels)} values in {count} rows, so it looks continuous. For regression "
+            f'pass loss="squared"; if these are classes, pass loss=Logistic({len(labels)})'
+        )
+
+
+def _class_distance(data: Batch, units: Units) -> float:
+    """The median distance from a point to the nearest of another class, on a sample."""
+    rows = np.random.default_rng(0).permutation(len(data.x))[:4096]
+    z, classes = units.standard(data.x[rows]), data.y[rows]
+    z -= z.mean(0)
+    lengths = (z**2).sum(1)
+    squares = lengths[:128, None] + lengths - 2 * z[:128] @ z.T
+    nearest = np.where(classes[:128, None] != classes, squares, np.inf).min(1)
+    return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
+
+
+def _hold_out(data: Batch, share: float, stratified: bool) -> tuple[Batch, Batch]:
+    """Split off a share of the points, taken evenly from every class. The split is the same for
+    every key, so that the members of a sweep are compared on the same points."""
+    x, y, _ = data
+    if not 0 < share < 1 or not share * len(x) >= 1:
+        raise ReluodeError(
+            f"validation must be (x, y), or a share that leaves points on both sides, not {share}"
+        )
+    order = np.random.default_rng(0).permutation(len(x))
+    order = order[np.argsort(y[order], kind="stable")] if stratified else order
+    held = np.zeros(len(x), bool)
+    held[order] = np.diff(np.floor(share * np.arange(len(x) + 1))) > 0
+    return Batch(x[~held], y[~held], None), Batch(x[held], y[held], None)

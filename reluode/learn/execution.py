@@ -1,0 +1,190 @@
+"""Running groups of members on cores and devices, with progress reports and checkpoints."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float, Int, PyTree
+
+from reluode._backend import devices
+from reluode._backend.kernels import compiled, is_small
+from reluode.learn import batches
+from reluode.learn.adjoint import points_in_a_pass
+from reluode.learn.checkpoint import Checkpoint
+from reluode.learn.engine import ROUND, RUNNING, Outcome, State
+from reluode.learn.members import Group
+
+CACHE_BYTES = 2**22  # On a CPU, a batch that needs more than this falls out of the cache.
+DEVICE_BYTES = 2**31  # This bounds both a batch on an accelerator and the states kept there.
+
+Progress = Callable[[int, int, float], None]
+Records = Float[np.ndarray, "members rounds ROUND+2"]
+
+
+def execute(
+    groups: Sequence[Group],
+    mesh: Mesh | None,
+    path: str | os.PathLike[str] | None,
+    progress: Progress | None,
+) -> list[tuple[Outcome, Records]]:
+    """For each group, the outcomes of its members and the records of their rounds."""
+    checkpoint, threads = Checkpoint(path, groups), devices.idle_cores(mesh)
+    alone = sum(len(group.members.variant) for group in groups) == 1
+    crowded = sum(map(_state_bytes, groups)) > DEVICE_BYTES
+    teams = [
+        [
+            _Job(group, slots, mesh, alone, crowded)
+            for slots in _slots(
+                group, -(-threads // len(groups)), 1 if alone or not mesh else mesh.size
+            )
+        ]
+        for group in groups
+    ]
+    jobs, done = [job for team in teams for job in team], 1
+    for index, team in enumerate(teams):
+        if saved := checkpoint.restore(index, team[0].states):
+            done = max(done, saved[1].shape[1])
+            for job in team:
+                job.resume(*saved)
+
+    def save() -> None:
+        states = [_gather(team, [checkpoint.plain(job.states) for job in team]) for team in teams]
+        checkpoint.write(states, [_records(team) for team in teams])
+
+    rounds = 1 if progress or path else batches.ROUNDS
+    with devices.thread_pool(threads) as pool:
+        try:
+            while active := [job for job in jobs if job.running]:
+                spread = pool.map if threads > 1 and len(active) > 1 else map
+                # The jobs change once all have answered, so an interruption finds them in step.
+                answers = list(spread(lambda job, first=done: job.advance(first, rounds), active))
+                for job, answer in zip(active, answers, strict=True):
+                    job.accept(*answer)
+                done += rounds
+                if checkpoint.is_due(done):
+                    save()
+                if progress:
+                    reached = (
+                        min(ROUND * (done - 1), j.steps) if j.running else j.steps for j in jobs
+                    )
+                    least = min(job.objective for job in active)
+                    progress(sum(reached), sum(job.steps for job in jobs), least)
+        finally:
+            if path:
+                save()
+    return [(_gather(team, [job.conclude() for job in team]), _records(team)) for team in teams]
+
+
+class _Job:
+    """The members of a group that one call advances. `slots` [batches, size] numbers them.
+
+    If the sweep is one member `alone`, the devices share its points. If they are too `crowded` to
+    hold every state, the states wait on the host between calls.
+    """
+
+    def __init__(
+        self, group: Group, slots: np.ndarray, mesh: Mesh | None, alone: bool, crowded: bool
+    ) -> None:
+        self.slots, self.mesh, self.crowded = slots, mesh, crowded
+        self.spec = devices.WHOLE if alone else devices.SPLIT
+        self.static = (
+            (dataclasses.replace(group.plan, mesh=mesh), None) if alone else (group.plan, mesh)
+        )
+        start = group.variants[0].start
+        self.small = mesh is None and is_small(start.dimension, start.width)
+        self.inputs = devices.place(group.shared, mesh, devices.WHOLE), self._own(group.members)
+        depths = _depths(group)
+        self.depths = self._place(depths[slots].max(1)) if np.ptp(depths) else None
+        self.steps = int(group.members.numbers.steps[slots].max())
+        self.records: list[np.ndarray] = []
+        # Random numbers compile ten times faster as one kernel, so every start counts as small.
+        self.states = compiled(batches.begin, *self.static, small=mesh is None)(*self.inputs)
+        # Round 0 runs here, before any thread does, so that the program is compiled only once.
+        self.accept(*self.advance(0, 1))
+
+    def _place(self, tree: PyTree) -> PyTree:
+        return devices.place(tree, self.mesh, self.spec)
+
+    def _own(self, tree: PyTree) -> PyTree:
+        return self._place(jax.tree.map(lambda v: v[self.slots], tree))
+
+    def advance(self, first: int, rounds: int) -> tuple[State, np.ndarray]:
+        program = compiled(batches.advance, *self.static, small=self.small)
+        states, records = program(
+            *self.inputs, self.states, self.depths, np.int32(first), np.int32(rounds)
+        )
+        needed = min(rounds, -(-self.steps // ROUND) + 1 - first)
+        records = devices.fetch(records)[:, :, :needed].copy()
+        return devices.fetch(states) if self.crowded else states, records
+
+    def accept(self, states: State, records: np.ndarray) -> None:
+        status, _, latest = devices.fetch(states.loop.notes)
+        self.running, self.objective = (status == RUNNING).any(), float(latest.min())
+        self.states, self.records = states, [*self.records, records]
+
+    def resume(self, states: State, records: Records) -> None:
+        self.records = []
+        self.accept(self._own(states), records[self.slots])
+
+    def conclude(self) -> Outcome:
+        return compiled(batches.conclude, *self.static, small=self.small)(*self.inputs, self.states)
+
+
+def _gather(team: list[_Job], trees: list[PyTree]) -> PyTree:
+    """One array for the whole group, in the order of its members, from each job's own."""
+
+    def gather(*parts: np.ndarray) -> np.ndarray:
+        shape = np.max([part.shape[2:] for part in parts], 0).astype(int)
+        whole = np.zeros((max(job.slots.max() for job in team) + 1, *shape), parts[0].dtype)
+        for job, part in zip(team, parts, strict=True):
+            whole[job.slots, *map(slice, part.shape[2:])] = part
+        return whole
+
+    return jax.tree.map(gather, *map(devices.fetch, trees))
+
+
+def _records(team: list[_Job]) -> Records:
+    return _gather(team, [np.concatenate(job.records, 2) for job in team])
+
+
+def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs batches size"]:
+    """Deal the members out to jobs, and to the devices within a job, and cut them into batches.
+
+    The last member fills the spare slots, so that every job has one shape and one compilation.
+    """
+    count, cpu = len(group.members.variant), jax.default_backend() == "cpu"
+    jobs = min(max(threads, -(-_state_bytes(group) // DEVICE_BYTES)), count)
+    share = -(-count // (jobs * shards))
+    fit = max((CACHE_BYTES if cpu else DEVICE_BYTES) // _working_bytes(group), 1)
+    # A batch runs as deep as its deepest member, so a CPU keeps the depths apart.
+    size = -(-share // max(-(-share // fit), len(np.unique(_depths(group))) if cpu else 1))
+    slots = np.arange(-(-share // size) * size * jobs * shards).reshape(-1, size, jobs * shards)
+    return np.minimum(slots, count - 1).transpose(2, 0, 1).reshape(jobs, -1, size)
+
+
+def _depths(group: Group) -> Int[np.ndarray, " members"]:
+    depths = np.array([len(variant.start.durations) for variant in group.variants], np.int32)
+    return depths[group.members.variant]
+
+
+def _state_bytes(group: Group) -> int:
+    """The parameters of all members, with about four copies for the optimiser and the best."""
+    return (
+        5
+        * len(group.members.variant)
+        * sum(p.nbytes for p in group.variants[0].start.params.values())
+    )
+
+
+def _working_bytes(group: Group) -> int:
+    """What one member needs during a step: its tape, its data and copies of its parameters."""
+    control, x = group.variants[0].start, group.variants[0].dataset.arrays.training.x
+    tape = (
+        len(control.durations)
+        * (control.dimension + control.width)
+        * points_in_a_pass(control, len(x))
+    )
+    return (tape + x.size + 12 * control.amplitudes.size) * x.itemsize

@@ -1,0 +1,89 @@
+"""`optimise`: training as a pure function."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from reluode._backend.devices import on_devices
+from reluode._base import checks
+from reluode._base.keys import Key, as_key
+from reluode.control import Control
+from reluode.flows import Integrator, trainable
+from reluode.learn.adjoint import value_and_grad
+from reluode.learn.descent import Scalar, begin, descend
+from reluode.learn.objective import Batch, Objective
+
+
+def optimise(
+    control: Control,
+    x: Float[ArrayLike, "N d"],
+    y: ArrayLike,
+    objective: Objective | None = None,
+    *,
+    optimiser: optax.GradientTransformation,
+    steps: int,
+    integrator: Integrator | None = None,
+    batch_size: int | None = None,
+    key: Key | None = None,
+    durations: bool = False,
+    devices: Sequence[jax.Device] | None = None,
+) -> tuple[Control, Float[Array, " steps"]]:
+    """The control after so many steps of an optax optimiser, and the objective before each step.
+
+    It is pure: jit it, and vmap it over controls, data and learning rates. The gradient is that of
+    `adjoint_grad`, and the data are taken as they are. With a `batch_size`, each step draws that
+    many rows by `key`. With `durations`, the layers' durations are trained too, through their
+    logarithms, so that they stay positive. `devices` share the points.
+    """
+    checks.require_count(steps, "steps", 0)
+    if batch_size is not None:
+        checks.require_count(batch_size, "batch_size")
+    objective = objective or Objective()
+    batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
+    key = None if batch_size is None else as_key(key)
+    static = optimiser, steps, integrator, batch_size, durations
+    return on_devices(devices, _optimise, static, control, batch, objective, key)
+
+
+def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
+    """So many rows, drawn with replacement; all the rows for a size of None."""
+    if size is None:
+        return batch
+    rows = jax.random.randint(key, (size,), 0, len(batch.x), jnp.int32)
+    return Batch(batch.x[rows], batch.y[rows], None)
+
+
+@functools.partial(jax.jit, static_argnums=range(6))
+def _optimise(
+    optimiser: optax.GradientTransformation,
+    steps: int,
+    integrator: Integrator,
+    batch_size: int | None,
+    durations: bool,
+    mesh: Mesh | None,
+    start: Control,
+    batch: Batch,
+    objective: Objective,
+    key: PRNGKeyArray,
+) -> tuple[Control, Float[Array, " steps"]]:
+    def control_of(params: PyTree) -> Control:
+        control = start.replace(params={name: params[name] for name in start.params})
+        if not durations:
+            return control
+        return control.replace(durations=start.durations * jnp.exp(params["durations"]))
+
+    def gradient(params: PyTree, step: Int[Array, ""]) -> tuple[Scalar, PyTree]:
+        control = control_of(params)
+        rows = minibatch(batch, batch_size, jax.random.fold_in(key, step)) if batch_size else batch
+        value, grad = value_and_grad(integrator, mesh, control, rows, objective)
+        grads = grad.params | {"durations": grad.durations * control.durations}
+        return value, {name: grads[name].astype(params[name].dtype) for name in params}
+
+    params = start.params | ({"durations": jnp.zeros_like(start.durations)} if durations else {})
+    state, values = descend(optimiser, gradient, begin(optimiser, params), steps)
+    return control_of(state.solution), values
