@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from reluode._base.floats import backend
+from reluode._base.floats import Numbers, backend
 from reluode._base.labels import strip_of
 from reluode._base.results import Result
 from reluode.control import Control
 from reluode.fields import Params
 from reluode.flows import Euler, flow
-from reluode.models.classifier import Model
+from reluode.models.base import Model
 from reluode.models.regions import Region
+from reluode.models.transport import Transport
 
-Points = Float[Array | np.ndarray, "N d"]
+Points = Float[Numbers, "N d"]
 Classes = int | Sequence[Region]
 
 REFINEMENT = 16
@@ -54,14 +55,12 @@ def check_flow(control: Control | Model, x: ArrayLike, classes: Classes = 2) -> 
     `classes` is the number of strips, 1 if there are no labels, or the regions of the labels.
     A model brings its own.
     """
-    model = control if isinstance(control, Model) else Model(control)
+    model = control if isinstance(control, Model) else Transport(control)
     if model is control:
         classes = getattr(model, "regions", None) or len(getattr(model, "labels", ())) or 1
-    control, d = model.control, model.control.dimension
-    states = np.asarray(model.states(x), control.durations.dtype)
-    affordable = max(int(MAX_WORK / (len(control.durations) * d * d * (d + control.width))), 16)
-    sample = states[:: -(-len(states) // affordable)]
-    check = measure_flow(control, sample, classes, getattr(model, "gain", None) is not None)
+    states = np.asarray(model.states(x), model.control.durations.dtype)
+    displacement = getattr(model, "gain", None) is not None
+    check = measure_flow(model.control, states.reshape(-1, states.shape[-1]), classes, displacement)
     return jax.tree.map(lambda figure: figure.item(), check)
 
 
@@ -72,6 +71,9 @@ def measure_flow(
 
     With `displacement` the outputs are X − x and not the final states X.
     """
+    d = control.dimension
+    affordable = max(int(MAX_WORK / (len(control.durations) * d * d * (d + control.width))), 16)
+    x = x[:: -(-len(x) // affordable)]
     ends = flow(control, x)
     if control.scheme == "euler":
         checked = f"folds, and each Euler step against {REFINEMENT} shorter ones"
@@ -84,7 +86,7 @@ def measure_flow(
     return FlowCheck(len(x), checked, *_figures(x, ends, refined, folded, flipped, displacement))
 
 
-def _labels(ends: Points, classes: Classes) -> Int[Array, " N"]:
+def _labels(ends: Points, classes: Classes) -> Int[Numbers, " N"]:
     xp, ends = backend(ends)
     ends = xp.where(xp.isfinite(ends), ends, 0)
     if isinstance(classes, Sequence):
@@ -100,7 +102,8 @@ def _figures(
     ends, refined = (jnp.where(finite[:, None], states, x) for states in (ends, refined))
     outputs, travel, drift = ends - displacement * x, jnp.abs(ends - x), jnp.abs(ends - refined)
     # Each coordinate has its own unit, and quartiles keep one outlier from excusing all the rest.
-    low, median, high = jnp.quantile(outputs, jnp.array([0.25, 0.5, 0.75], outputs.dtype), axis=0)
+    quartiles = jnp.array([0.25, 0.5, 0.75], outputs.dtype)
+    low, median, high = jnp.quantile(outputs, quartiles, axis=0, keepdims=True)
     spread = high - low + jnp.abs(outputs - median)
     # Rounding and a solver's tolerance are no drift, even where the outputs hardly spread.
     eps = jnp.finfo(ends.dtype).eps

@@ -14,12 +14,11 @@ from reluode._base.checks import require_float64, require_positive
 from reluode._base.errors import ReluodeError
 from reluode._base.results import Result
 from reluode.control import Control
-from reluode.fields import RELU
-from reluode.flows import Diffrax, Integrator, flow
+from reluode.flows import Integrator, flow, trainable
 from reluode.learn import differences
-from reluode.learn.adjoint import adjoint_grad, differentiable
+from reluode.learn.adjoint import adjoint_grad
 from reluode.learn.differences import RESOLUTION, STEP, TAYLOR_STEPS, Vector, scales
-from reluode.learn.objective import Objective, single_steps
+from reluode.learn.objective import Objective
 
 DIFFERENCES_TOLERANCE = 1e-6
 MAX_ENTRIES = 2000  # The differences take a sample from every layer of a larger gradient.
@@ -110,29 +109,25 @@ def _check_control(
     gradient: Callable[..., Control] | None = None,
     tolerance: float | None = None,
 ) -> GradientCheck:
-    cost, stepper = objective or Objective(), differentiable(control, integrator)
+    cost, stepper = objective or Objective(), trainable(control, integrator)
     control = jax.tree.map(lambda v: v.astype(float), control)
     points, targets, _ = cost.batch(control, np.asarray(x, float), np.asarray(y))
-    solved = isinstance(stepper, Diffrax)
-    if solved and cost.running is not None:
-        raise ReluodeError(
-            "the continuous adjoint integrates the running cost, which the objective sums over "
-            "layers; they differ by O(h), so check it with Euler() or Exact()"
-        )
     claimed = gradient or (lambda c, x, y: adjoint_grad(c, x, y, cost, stepper)[1])
 
     def on(rows: Bool[np.ndarray, " N"]) -> Claim:
         data = points[rows], targets[rows]
         return Partial(_cost_through(stepper), cost, *jax.device_put(data)), claimed(control, *data)
 
-    kinked = _at_kinks(*single_steps(control, stepper), points)
+    kinked = _at_kinks(*stepper.single_steps(control), np.asarray(points))
     whole = on(np.ones(len(points), bool))
     smooth = None if kinked.all() else on(~kinked) if kinked.any() else whole
-    # |θ|₁ has kinks of its own, which no step of the Taylor test may cross.
-    movable = cost.l1 is None or np.abs(_flat(control, control)) >= 1e-3
-    tolerance = tolerance or (1e-5 if solved else 1e-9)
+    # The costs have kinks of their own, from |θ|₁ and from each duration's absolute value.
+    clear = jax.tree.map(lambda v: (np.abs(v) >= 1e-3) | (cost.l1 is None), control)
+    if control.held is None:
+        clear = clear.replace(free=np.abs(control.durations) >= 1e-3)
+    tolerance = tolerance or (1e-9 if stepper.has_adjoint else 1e-5)
     kinks = tuple(np.flatnonzero(kinked).tolist())
-    return _compare(control, whole, smooth, tolerance, movable, kinks)
+    return _compare(control, whole, smooth, tolerance, _flat(clear, control) > 0, kinks)
 
 
 @functools.lru_cache(16)
@@ -153,8 +148,9 @@ def _at_kinks(
     control: Control, integrator: Integrator, x: Float[np.ndarray, "N d"]
 ) -> Bool[np.ndarray, " N"]:
     kinked = np.zeros(len(x), bool)
-    if control.field == RELU:
+    if control.field.sigma and control.field.sigma.power == 1:
         path = np.asarray(flow(control, x, integrator, trajectory=True))
+        path = path[..., : control.a.shape[-1]]  # Neurons do not see a momentum.
         layers = (np.asarray(v) for v in (control.w, control.a, control.b))
         for states, w, a, b in zip(path[:-1], *layers, strict=True):
             size = 1 + np.abs(states) @ (1 + np.abs(a.T))
@@ -171,7 +167,8 @@ def _compare(
     movable: Bool[np.ndarray, " n"] | bool = True,
     kinks: tuple[int, ...] = (),
 ) -> GradientCheck:
-    """Autodiff judges the `whole` claim, and differences judge its `smooth` part, if it has one."""
+    """Autodiff judges the `whole` claim, and differences judge its `smooth` part, if it has one.
+    Parameters that are not `movable` are near a kink at 0, which no step may cross."""
     require_positive(tolerance, "the tolerance")
     theta, (leaves, structure) = _flat(params, params), jax.tree.flatten(params)
     cells, claimed = _cells(params), _flat(whole[1], params)
@@ -196,7 +193,8 @@ def _compare(
     units = [np.full(v.size, min(np.abs(v).max(initial=0), 1) or 1) for v in map(np.array, leaves)]
     steps = STEP * np.maximum(np.abs(theta), np.concatenate(units))
     rng, share = np.random.default_rng(0), min(1, MAX_ENTRIES / len(theta)) * (smooth is not None)
-    groups = [rng.permutation(cell)[: int(np.ceil(share * len(cell)))] for cell in places]
+    usable = [cell[(movable | (theta != 0))[cell]] for cell in places]
+    groups = [rng.permutation(cell)[: int(np.ceil(share * len(cell)))] for cell in usable]
     estimate, noise, steps = differences.gradient(f, theta, steps, groups, exact)
     direction = rng.normal(size=len(theta)) * movable * np.minimum(steps / STEP, 1)
     slope, remainders = differences.taylor(
@@ -217,9 +215,9 @@ def _compare(
     for (block, layer, entries), probed in zip(cells, groups, strict=True):
         errors = (miss / size)[probed[measured[probed]]]
         confirmed = (by_autodiff[entries] <= tolerance if traced else measured[probed]).all()
-        figures = by_autodiff[entries].max(), errors.max() if len(errors) else np.nan
+        figures = float(by_autodiff[entries].max()), float(max(errors, default=np.nan))
         passed = bool(confirmed and not wrong[entries].any())
-        table.append(Cell(block, layer, *map(float, figures), passed))
+        table.append(Cell(block, layer, *figures, passed))
     references = " and ".join(["autodiff"] * traced + ["differences"] * bool(measured.any()))
     passed = all(cell.passed for cell in table) and not slope < 1.5
     if wrong.any() or slope < 1.5:
@@ -249,6 +247,7 @@ def _cells(params: PyTree) -> list[tuple[str, int | None, Int[np.ndarray, " k"]]
     start = 0
     for path, leaf in jax.tree.leaves_with_path(params):
         name = jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("params.")
+        name = "durations" if name == "free" and isinstance(params, Control) else name
         name, places, start = name or "params", start + np.arange(leaf.size), start + leaf.size
         if leaf.ndim == 0 or (len(leaf) > MAX_ENTRIES and not isinstance(params, Control)):
             cells.append((name, None, places))
