@@ -189,6 +189,28 @@ def test_first_variation_and_its_bound():
     assert (np.linalg.norm(variation.jacobian, 2, axis=(1, 2)) <= variation.bound).all()
 
 
+@pytest.mark.parametrize("size", [0, 1e-12, 1e-6, 1, 1e12])
+def test_first_variation_at_a_rest_point_and_in_any_units(size):
+    # This is a full turn, and then a contraction of x¹ by e⁻¹⁰.
+    control = Control.affine(polynomial_fields(["-y, x", "x, 0"]), [[2 * np.pi, 0], [0, -10]], 1.0)
+    end, jacobian, bound = lie.first_variation(control, size * np.ones(2))
+    assert_allclose(end, size * np.array([np.exp(-10), 1]), rtol=1e-8)
+    assert_allclose(jacobian / np.array([[np.exp(-10)], [1]]), np.eye(2), atol=1e-8)
+    assert_allclose(bound, np.exp(2 * np.pi + 10), rtol=1e-8)
+
+
+def test_commutator_at_a_rest_point_and_in_any_units():
+    a, b = np.array([[0.0, -1], [1, 0]]), np.array([[1.0, 1], [0, -1]])
+    u, v = polynomial_fields(["-y, x", "x + y, -y"])
+    matrix = np.linalg.multi_dot([scipy.linalg.expm(3 * m) for m in (-b, -a, b, a)])
+    for size in (1e-15, 1e-9, 1, 1e12):
+        x = size * POINTS[0]
+        assert_allclose(lie.commutator(u, v, x, 3.0), matrix @ x, rtol=1e-10)
+        assert lie.commutator_order(u, v, x)[0] == pytest.approx(3, abs=0.05)
+    assert lie.commutator_order(u, v, np.zeros(2))[0] == np.inf
+    assert_allclose(jax.jacfwd(lambda x: lie.commutator(u, v, x, 3.0))(np.zeros(2)), matrix, 1e-9)
+
+
 def test_commutator():
     fields = five_fields(2)
     assert lie.commutator_order(fields[1], fields[3], POINTS[0])[0] == pytest.approx(3, abs=0.05)

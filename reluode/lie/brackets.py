@@ -1,11 +1,10 @@
 """Lie brackets of JAX functions, straight from the definition."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie.words import Bracket
@@ -17,7 +16,7 @@ def lie_bracket(u: VectorField, v: VectorField) -> VectorField:
     def along(f: VectorField, g: VectorField, x: Array) -> Array:
         return (jax.jacfwd(lambda z: jnp.asarray(f(z), z.dtype))(x) * jnp.asarray(g(x))).sum(-1)
 
-    def bracket(x: Any) -> Array:
+    def bracket(x: ArrayLike) -> Array:
         x = jnp.asarray(x) * 1.0
         return along(v, u, x) - along(u, v, x)
 

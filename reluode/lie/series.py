@@ -1,19 +1,23 @@
 """Power series in m variables, cut off at a total degree.
 
 A series is an array whose first axis lists the coefficients by rising degree, so that cutting
-it shorter is a slice. The arithmetic runs in NumPy, or in JAX under a trace.
+it shorter is a slice. The arithmetic is done in NumPy, or in JAX under a trace.
 """
 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
-from reluode._base.floats import backend
+from reluode._base.floats import Numbers, backend
+
+Coefficients = Float[Numbers, "n ..."]
+Indices = Int[np.ndarray, "..."]
 
 
 def size(m: int, order: int) -> int:
@@ -21,22 +25,18 @@ def size(m: int, order: int) -> int:
 
 
 @functools.cache
-def exponents(m: int, order: int) -> np.ndarray:
-    choices = (
-        c for k in range(order + 1) for c in itertools.combinations_with_replacement(range(m), k)
-    )
-    return np.array([np.bincount(np.array(c, int), minlength=m) for c in choices])
+def exponents(m: int, order: int) -> Int[np.ndarray, "n m"]:
+    choices = (itertools.combinations_with_replacement(range(m), k) for k in range(order + 1))
+    return np.array([np.bincount(np.array(c, int), minlength=m) for c in itertools.chain(*choices)])
 
 
-def _places(wanted: np.ndarray, m: int, order: int) -> np.ndarray:
+def _places(wanted: Int[np.ndarray, "... m"], m: int, order: int) -> Indices:
     known = {row.tobytes(): i for i, row in enumerate(exponents(m, order))}
-    return np.array([known[row.tobytes()] for row in wanted.reshape(-1, m)]).reshape(
-        wanted.shape[:-1]
-    )
+    return np.reshape([known[row.tobytes()] for row in wanted.reshape(-1, m)], wanted.shape[:-1])
 
 
 @functools.cache
-def _pairs(m: int, order: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pairs(m: int, order: int) -> tuple[Indices, Indices, Indices]:
     """The coefficients i and j whose product belongs to coefficient k, sorted by k."""
     e = exponents(m, order)
     partners = [size(m, order - degree) for degree in e.sum(1)]
@@ -47,8 +47,8 @@ def _pairs(m: int, order: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def product(
-    a: Any, b: Any, m: int, order: int, times: Callable[[Any, Any], Any] = lambda p, q: p * q
-) -> Any:
+    a: Coefficients, b: Coefficients, m: int, order: int, times: Callable = operator.mul
+) -> Coefficients:
     """The Cauchy product, for any bilinear `times` that maps over the first axis."""
     i, j, k = _pairs(m, order)
     terms = times(a[i], b[j])
@@ -58,19 +58,19 @@ def product(
 
 
 @functools.cache
-def _raised(m: int, order: int) -> tuple[np.ndarray, np.ndarray]:
+def _raised(m: int, order: int) -> tuple[Indices, Indices]:
     """For each variable and each coefficient below the order: the one above it, and its power."""
     lower = exponents(m, order - 1)
     return _places(lower + np.eye(m, dtype=int)[:, None], m, order), lower.T + 1
 
 
-def gradient(a: Any, m: int, order: int) -> Any:
+def gradient(a: Coefficients, m: int, order: int) -> Coefficients:
     """The m partial derivatives, each one order shorter, along a new first axis."""
     places, powers = _raised(m, order)
     return a[places] * powers.reshape(*powers.shape, *(1,) * (a.ndim - 1)).astype(a.dtype)
 
 
-def integrate(value: Any, partials: Any, m: int, order: int) -> Any:
+def integrate(value: Numbers, partials: Numbers, m: int, order: int) -> Coefficients:
     """The series with this constant term and this `gradient`."""
     (places, powers), (xp, value, partials) = _raised(m, order), backend(value, partials)
     first = np.unique(places, return_index=True)[1]
@@ -78,10 +78,10 @@ def integrate(value: Any, partials: Any, m: int, order: int) -> Any:
     return xp.concatenate([value[None], partials.reshape(-1, *value.shape)[first] / divisors])
 
 
-def bracket(u: Any, v: Any, m: int, order: int) -> Any:
+def bracket(u: Coefficients, v: Coefficients, m: int, order: int) -> Coefficients:
     """[U, V] to this order, from fields [coefficients, m, ...] known to one more."""
 
-    def along(f: Any, g: Any) -> Any:
+    def along(f: Coefficients, g: Coefficients) -> Coefficients:
         partials = gradient(f, m, order + 1)
         return sum(product(partials[j], g[:, j, None], m, order) for j in range(m))
 

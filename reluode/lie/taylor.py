@@ -7,7 +7,7 @@ other is integrated from its own derivative rule, which is needed to one order l
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,50 +18,25 @@ from jaxtyping import Array, Float
 
 from reluode.lie import series
 
-# Linear, or linear on each side of a kink.
-LINEAR = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "clamp",
-        "concatenate",
-        "convert_element_type",
-        "copy",
-        "cumsum",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "max",
-        "min",
-        "neg",
-        "pad",
-        "reduce_max",
-        "reduce_min",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "scatter",
-        "scatter-add",
-        "select_n",
-        "slice",
-        "split",
-        "squeeze",
-        "stack",
-        "sub",
-        "transpose",
-        "unstack",
-    ]
-)
+# These primitives are linear, or linear on each side of a kink.
+_LINEAR = """
+    abs add add_any broadcast_in_dim clamp concatenate convert_element_type copy cumsum
+    dynamic_slice dynamic_update_slice gather max min neg pad reduce_max reduce_min reduce_sum
+    reshape rev scatter scatter-add select_n slice split squeeze stack sub transpose unstack
+"""
+LINEAR = frozenset(_LINEAR.split())
 BILINEAR = frozenset({"mul", "dot_general"})
-ONE_VARIABLE = frozenset({"cos", "exp", "log", "logistic", "sin", "tanh"})  # quicker through `jet`
+# These functions of one variable are expanded sooner by `jet`.
+ONE_VARIABLE = frozenset({"cos", "exp", "log", "logistic", "sin", "tanh"})
 
 
 class Series(NamedTuple):
-    """Marks a value that depends on x; others stay plain arrays."""
+    """A value that depends on x. The others stay plain arrays."""
 
-    coefficients: Array
+    coefficients: Float[Array, "n ..."]
+
+
+Value = Series | Array
 
 
 def taylor(
@@ -70,49 +45,46 @@ def taylor(
     """The coefficients of function(x + δ) in δ, in the order of `series.exponents`."""
     m = len(x)
     seed = jnp.concatenate([x[None], np.eye(series.size(m, order) - 1, m, dtype=x.dtype)])
-    return _run(lambda z: [function(z)], [Series(seed)], m, order)[0]
+    return _evaluate(lambda z: [function(z)], [Series(seed)], m, order)[0]
 
 
-def _run(function: Callable[..., Any], inputs: Sequence[Any], m: int, order: int) -> list[Array]:
-    closed = jax.make_jaxpr(function)(*map(_value, inputs))
+def _evaluate(f: Callable[..., list], inputs: Sequence[Value], m: int, order: int) -> list[Array]:
+    closed = jax.make_jaxpr(f)(*(x.coefficients[0] if isinstance(x, Series) else x for x in inputs))
     return [_coefficients(out, m, order) for out in _interpret(closed, inputs, m, order)]
 
 
-def _value(x: Any) -> Any:
-    return x.coefficients[0] if isinstance(x, Series) else x
-
-
-def _coefficients(x: Any, m: int, order: int) -> Array:
+def _coefficients(x: Value, m: int, order: int) -> Array:
     if isinstance(x, Series):
         return x.coefficients
     x = jnp.asarray(x)
     return jnp.concatenate([x[None], jnp.zeros((series.size(m, order) - 1, *x.shape), x.dtype)])
 
 
-def _interpret(closed: Any, inputs: Sequence[Any], m: int, order: int) -> list[Any]:
+def _interpret(
+    closed: core.ClosedJaxpr, inputs: Sequence[Value], m: int, order: int
+) -> list[Value]:
     jaxpr = closed.jaxpr
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[core.Var | core.Literal]) -> list[Value]:
         return [a.val if isinstance(a, core.Literal) else known[a] for a in atoms]
 
-    # Dead equations matter: a derivative rule's unused primal would recurse for nothing.
+    # Dead equations are dropped, or a derivative rule's unused primal would recurse for nothing.
     needed, live = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
     for equation in reversed(jaxpr.eqns):
         if needed.intersection(equation.outvars):
             live.append(equation)
             needed.update(v for v in equation.invars if isinstance(v, core.Var))
     for equation in reversed(live):
-        known.update(
-            zip(equation.outvars, _apply(equation, read(equation.invars), m, order), strict=True)
-        )
+        results = _apply(equation, read(equation.invars), m, order)
+        known.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
 
-def _apply(equation: Any, args: list[Any], m: int, order: int) -> list[Any]:
+def _apply(equation: core.JaxprEqn, args: list[Value], m: int, order: int) -> Sequence[Value]:
     name, moving = equation.primitive.name, [i for i, a in enumerate(args) if isinstance(a, Series)]
-    inputs = [args[i].coefficients for i in moving]
-    smooth = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]
+    inputs = [a.coefficients for a in args if isinstance(a, Series)]
+    smooth = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]  # type: ignore[attr-defined]
 
     def f(*values: Array) -> list[Array]:
         """The primitive as a function of its moving arguments."""
@@ -131,33 +103,30 @@ def _apply(equation: Any, args: list[Any], m: int, order: int) -> list[Any]:
         tangents = jax.jvp(f, both[: len(base)], both[len(base) :])[1]
         return [t for t, real in zip(tangents, smooth, strict=True) if real]
 
+    def values() -> list[Array]:
+        return [out for out, real in zip(f(*base), smooth, strict=True) if real]
+
+    scales = (name in BILINEAR and len(moving) == 1) or (name == "div" and moving == [0])
     if order == 0:
-        outs = [out[None] for out, real in zip(f(*base), smooth, strict=True) if real]
-    elif (
-        name in LINEAR
-        or (name in BILINEAR and len(moving) == 1)
-        or (name == "div" and moving == [0])
-    ):
+        outs = [value[None] for value in values()]
+    elif name in LINEAR or scales:
         rests = jax.vmap(functools.partial(derivative, *base))(*(c[1:] for c in inputs))
-        outs = [
-            jnp.concatenate([out[None], rest]) for out, rest in zip(f(*base), rests, strict=True)
-        ]
+        outs = [jnp.concatenate([v[None], rest]) for v, rest in zip(values(), rests, strict=True)]
     elif name in BILINEAR:
         outs = [series.product(inputs[0], inputs[1], m, order, jax.vmap(lambda p, q: f(p, q)[0]))]
     elif name == "div":
-        outs = _run(lambda p, q: [p * q**-1], args, m, order)
+        outs = _evaluate(lambda p, q: [p * q**-1], args, m, order)
     elif name == "square" or (name == "integer_pow" and equation.params["y"] > 0):
-        outs = _run(lambda z: [_power(z, equation.params.get("y", 2))], args, m, order)
+        outs = _evaluate(lambda z: [_power(z, equation.params.get("y", 2))], args, m, order)
     elif name in ONE_VARIABLE:
         outs = [_compose(lambda z: f(z)[0], inputs[0], m, order)]
     else:
         lower = [Series(c[: series.size(m, order - 1)]) for c in inputs]
-        partials = jax.vmap(lambda *d: _run(derivative, [*lower, *map(Series, d)], m, order - 1))(
-            *(series.gradient(c, m, order) for c in inputs)
-        )
-        values = [out for out, real in zip(f(*base), smooth, strict=True) if real]
-        outs = [series.integrate(v, p, m, order) for v, p in zip(values, partials, strict=True)]
-    plain = [None] * len(smooth) if all(smooth) else f(*base)
+        partials = jax.vmap(
+            lambda *d: _evaluate(derivative, [*lower, *map(Series, d)], m, order - 1)
+        )(*(series.gradient(c, m, order) for c in inputs))
+        outs = [series.integrate(v, p, m, order) for v, p in zip(values(), partials, strict=True)]
+    plain = outs.copy() if all(smooth) else f(*base)
     return [Series(outs.pop(0)) if real else out for out, real in zip(plain, smooth, strict=True)]
 
 
@@ -165,7 +134,7 @@ def _power(z: Array, n: int) -> Array:
     if n == 1:
         return z
     half = _power(z, n // 2)
-    return half * (half * z if n % 2 else half + 0)  # "+ 0" keeps this a product of two series
+    return half * (half * z if n % 2 else half + 0)  # Adding 0 keeps it a product of two series.
 
 
 def _compose(f: Callable[[Array], Array], x: Array, m: int, order: int) -> Array:
