@@ -1,6 +1,9 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracles import cli, cli_json
@@ -84,6 +87,52 @@ def test_the_command_steers_eight_points(tmp_path):
     assert hurried.exit_code == 1 and "no convergence" in hurried.stderr
     assert (tmp_path / "c.npz").read_bytes() == before
     assert load(tmp_path / "c.unconverged.npz").converged is False
+
+
+def test_equal_five_fields_change_units_however_they_were_made():
+    x, y = 1e4 * pairing(2) + 1e6
+    first = steer(five_fields(2), x, y, key=0, attempts=3)
+    assert first.ok
+    assert_allclose(replay_five(first.control.u, first.control.durations, x), y, atol=1e-3)
+    for fields in (
+        five_fields(m=2),
+        five_fields(np.int64(2), None),
+        pickle.loads(pickle.dumps(first)).control.field,
+        five_fields(2).subset(range(5)),
+        polynomial_fields(["y, 0", "0, x", "0, 1", "y^2, 0", "x*y, y^2"]),
+    ):
+        assert (steer(fields, x, y, key=0, attempts=3).control.u == first.control.u).all()
+
+
+def test_named_columns_may_come_in_any_order():
+    x, y = (pd.DataFrame(p, columns=["u", "v"]) for p in pairing(2))
+    first, second = (
+        steer(five_fields(2), x, targets, key=key)
+        for targets, key in ((y, 0), (y[["v", "u"]], jax.random.key(0)))
+    )
+    assert (first.control.u == second.control.u).all() and second.columns == ("u", "v")
+    assert_allclose(second.predict(x[["v", "u"]]), y, atol=1e-7)
+    assert jax.jit(lambda result: result.error)(second) == first.error
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))]
+)
+def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
+    rng = np.random.default_rng(seed)
+    units = 10.0 ** (rng.integers(-12, 13) + rng.integers(-3, 4, 2) * (seed % 2))
+    x, y = (rng.uniform(-1, 1, (2, 2, 2)) + (seed % 3 == 2) * 10.0 ** rng.integers(10)) * units
+    result = steer(five_fields(2), x, y, key=0, attempts=1)
+    misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
+    allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
+    assert not result.converged or (misses <= 2 * allowed).all()
+    assert result.converged or seed % 6  # One unit, however odd, is always within reach.
+
+
+def test_targets_that_no_obstacle_rules_out_can_still_be_missed():
+    # No flow of these fields crosses the line x² = 0, where both of them are horizontal.
+    result = steer(polynomial_fields(["1, 0", "0, y^3"]), [[0, 1]], [[1, -1]], key=0, attempts=1)
+    assert not result.converged and not result.ok and result.error >= 1
 
 
 def test_any_units():

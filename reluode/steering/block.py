@@ -1,125 +1,110 @@
-"""One block of sweeps, fitted by Levenberg–Marquardt with geodesic acceleration."""
+"""One block of steps, fitted by Levenberg–Marquardt with geodesic acceleration."""
 
+import math
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jaxtyping import Array
+from jaxtyping import Array, Float
+from scipy.linalg.lapack import dpotrf, dpotrs
 
 from reluode._backend.kernels import small_program
-from reluode.steering.model import GHOST, Model, Sweeps, end, sensitivity
+from reluode._base.checks import Points
+from reluode.fields import State
+from reluode.steering.discretisation import OFFSET, Discretisation, Jacobians, Steps, TracedSteps
 
 
 class Probe(NamedTuple):
-    """What a block acts on: the points, each followed by m ghosts, as states [m, (m + 1)·N].
+    """What a block acts on: the points, followed by m neighbours of each.
 
-    The ghosts outline how earlier blocks have strained space there. Asking this block, with the
+    The neighbours outline how earlier blocks have strained space there. Asking this block, with the
     given `weights`, to undo that strain keeps the flow's stretch from growing block by block.
     """
 
-    states: np.ndarray
-    weights: np.ndarray
-    scale: np.ndarray  # the unit of each coordinate
-    units: np.ndarray  # and of each parameter of a sweep
+    states: Float[np.ndarray, "m (m+1)*N"]
+    weights: Float[np.ndarray, " N"]
+    scale: Float[np.ndarray, " m"]
 
     @classmethod
-    def of(
-        cls,
-        x: np.ndarray,
-        jacobians: np.ndarray,
-        weight: float,
-        scale: np.ndarray,
-        units: np.ndarray,
-    ) -> "Probe":
+    def of(cls, x: Points, jacobians: Jacobians, weight: float, scale: np.ndarray) -> "Probe":
         axes, stretch, _ = np.linalg.svd(jacobians)
         outline = axes * np.clip(stretch, 1 / 3, 3)[:, None, :]
-        ghosts = x + GHOST * scale * outline.transpose(2, 0, 1)
+        states = np.vstack([x, *(x + OFFSET * scale * outline.transpose(2, 0, 1))]).T
         worst = np.maximum(stretch[:, 0], 1 / np.maximum(stretch[:, -1], 1e-12))
-        return cls(
-            np.concatenate([x[None], ghosts]).reshape(-1, x.shape[1]).T,
-            weight * np.minimum(worst, 1e4) ** (1 / 3),
-            scale,
-            units,
-        )
+        return cls(states, weight * np.minimum(worst, 1e4) ** (1 / 3), scale)
 
-
-def _observe(ends: Array, probe: Probe) -> Array:
-    """The end points, then the weighted strain (FᵀF − I)/|F| at each."""
-    m = len(ends)
-    ends = (ends / probe.scale[:, None]).reshape(m, m + 1, -1)
-    f = (ends[:, 1:] - ends[:, :1]) / GHOST
-    i, j = np.triu_indices(m)
-    strain = ((f[:, i] * f[:, j]).sum(0) - (i == j)[:, None]) / jnp.sqrt((f * f).sum((0, 1)))
-    return jnp.concatenate([ends[:, 0].T.ravel(), (probe.weights * strain).ravel()])
+    def observe(self, ends: State) -> Float[Array, " outputs"]:
+        """The end points over `scale`, and then the weighted strain (FᵀF − I)/|F| at each."""
+        ends = (ends / self.scale[:, None]).reshape(len(ends), len(ends) + 1, -1)
+        f, (i, j) = (ends[:, 1:] - ends[:, :1]) / OFFSET, np.triu_indices(len(ends))
+        strain = ((f[:, i] * f[:, j]).sum(0) - (i == j)[:, None]) * self.weights[None]
+        return jnp.append(ends[:, 0].T, strain / jnp.sqrt((f * f).sum((0, 1)))[None])
 
 
 @small_program
-def _outputs(model: Model, sweeps: Any, probe: Probe) -> Array:
-    return _observe(end(model, sweeps, probe.states), probe)
+def _outputs(model: Discretisation, steps: TracedSteps, probe: Probe) -> Float[Array, " outputs"]:
+    return probe.observe(model.end(steps, probe.states))
 
 
 @small_program
-def _linearise(model: Model, sweeps: Any, probe: Probe) -> Array:
-    """The transposed Jacobian of the outputs in the scaled parameters."""
-    linear = jax.linearize(lambda ends: _observe(ends, probe), end(model, sweeps, probe.states))[1]
-    rows = jax.vmap(linear)(sensitivity(model, sweeps, probe.states))
-    return rows * jnp.tile(probe.units, len(sweeps))[:, None]
+def _slopes(
+    model: Discretisation, steps: TracedSteps, probe: Probe, units: Array
+) -> Float[Array, "parameters outputs"]:
+    linear = jax.linearize(probe.observe, model.end(steps, probe.states))[1]
+    rows = jax.vmap(linear)(model.sensitivity(steps, jnp.asarray(probe.states)))
+    return rows * jnp.tile(units, len(steps))[:, None]
 
 
 @dataclass(frozen=True)
 class Block:
-    model: Model
+    """A least-squares problem. Changes to the parameters of a step are measured in `units`, and a
+    parameter whose unit is 0 stays as it is."""
+
+    model: Discretisation
     probe: Probe
-    deadline: float
+    units: Float[np.ndarray, " p"]
+    deadline: float = math.inf
 
     @np.errstate(all="ignore")
     def fit(
-        self, sweeps: Sweeps, goal: np.ndarray, tolerance: float, damping: float, iterations: int
-    ) -> tuple[Sweeps, float, float]:
-        """Sweeps that take the points to `goal`, the largest miss, and the damping reached.
+        self, steps: Steps, goal: Points, tolerance: float, damping: float, iterations: int
+    ) -> tuple[Steps, float, float]:
+        """Steps that take the points to `goal`, the largest scaled miss, and the damping reached.
 
-        There are far more parameters than outputs, so each step is the least change that serves,
+        There are far more parameters than outputs, so each update is the least change that serves,
         found from the small Gram matrix.
         """
-        n = goal.size
 
-        def residual(sweeps: Sweeps) -> np.ndarray:
-            outputs = np.array(_outputs(self.model, sweeps, self.probe))
-            outputs[:n] -= goal.ravel()
+        def residual(steps: Steps) -> np.ndarray:
+            outputs = np.array(_outputs(self.model, steps, self.probe))
+            outputs[: goal.size] -= (goal / self.probe.scale).ravel()
             return outputs
 
-        r = residual(sweeps)
+        def moved(dual: np.ndarray) -> Steps:
+            return steps + (slopes @ dual).reshape(steps.shape) * self.units
+
+        r = residual(steps)
         for _ in range(iterations):
-            rows = np.asarray(_linearise(self.model, sweeps, self.probe))
-            gram = rows.T @ rows
+            slopes = np.asarray(_slopes(self.model, steps, self.probe, self.units))
+            gram = slopes.T @ slopes
             for _ in range(24):
-                factor, failed = scipy.linalg.lapack.dpotrf(gram + damping * np.eye(len(gram)))
-
-                def solve(r: np.ndarray, factor: np.ndarray = factor) -> np.ndarray:
-                    return -scipy.linalg.lapack.dpotrs(factor, r)[0]
-
-                def moved(
-                    y: np.ndarray, sweeps: Sweeps = sweeps, rows: np.ndarray = rows
-                ) -> Sweeps:
-                    return sweeps + (rows @ y).reshape(sweeps.shape) * self.probe.units
-
+                factor, failed = dpotrf(gram + damping * np.eye(len(gram)))
                 if not failed:
-                    v = solve(r)
+                    v = -dpotrs(factor, r)[0]
                     curvature = 20 * (10 * (residual(moved(v / 10)) - r) - gram @ v)
-                    # Near the solution that difference is rounding, and the step is linear.
-                    a = solve(curvature) if np.abs(r).max() > 1e-6 else 0 * v
+                    # Near the solution that difference is rounding, and the update is linear.
+                    a = -dpotrs(factor, curvature)[0] if np.abs(r).max() > 1e-6 else 0 * v
                     if a @ gram @ a <= 2.25 * (v @ gram @ v):
                         trial = residual(candidate := moved(v + a / 2))
                         if trial @ trial < r @ r:
-                            sweeps, r, damping = candidate, trial, damping / 3
+                            steps, r, damping = candidate, trial, damping / 3
                             break
                 damping *= 2.5
             else:
                 break
-            if np.abs(r[:n]).max() < tolerance or time.monotonic() > self.deadline:
+            if np.abs(r[: goal.size]).max() < tolerance or time.monotonic() > self.deadline:
                 break
-        return sweeps, float(np.nan_to_num(np.abs(r[:n]).max(), nan=np.inf)), damping
+        return steps, float(np.nan_to_num(np.abs(r[: goal.size]).max(), nan=np.inf)), damping

@@ -5,12 +5,11 @@ import functools
 import numpy as np
 from jaxtyping import Float
 
+from reluode._base.checks import Points
 from reluode.fields.polynomials import PolynomialField
 from reluode.fields.systems import VectorFields
 from reluode.lie.algebra import Algebra
 from reluode.lie.rank import hormander_rank
-
-Points = Float[np.ndarray, "N m"]
 
 CLEAR = 1e-6  # A relative size above this is no rounding.
 MAX_TERMS = 1000  # Ranks are compared only if the algebra closes within this many terms.

@@ -1,22 +1,24 @@
 """A path from the sources to the targets along which no two points come close."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+from reluode._base.checks import Points
 
 WAYPOINTS = 32
 REPULSION = 0.3
 
+Path = Float[np.ndarray, "waypoints N m"]
+
 
 @jax.jit
 @jax.value_and_grad
-def _action(inner: Array, x: Array, y: Array, spacing: Any) -> Array:
+def _action(inner: Array, x: Array, y: Array, spacing: float) -> Array:
     """Kinetic energy, plus the relative motion of close pairs, which is what stretches space,
-    plus a repulsion that peaks halfway, where the landing needs the points apart."""
+    plus a repulsion that peaks halfway, where the two ends must meet exactly."""
     path = jnp.concatenate([x[None], inner.reshape(-1, *x.shape), y[None]])
     steps, middles = jnp.diff(path, axis=0), (path[1:] + path[:-1]) / 2
 
@@ -30,8 +32,8 @@ def _action(inner: Array, x: Array, y: Array, spacing: Any) -> Array:
     return WAYPOINTS * motion + REPULSION * (halfway * crowding).mean()
 
 
-def plan(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Waypoints [T, N, m] between points of about unit range."""
+def plan(x: Points, y: Points, rng: np.random.Generator) -> Path:
+    """Waypoints between points of about unit range."""
     (n, m), s = x.shape, np.linspace(0, 1, WAYPOINTS + 1)[:, None, None]
     path = x + s * (y - x)
     if n == 1 or m == 1:
@@ -49,7 +51,7 @@ def plan(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return path
 
 
-def along(path: np.ndarray, s: float) -> np.ndarray:
+def along(path: Path, s: float) -> Points:
     """The configuration at s in [0, 1]."""
     if s >= 1:
         return path[-1]

@@ -1,160 +1,139 @@
-"""Journeys from the sources to the targets, one after another until one verifies."""
+"""Attempts to steer the sources to the targets, one after another until one is verified."""
 
-import dataclasses
-import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import diffrax
 import numpy as np
+from jaxtyping import Float
 from scipy.spatial.distance import pdist
 
 from reluode._backend.devices import thread_pool
-from reluode.control import Control
-from reluode.flows import Diffrax, flow
+from reluode._base.checks import Points
+from reluode.fields.families import five_fields
+from reluode.fields.systems import VectorFields
+from reluode.models.transport import Transport
 from reluode.steering import paths
-from reluode.steering.journey import SLACK, Journey
-from reluode.steering.model import Model, Sweeps, derivative
-from reluode.steering.units import extents
+from reluode.steering.continuation import SLACK, Continuation
+from reluode.steering.discretisation import Discretisation
+from reluode.steering.units import box, normalising
+from reluode.verify.replay import largest_misses
 
-FEW = 3  # points for each dimension, up to which one block can go all the way
-PIECE = 512  # layers that the verifier takes at a time, so that it compiles once
-# A layer is often a straight line, so a solve first tries to cross it in one step.
-VERIFIER = Diffrax(
-    diffrax.Dopri8(), diffrax.ForwardMode(), 1e-14, 1e-14, max_steps=512, first_step=1.0
-)
+FEW = 3  # With up to this many points for each dimension, one block can go all the way.
 
-
-class Landing(NamedTuple):
-    """A control, and its verified miss in each coordinate."""
-
-    control: Control
-    gain: float | None
-    misses: np.ndarray
-    stretch: float
-
-
-def true_flow(control: Control, x: np.ndarray) -> np.ndarray:
-    for first in range(0, len(control.durations), PIECE):
-        x = np.asarray(flow(control[first : first + PIECE].pad(PIECE), x, VERIFIER))
-    return x
+Misses = Float[np.ndarray, " m"]
+# This is a model, its verified miss in each coordinate, and its stretch.
+Outcome = tuple[Transport, Misses, float]
 
 
 @dataclass
 class Search:
-    """A journey leads from the sources after `head` to the targets after `tail`, and uses the
-    first `driven` of the system's fields."""
+    """A steering problem. Its readout is `direct`, or else the displacement. `report` takes the
+    work done, the work in all, and the present miss."""
 
-    system: Model
-    driven: int
-    x: np.ndarray
-    y: np.ndarray
-    head: Sweeps
-    tail: Sweeps
-    allowed: np.ndarray
+    fields: VectorFields
+    x: Points
+    y: Points
+    direct: bool
+    allowed: Misses
     deadline: float
     rng: np.random.Generator
+    report: Callable[[float, float, float], None]
 
-    @functools.cached_property
-    def model(self) -> Model:
-        fields = self.system.fields
-        return Model(fields if self.driven == len(fields) else fields.subset(range(self.driven)))
+    def __post_init__(self) -> None:
+        """A continuation leads from the sources after `head` to the targets after `tail`, and
+        uses the fields of `model`, which are the first of those in `system`."""
+        self.system = self.model = Discretisation(self.fields)
+        self.head = self.tail = np.zeros((0, len(self.system.order)))
+        (n, m), x, y = self.x.shape, self.x, self.y
+        if m >= 2 and len(self.fields) == 5 and self.fields == five_fields(m):
+            # A few points say little about their units, so both ends then share one change.
+            shared = self.direct and n <= 2 * m
+            self.head = normalising(self.system, np.vstack([x, y]) if shared else x, self.rng)
+            apart = self.direct and not shared
+            self.tail = normalising(self.system, y, self.rng) if apart else self.head
+            # V₁ to V₄ keep volume, and steer any points. V₅ squeezes space and has a pole, both of
+            # which magnify rounding over a long control.
+            if n > FEW * m:
+                self.model = Discretisation(self.fields.subset(range(4)))
 
-    def _truth(self, sweeps: Sweeps, x: np.ndarray) -> np.ndarray:
-        return np.asarray(flow(Control.affine(self.model.fields, sweeps, 1.0), x, VERIFIER))
-
-    def run(self, direct: bool, report: Callable[..., None]) -> Landing:
-        """The first landing within the tolerance or, at the deadline, the nearest."""
+    def solve(self, attempts: int) -> Outcome:
+        """The first outcome within the tolerance, or the nearest when time or attempts run out."""
         start, (n, m) = self.system.apply(self.head, self.x), self.x.shape
-        goal = self.system.apply(self.tail, self.y) if direct else start
-        both = np.vstack([start, goal])
-        centre, scale = (both.max(0) + both.min(0)) / 2, extents(both)
+        goal = self.system.apply(self.tail, self.y) if self.direct else start
+        units = box(np.vstack([start, goal]))
         size = 2 ** int(np.ceil(np.log2(max(2 * n * m / len(self.model.order), 1.5 * n**2 / m, 4))))
-        size *= 1 if self.model.exact else 2  # Runge–Kutta steps must be short
-        truth = None if self.model.exact else self._truth
+        size *= 1 if self.model.exact else 2  # Runge–Kutta steps must be short.
         best, nearest = None, None
-        with thread_pool(1) as pool:  # the verifier compiles while the search runs
-            ready = pool.submit(true_flow, self.system.control(self.head[:0]), self.x)
-            while True:
-                journey = Journey(
-                    self.model, start, centre, scale, size, self.deadline, self.rng, truth
-                )
-                gain = None if direct else self._displace(journey, report)
-                if direct:
-                    self._direct(journey, goal, report)
-                # A solve is slow, and wasted on a journey that is known to have stopped short.
-                if not direct or journey.miss(goal) < SLACK:
-                    ready.result()
-                    landing = self._verify(journey, gain)
-                    best = min(best or landing, landing, key=self._excess)
-                elif nearest is None or journey.miss(goal) < nearest.miss(goal):
-                    nearest = journey
-                if time.monotonic() > self.deadline or (best and self._excess(best) <= 1):
-                    return best or self._verify(nearest or journey, gain)
-                size = min(2 * size, journey.size)
+        with thread_pool(1) as pool:  # The verifier compiles while the first attempt is made.
+            idle = Transport(self.system.control(self.head[:0]))
+            compiled = pool.submit(largest_misses, idle, self.x, self.y)
+            for _ in range(attempts):
+                forward = Continuation(self.model, start, units, size, self.deadline, self.rng)
+                gain = None if self.direct else self._displace(forward)
+                if self.direct:
+                    self._reach(forward, goal)
+                nearest = min(nearest or forward, forward, key=lambda c: c.miss(goal))
+                # Verifying is slow, and wasted on an attempt that is known to have stopped short.
+                if not self.direct or forward.miss(goal) < SLACK:
+                    compiled.result()
+                    outcome = self._verify(forward, gain)
+                    best = min(best or outcome, outcome, key=lambda o: (o[1] / self.allowed).max())
+                if forward.expired or (best and (best[1] <= self.allowed).all()):
+                    break
+                size = min(2 * size, forward.size)
+        return best or self._verify(nearest or forward, None)
 
-    def _excess(self, landing: Landing) -> float:
-        return float((landing.misses / self.allowed).max())
-
-    def _direct(self, journey: Journey, goal: np.ndarray, report: Callable[..., None]) -> None:
-        precision = (self.allowed / extents(self.y)).min() / 1000
+    def _reach(self, forward: Continuation, goal: Points) -> None:
+        precision = (self.allowed / box(self.y).scale).min() / 1000
         # A few points need one block. It also serves where a deficient system cannot follow a path.
         if len(goal) <= FEW * goal.shape[1] or self.rng.random() < 0.25:
-            journey.shoot(goal, precision)
-        if journey.miss(goal) < 2 * SLACK:
-            journey.land(goal, precision)
+            forward.shoot(goal, precision)
+        if forward.miss(goal) < 2 * SLACK:
+            forward.correct(goal, precision)
             return
         # Both ends set out, and meet halfway. The path has spread the points out there, which
-        # makes it the one place where landing exactly is well conditioned.
-        first, last = ((p - journey.centre) / journey.scale for p in (journey.x, goal))
-        path, half = paths.plan(first, last, self.rng), paths.WAYPOINTS // 2
-        if journey.travel(path[: half + 1], lambda s: report(s, 2.2, journey.miss(goal))) < 1:
+        # makes it the one place where an exact meeting is well conditioned.
+        units, half = forward.units, paths.WAYPOINTS // 2
+        path = paths.plan(units.standard(forward.x), units.standard(goal), self.rng)
+        if not forward.follow(path[: half + 1], lambda s: self.report(s, 2.2, forward.miss(goal))):
             return
-        back = dataclasses.replace(journey, x=goal, blocks=[])
-        done = back.travel(
-            path[: half - 1 : -1], lambda s: report(1 + s, 2.2, journey.miss(back.x))
-        )
-        if done < 1:
+        back = Continuation(self.model, goal, units, forward.size, self.deadline, self.rng)
+        way = path[half:][::-1]
+        if not back.follow(way, lambda s: self.report(1 + s, 2.2, forward.miss(back.x))):
             return
-        journey.size = back.size
+        forward.size = back.size
         # Rounding on the way out is magnified by both stretches in turn.
-        for traveller in (journey, back):
-            traveller.relax(50, 10)
-        journey.land(back.x, max(precision / back.stretch, 1e-13))
-        if journey.miss(back.x) * back.stretch < SLACK:  # else the way back would magnify it
-            journey.retrace(back)
+        forward.relax(50, 10)
+        back.relax(50, 10)
+        forward.correct(back.x, max(precision / back.stretch, 1e-13))
+        if forward.miss(back.x) * back.stretch < SLACK:  # The way back magnifies the gap.
+            forward.retrace(back)
 
-    def _displace(self, journey: Journey, report: Callable[..., None]) -> float:
+    def _displace(self, forward: Continuation) -> float:
         """Continuation in 1/λ from 0, where the targets x + y/λ are the sources themselves: as far
-        as a few blocks go, and never so far that two points could meet."""
-        start, unit = journey.x, (extents(self.x) / extents(self.y)).min()
+        as a few blocks go, and never so far that two points could meet. It returns λ."""
+        start, scale, extent = forward.x, forward.units.scale, box(self.x).scale
+        unit = (extent / box(self.y).scale).min()
         push = self.system.apply(self.head, self.x + unit * self.y) - start
-        apart = pdist(start / journey.scale).min(initial=1)
-        reach = min(0.5, apart / 3) / max(np.linalg.norm(push / journey.scale, axis=1).max(), 1e-9)
-        for _ in range(6):
-            precision = (self.allowed * unit * reach / extents(self.x)).min() / 100
-            journey.land(start + reach * push, precision, attempts=8)
-            report(0.5, 1, journey.miss(start + reach * push) / reach)
-            if journey.miss(start + reach * push) <= precision or time.monotonic() > self.deadline:
+        apart = pdist(start / scale).min(initial=1)
+        longest = min(0.5, apart / 3) / max(np.linalg.norm(push / scale, axis=1).max(), 1e-9)
+        for reach in longest / 3.0 ** np.arange(6):
+            goal = start + reach * push
+            precision = (self.allowed * unit * reach / extent).min() / 100
+            forward.correct(goal, precision, attempts=8)
+            self.report(0.5, 1, forward.miss(goal) / reach)
+            if forward.miss(goal) <= precision or forward.expired:
                 break
-            reach /= 3
-        else:
-            reach *= 3
         return float(1 / (reach * unit))
 
-    def _verify(self, journey: Journey, gain: float | None) -> Landing:
-        searched = np.zeros((sum(map(len, journey.blocks)), len(self.system.order)))
-        if journey.blocks:
-            searched[:, self.system.order < self.driven] = np.concatenate(journey.blocks)
-        sweeps = np.concatenate([self.head, searched, self.system.inverse(self.tail)])
-        control = self.system.control(sweeps)
-        ends = true_flow(control, self.x)
-        with np.errstate(all="ignore"):
-            misses = np.abs((ends if gain is None else gain * (ends - self.x)) - self.y).max(0)
-        jacobians = journey.jacobians * journey.scale[:, None] / journey.scale
+    def _verify(self, forward: Continuation, gain: float | None) -> Outcome:
+        searched = np.zeros((sum(map(len, forward.blocks)), len(self.system.order)))
+        if forward.blocks:
+            searched[:, self.system.order < len(self.model.fields)] = np.concatenate(forward.blocks)
+        steps = np.concatenate([self.head, searched, self.system.inverse(self.tail)])
+        jacobians = forward.jacobians * forward.units.scale[:, None] / forward.units.scale
         if len(self.head) or len(self.tail):
-            jacobians = np.asarray(derivative(self.system, sweeps, self.x.T))
+            jacobians = np.asarray(self.system.jacobians(steps, self.x))
         stretch = np.linalg.norm(np.nan_to_num(jacobians, nan=1e150), 2, (1, 2)).max()
-        return Landing(control, gain, np.nan_to_num(misses, nan=np.inf), float(stretch))
+        model = Transport(self.system.control(steps), gain=gain)
+        return model, largest_misses(model, self.x, self.y), float(stretch)

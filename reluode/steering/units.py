@@ -1,80 +1,69 @@
-"""Sweeps of the five fields that bring data in any units to about the unit cube.
+"""Steps of the five fields that bring data in any units to about the unit cube.
 
 V₁, V₂, V₃ and V₅ generate the projective maps, so they can shift and rescale every coordinate.
-The search then runs at unit scale. These maps need only be near the intended ones: the points
+The search then works at unit scale. These maps need only be near the intended ones: the points
 are flowed through them, and their inverses are exact.
 """
 
-import jax
 import numpy as np
 import scipy.special
+from jaxtyping import Float
 
+from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
-from reluode._base.scales import half_ranges
-from reluode.steering.model import Model, Sweeps, end
+from reluode._base.scales import Units, half_ranges
+from reluode.steering.block import Block, Probe
+from reluode.steering.discretisation import Discretisation, Steps
 
-FAR = 3  # data within this factor of the unit cube stay as they are
-FLAT = 1e-6  # a coordinate this much narrower than the widest is constant but for noise
+FAR = 3  # Data within this factor of the unit cube stay as they are.
+FLAT = 1e-6  # A coordinate this much narrower than the widest is constant but for noise.
 
 
-def extents(x: np.ndarray) -> np.ndarray:
-    """The unit of each coordinate. Few points, or points in a subspace, say nothing about the unit
-    of a thin direction."""
+def box(x: Points) -> Units:
+    """A box around the points. Few points, or points in a subspace, say nothing about the unit of
+    a thin direction, which therefore gets the widest one."""
     half = half_ranges(x)
-    blind = (len(x) <= 2 * x.shape[1]) | (half < FLAT * half.max())
-    return np.where(blind, half.max(), half)
+    unknown = (len(x) <= 2 * x.shape[1]) | (half < FLAT * half.max())
+    return Units((x.max(0) + x.min(0)) / 2, np.where(unknown, half.max(), half))
 
 
-def normalising(model: Model, x: np.ndarray, rng: np.random.Generator) -> Sweeps:
-    m, centre, half = x.shape[1], (x.max(0) + x.min(0)) / 2, extents(x)
-    parts = [np.zeros((0, 10))]
+def normalising(model: Discretisation, x: Points, rng: np.random.Generator) -> Steps:
+    (centre, half), parts = box(x), [np.zeros((0, 10))]
     if (np.abs(centre) > FAR * half).any() or (np.abs(np.log(half)) > np.log(FAR)).any():
-        parts.append(_translation(model, -centre))
+        parts.append(_translation(-centre))
         size = np.exp(np.log(half).mean())
         if half.max() > FAR * half.min():
-            steps = int(np.ceil(np.abs(np.log(half / size)).max()))
-            parts += [_diagonal(model, (size / half) ** (1 / steps), [0, 1], rng)] * steps
+            count = int(np.ceil(np.abs(np.log(half / size)).max()))
+            parts += [_diagonal(model, (size / half) ** (1 / count), [0, 1], rng)] * count
         if abs(np.log(size)) > np.log(FAR):
-            steps = int(np.ceil(abs(np.log(size)) / 0.05))  # small, to stay clear of V₅'s pole
-            step = _diagonal(model, np.full(m, size ** (-1 / steps)), [0, 1, 2, 4], rng)
-            # The same step at scale ρ has ρ times the V₃ and 1/ρ times the V₅.
+            count = int(np.ceil(abs(np.log(size)) / 0.05))  # Small dilations avoid V₅'s pole.
+            dilation = _diagonal(model, np.full_like(half, size ** (-1 / count)), [0, 1, 2, 4], rng)
+            # The same dilation at scale ρ has ρ times the V₃ and 1/ρ times the V₅.
             powers = np.array([0, 0, 1, 0, -1])[model.order]
-            parts += [step * (size ** (1 - k / steps)) ** powers for k in range(steps)]
+            parts += [dilation * (size ** (1 - k / count)) ** powers for k in range(count)]
     return np.concatenate(parts)
 
 
-def _translation(model: Model, shift: np.ndarray) -> Sweeps:
+def _translation(shift: Float[np.ndarray, " m"]) -> Steps:
     """V₃ between shears by V₁ moves along (t^{m−1}/(m−1)!, …, t, 1), and m such vectors span."""
     m = len(shift)
-    t = np.linspace(-1, 1, m) * m / 2
-    powers = np.arange(m)[::-1, None]
-    sweeps = np.zeros((m, 10))
-    sweeps[:, 0], sweeps[:, -1] = -t, t
-    sweeps[:, 2] = np.linalg.solve(t**powers / scipy.special.factorial(powers), shift)
-    return sweeps
+    t, powers, steps = np.linspace(-1, 1, m) * m / 2, np.arange(m)[::-1, None], np.zeros((m, 10))
+    steps[:, 0], steps[:, -1] = -t, t
+    steps[:, 2] = np.linalg.solve(t**powers / scipy.special.factorial(powers), shift)
+    return steps
 
 
 def _diagonal(
-    model: Model, factors: np.ndarray, fields: list[int], rng: np.random.Generator
-) -> Sweeps:
-    """Sweeps of these fields that scale the coordinates, fitted on enough points to fix the map."""
-    m, used = len(factors), np.isin(model.order, fields)
-    x, shape = rng.uniform(-1, 1, (m, m + 4)), (3 * m * m, 10)
-    start = np.tile(model.sweeps(np.array([[1, -2 / m, 0, 0, 0]])), (shape[0] // 2, 1)) / m**0.5
-    start = np.concatenate([start, model.inverse(start)])
-
-    def residual(change: jax.Array) -> jax.Array:
-        return (
-            end(model, start + used * change.reshape(start.shape), x) - factors[:, None] * x
-        ).ravel()
-
-    jacobian, change = jax.jit(jax.jacrev(residual)), np.zeros(start.size)
-    for _ in range(100):
-        r = np.asarray(residual(change))  # type: ignore[arg-type]
-        if not np.abs(r).max() > 1e-13:
-            break
-        step = np.linalg.lstsq(np.asarray(jacobian(change)), r, rcond=1e-10)[0]
-        change -= step * min(1, 0.3 / np.linalg.norm(step))
-    if not np.abs(r).max() < 1e-9:
+    model: Discretisation, factors: np.ndarray, fields: list[int], rng: np.random.Generator
+) -> Steps:
+    """Steps of these fields that scale the coordinates, fitted on enough points to fix the map."""
+    m = len(factors)
+    x = rng.uniform(-1, 1, (m, m + 4)).T
+    turn = np.tile(model.steps(np.array([[1, -2 / m, 0, 0, 0]])), (3 * m * m // 2, 1)) / m**0.5
+    probe = Probe.of(x, np.tile(np.eye(m), (len(x), 1, 1)), 0, np.ones(m))
+    block = Block(model, probe, np.isin(model.order, fields) * 1.0)
+    loop = np.vstack([turn, model.inverse(turn)])
+    steps, miss, _ = block.fit(loop, factors * x, 1e-13, 1e-2, 100)
+    if miss > 1e-9:
         raise ReluodeError("found no control that brings these points to unit scale; rescale them")
-    return start + used * change.reshape(start.shape)
+    return steps
