@@ -12,10 +12,11 @@ from .construct.autonomous import steer_autonomous as steer_autonomous
 from .construct.classification import classify as classify
 from .construct.dynamics import classify_momentum as classify_momentum
 from .construct.dynamics import classify_power as classify_power
-from .construct.interpolation import classify_into as classify_into
 from .construct.interpolation import interpolate as interpolate
 from .construct.job import Classification as Classification
 from .construct.narrow import classify_narrow as classify_narrow
+from .construct.problem import Construction as Construction
+from .construct.regions import classify_into as classify_into
 from .construct.smooth import classify_smoothly as classify_smoothly
 from .control import Control as Control
 from .fields import Activation as Activation

@@ -1,65 +1,70 @@
 """Clusters: three shears move up to d points of one class, and no other point."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Bool, Float
 from scipy.linalg.blas import dger
 from threadpoolctl import threadpool_limits
 
+from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import round_bits, snap
+from reluode._base.keys import generator
 from reluode._base.scales import spreads
-from reluode.construct.frames import frame
-from reluode.construct.job import Job
+from reluode.construct.frames import Vector, frame, require_plane
+from reluode.construct.problem import Candidate, Problem
 from reluode.control import Control
+from reluode.control.packing import pack
 
-AUTO_WORK, MAX_WORK = 1.5e9, 2e11
-ON_PLANE = 1e-11  # in standard units; a point of the group's class this near joins it for free
-CANDIDATES = 32  # for a group's last point, which decides how near the others lie to its plane
+QUICK_WORK, MAX_WORK = 1.5e9, 2e11
+ON_PLANE = 1e-11  # A point of a group's class joins it for free when this near, in standard units.
+CANDIDATES = 32  # A group's last point, which sets how near others lie, is the best of this many.
 
-
-def _groups(job: Job) -> int:
-    """The number of groups in general position."""
-    counts = np.sort(np.bincount(job.problem.classes))[:-1]
-    return int(np.ceil(counts / job.problem.x.shape[1]).sum())
+Mask = Bool[np.ndarray, " N"]
 
 
-def _work(job: Job) -> float:
-    n, d = job.problem.x.shape
-    return float(_groups(job)) * n * d * (min(d, n) + 30)
+@dataclass(frozen=True)
+class Clusters:
+    """Put all points in the largest class's strip, and then move the others out in groups.
 
+    An `optional` one proposes nothing where it would be slow, or cannot follow a given direction.
+    """
 
-def promising(job: Job) -> bool:
-    """Whether it could be the shortest construction, and is quick enough for `auto`."""
-    return 1 + _groups(job) * math.ceil(3 / job.width) < job.fewest and _work(job) <= AUTO_WORK
+    optional: bool = False
+    name = "clusters"
 
-
-def clusters(job: Job) -> None:
-    if _work(job) > MAX_WORK:
-        raise ReluodeError(
-            f"clusters would take {_work(job):.2g} operations, "
-            f"past the limit of {MAX_WORK:.2g}; use runs"
-        )
-    for attempt in range(3):
-        with threadpool_limits(1, "blas"):  # thousands of thin products, which threads only slow
-            control = _build(
-                job,
-                np.random.default_rng([job.seed, attempt]),
-                clearance=10.0 ** (-2 + attempt / 2),
-            )
-        if control is not None and job.offer(
-            "clusters", control.regroup(job.width) if job.width > 1 else control
-        ):
+    def propose(self, problem: Problem) -> Iterator[Candidate]:
+        require_plane(problem.x)
+        (n, d), rng = problem.x.shape, generator(problem.key)
+        groups = np.ceil(np.sort(np.bincount(problem.classes))[:-1] / d).sum()
+        work, directed = groups * n * d * (min(d, n) + 30), problem.direction is not None
+        too_long = 1 + groups * math.ceil(3 / problem.width) >= problem.fewest
+        if too_long or (self.optional and (directed or work > QUICK_WORK)):
             return
+        if directed:
+            raise ReluodeError("the method clusters takes no angle or direction")
+        if work > MAX_WORK:
+            raise ReluodeError(
+                f"clusters would take {work:.2g} operations, past the limit of {MAX_WORK:.2g}; "
+                "use runs"
+            )
+        for clearance in np.geomspace(0.01, 0.1, 3):
+            # The work is thousands of thin products, which threads only slow down.
+            with threadpool_limits(1, "blas"):
+                control = _build(problem, rng, clearance)
+            if control is not None:
+                yield Candidate(control.regroup(problem.width) if problem.width > 1 else control)
 
 
-def _build(job: Job, rng: np.random.Generator, clearance: float) -> Control | None:
-    x, classes, binary = job.problem.x.copy(), job.problem.classes, len(job.problem.labels) <= 2
+def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Control | None:
+    x, classes, binary = problem.x.copy(), problem.classes, len(problem.labels) <= 2
     base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
-    neurons: list[Any] = []  # w·duration or its size, a, b, and for a shear (u, bits)
+    neurons = []  # Each is (v, bits, u, a, b), where w·duration is v·u, and v may have `bits` bits.
     for gain, sign, pivot in _gather(x[:, 0], base, binary):
-        neurons.append((np.log(gain) * sign * e1, sign * e1, -sign * pivot, None))
+        neurons.append((np.log(gain) * sign, 53, e1, sign * e1, -sign * pivot))
         x[:, 0] = pivot + gain * (x[:, 0] - pivot)
     centre, scale = x.mean(0), spreads(x)
     waiting = classes != base
@@ -81,22 +86,19 @@ def _build(job: Job, rng: np.random.Generator, clearance: float) -> Control | No
             k - base if not binary else max(1.5 - ends.min(), 0) if k else min(0.5 - ends.max(), 0)
         )
         for weight, knot in ((1, middle - reach), (-2, middle), (1, middle + reach)):
-            neurons.append((weight * shift / (reach * u[0]), a, -knot, (u, bits)))
+            neurons.append((weight * shift / (reach * u[0]), bits, u, a, -knot))
         x[members] += np.outer(1 - np.abs(h[members] - middle) / reach, shift * u / u[0])
         waiting &= ~members
-    duration = job.horizon / len(neurons)
-    w = [
-        v / duration if along is None else round_bits(v / duration, along[1]) * along[0]
-        for v, _, _, along in neurons
-    ]
-    return Control.neurons(w, [n[1] for n in neurons], [n[2] for n in neurons], duration)
+    v, lengths, u, a, b = map(np.array, zip(*neurons, strict=True))
+    duration = problem.horizon / len(neurons)
+    return pack(round_bits(v / duration, lengths)[:, None] * u, a, b, 1, duration)
 
 
-def _gather(x1: np.ndarray, base: int, binary: bool) -> list[tuple[float, int, float]]:
+def _gather(x1: Float[np.ndarray, " N"], base: int, binary: bool) -> list[tuple[float, int, float]]:
     """Maps x¹ ↦ pivot + gain·(x¹ − pivot), each one neuron, that put all in the base's strip."""
     low, high = x1.min(), x1.max()
     room = 4 * max(high - low, abs(low - base), abs(high - base), 1)
-    if binary:  # the strip is unbounded, so a distant pivot makes this nearly a shift
+    if binary:  # The strip is unbounded, so a distant pivot makes this nearly a shift.
         sign, edge = (-1, low) if base else (1, high)
         pivot = edge - sign * 2 * room
         return [((base + 0.5 - pivot) / (edge - pivot), sign, pivot)]
@@ -107,8 +109,8 @@ def _gather(x1: np.ndarray, base: int, binary: bool) -> list[tuple[float, int, f
 
 
 def _group(
-    z: np.ndarray, free: np.ndarray, clearance: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+    z: Points, free: Mask, clearance: float, rng: np.random.Generator
+) -> tuple[Mask, Vector]:
     """Free points on one hyperplane that every other point clears, and its normal.
 
     The group's affine hull grows a point at a time, passing over any point that would bring
@@ -116,7 +118,7 @@ def _group(
     """
     n, d = z.shape
     order = rng.permutation(np.flatnonzero(free))
-    rest = z - z[order[0]]  # each point's offset from the hull
+    rest = z - z[order[0]]  # This is each point's offset from the hull.
     squares = (rest**2).sum(1)
     members = squares == 0
     for room in range(d - 1, 0, -1):
@@ -135,7 +137,7 @@ def _group(
         best = gaps.argmax()
         # A last group that fits is worth a narrower gap, as it saves three layers.
         if gaps[best] > clearance * (1e-3 if (free & ~members).sum() <= 4 else 1):
-            # In place: this rank-one update is most of the work.
+            # This rank-one update is most of the work, so it is done in place.
             rest = dger(-1.0, axes[best], rest @ axes[best], a=rest.T, overwrite_a=True).T
             squares, members = np.einsum("ij,ij->i", rest, rest), joining[:, best]
     hull = z[members] - z[members][0]
@@ -148,10 +150,8 @@ def _group(
     gaps = np.abs((z[~members] - z[members][0]) @ normals.T).min(0) * np.minimum(
         ease / (np.abs(normals[:, 0]) + 1e-9), 1
     )
-    if ease[gaps.argmax()] < 1e-4:
-        return (
-            _group(z, np.arange(n) == order[0], clearance, rng)
-            if members.sum() > 1
-            else (members, np.ones(d))
-        )
-    return members, normals[gaps.argmax()]
+    if ease[gaps.argmax()] >= 1e-4:
+        return members, normals[gaps.argmax()]
+    if members.sum() > 1:
+        return _group(z, np.arange(n) == order[0], clearance, rng)
+    return members, np.ones(d)

@@ -5,30 +5,38 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy.special import ndtr
 
+from reluode._base.checks import Points
 from reluode._base.floats import EPS
+from reluode._base.labels import Classes
 from reluode._base.scales import spreads
+from reluode.construct.frames import Vector
 
-RESOLVED = 64 * EPS  # a gap below this share of the heights' size counts as a tie
-TILT = 1e-3  # the least weight of the other coordinates beside x¹
-SHRINKAGE = 8  # points for each coordinate below which the covariance is taken as a sphere
-SEARCH_BUDGET = 2_000_000  # heights sorted in all
-FIT_BUDGET = 1e9  # N·d² in one step of a linear fit
+RESOLVED = 64 * EPS  # A gap below this share of the heights' size counts as a tie.
+TILT = 1e-3  # The other coordinates have at least this weight beside x¹.
+SHRINKAGE = 8  # With fewer points than this for each coordinate, the covariance is a sphere.
+SEARCH_BUDGET = 2_000_000  # A search sorts about this many heights in all.
+FIT_BUDGET = 1e9  # This bounds N·d², the work of one step of a linear fit.
 
 
 class Projection(NamedTuple):
-    """A direction, its label changes, and the narrowest gap that a construction must resolve."""
+    """A direction, its label changes, and the narrowest gap that a construction must resolve.
 
-    direction: np.ndarray
+    `condition` is the size of the heights over that gap, and infinite at a tie. `closest` are the
+    rows on either side of it. `cuts` lie between the runs, and `keys` holds the key of each run.
+    """
+
+    direction: Vector
     changes: int
-    condition: float  # the size of the heights over that gap; infinite at a tie
-    closest: tuple[int, int]  # the rows on either side of it
-    cuts: np.ndarray  # the middle of each change's gap
-    keys: np.ndarray  # the key of each run
+    condition: float
+    closest: tuple[int, int]
+    cuts: Float[np.ndarray, " changes"]
+    keys: Classes
 
 
-def project(x: np.ndarray, keys: np.ndarray, direction: np.ndarray) -> Projection:
+def project(x: Points, keys: Classes, direction: Vector) -> Projection:
     """Sort along a direction. Neighbours with different keys are a change, and need a gap."""
     h = x @ direction
     order = np.argsort(h)
@@ -44,23 +52,27 @@ def project(x: np.ndarray, keys: np.ndarray, direction: np.ndarray) -> Projectio
 
 
 class _Gaussians(NamedTuple):
-    """The classes of standardised points as Gaussians with one covariance."""
+    """The classes of standardised points as Gaussians with one covariance.
 
-    counts: np.ndarray
-    means: np.ndarray
-    within: np.ndarray  # each point less its class's mean
-    share: float  # of the covariance that is replaced by a sphere, which steadies small samples
+    `within` is each point less the mean of its class. To steady small samples, a `share` of the
+    covariance is replaced by `sphere` times the identity.
+    """
+
+    counts: Classes
+    means: Float[np.ndarray, "classes d"]
+    within: Points
+    share: float
     sphere: float
 
     @classmethod
-    def of(cls, z: np.ndarray, classes: np.ndarray, count: int) -> "_Gaussians":
+    def of(cls, z: Points, classes: Classes, count: int) -> "_Gaussians":
         counts = np.bincount(classes, minlength=count)
         sums = np.stack([np.bincount(classes, column, count) for column in z.T], 1)
         means = sums / np.maximum(counts, 1)[:, None]
         within, share = z - means[classes], min(1.0, SHRINKAGE * z.shape[1] / len(z))
         return cls(counts, means, within, share, share * np.mean(within**2) + 1e-9)
 
-    def accuracy(self, v: np.ndarray, cuts: np.ndarray, classes: np.ndarray) -> float:
+    def accuracy(self, v: Vector, cuts: Float[np.ndarray, " changes"], classes: Classes) -> float:
         """The chance that a fresh point falls, along the unit v, in a run of its own class."""
         deviation = np.sqrt((1 - self.share) * np.mean((self.within @ v) ** 2) + self.sphere)
         centres, edges = (self.means @ v)[classes], np.concatenate([[-np.inf], cuts, [np.inf]])
@@ -68,9 +80,7 @@ class _Gaussians(NamedTuple):
         return self.counts[classes] @ mass / self.counts.sum()
 
 
-def fewest_changes(
-    x: np.ndarray, classes: np.ndarray, rng: np.random.Generator
-) -> list[Projection]:
+def fewest_changes(x: Points, classes: Classes, rng: np.random.Generator) -> list[Projection]:
     """Promising directions, best first: fewest changes, then the likeliest to generalise.
 
     Many directions usually tie on changes. The tie-break matters, because a Gaussian model of
@@ -83,9 +93,9 @@ def fewest_changes(
     z = (x[rows] - centre) / scale
     model = _Gaussians.of(z, classes[rows], classes.max() + 1)
     fisher, *harder = _linear_fits(z, classes[rows], model, rng)
-    found: list[tuple[tuple[bool, int, float], np.ndarray, Projection]] = []
+    found: list[tuple[tuple[bool, int, float], Vector, Projection]] = []
 
-    def consider(candidates: Iterable[np.ndarray]) -> None:
+    def consider(candidates: Iterable[Vector]) -> None:
         for v in candidates:
             v = _tilted(v / np.linalg.norm(v))
             p = project(x, classes, v / scale)
@@ -98,40 +108,40 @@ def fewest_changes(
     budget = min(max(SEARCH_BUDGET // (n * (1 + d // 16)), 2), 256)
     consider([fisher, *harder[-budget + 1 :]])
     consider(np.eye(min(d - 1, budget // 8), d, 1))
-    if found[0][0][0]:  # every direction so far has a tie, which a random one has not
+    if found[0][0][0]:  # Every direction so far has a tie, and a random one has none.
         consider(rng.normal(size=(2, d)))
     for _ in range(budget // 32):
         (tied, changes, _), best, _ = found[0]
         steps = np.exp(rng.uniform(np.log(0.01), np.log(2), (32, 1)))
         consider(best + steps * rng.normal(size=(32, d)) / np.sqrt(d))
-        if not tied and changes <= classes.max():  # one run a class: only the tie-break can gain
+        # With one run for each class, only the tie-break can still improve.
+        if not tied and changes <= classes.max():
             consider(np.linspace(best, np.copysign(1, best @ fisher) * fisher, 9)[1:-1])
             break
     return [projection for _, _, projection in found]
 
 
-def discriminant(x: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def discriminant(x: Points, classes: Classes, rng: np.random.Generator) -> Vector:
     """Fisher's direction, which a few wrong labels hardly turn."""
     z = (x - x.mean(0)) / spreads(x)
-    return _tilted(
-        next(_linear_fits(z, classes, _Gaussians.of(z, classes, classes.max() + 1), rng))
-    ) / spreads(x)
+    model = _Gaussians.of(z, classes, classes.max() + 1)
+    return _tilted(next(_linear_fits(z, classes, model, rng))) / spreads(x)
 
 
-def widest_gaps(x: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> list[Projection]:
+def widest_gaps(x: Points, keys: Classes, rng: np.random.Generator) -> list[Projection]:
     """Directions that leave x¹ out, and so need no lift, if any will do; best resolved first."""
     (n, d), scale = x.shape, spreads(x)
     count = min(max(SEARCH_BUDGET // (8 * n), 1), 8)
-    across = np.eye(1, d, 1) if d == 2 else rng.normal(size=(count, d)) * (np.arange(d) > 0)
+    across = np.eye(1, d, d - 1) if d <= 2 else rng.normal(size=(count, d)) * (np.arange(d) > 0)
     found = [project(x, keys, v / scale) for v in across]
     # Random heights have a condition near N².
-    if min(p.condition for p in found) > 1e3 * n**2:
+    if d > 1 and min(p.condition for p in found) > 1e3 * n**2:
         found += [project(x, keys, _tilted(v) / scale) for v in rng.normal(size=(count, d))]
     return sorted(found, key=lambda p: p.condition)
 
 
 def nearby(
-    x: np.ndarray, keys: np.ndarray, direction: np.ndarray, rng: np.random.Generator
+    x: Points, keys: Classes, direction: Vector, rng: np.random.Generator
 ) -> Iterator[Projection]:
     """The direction itself, then ever larger random turns of it, to part tied heights."""
     yield project(x, keys, direction)
@@ -141,7 +151,7 @@ def nearby(
         yield project(x, keys, _tilted(v + turn * rng.normal(size=len(v))) / scale)
 
 
-def _tilted(v: np.ndarray) -> np.ndarray:
+def _tilted(v: Vector) -> Vector:
     """A direction that is not x¹ alone, along which no shear could move x¹."""
     if np.abs(v[1:]).max() >= TILT * abs(v[0]):
         return v
@@ -149,8 +159,8 @@ def _tilted(v: np.ndarray) -> np.ndarray:
 
 
 def _linear_fits(
-    z: np.ndarray, classes: np.ndarray, model: _Gaussians, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
+    z: Points, classes: Classes, model: _Gaussians, rng: np.random.Generator
+) -> Iterator[Vector]:
     """Fisher's unit discriminant, then ordinal support vector fits with ever harder margins."""
     n, d = z.shape
     basis = np.linalg.svd(z, full_matrices=False)[2] if d > n else np.eye(d)
@@ -171,7 +181,7 @@ def _linear_fits(
         yield from (basis.T @ w for w in _ordinal_path(z, rank, len(means)) if w.any())
 
 
-def _ordinal_path(z: np.ndarray, rank: np.ndarray, count: int) -> Iterator[np.ndarray]:
+def _ordinal_path(z: Points, rank: Classes, count: int) -> Iterator[Vector]:
     """Newton's method on Σ (1 − margin)₊² + λ|w|², for parallel cuts between ranks, as λ falls."""
     above, below = rank > 0, rank < count - 1
     cut = np.eye(count - 1)
@@ -180,7 +190,7 @@ def _ordinal_path(z: np.ndarray, rank: np.ndarray, count: int) -> Iterator[np.nd
     for ridge in 10.0 ** np.arange(1, -10, -1):
         penalty = ridge * np.where(np.arange(len(theta)) < z.shape[1], 1, 1e-3)
 
-        def loss(theta: np.ndarray, penalty: np.ndarray = penalty) -> float:
+        def loss(theta: Vector, penalty: Vector = penalty) -> float:
             return np.square(np.maximum(1 - rows @ theta, 0)).sum() + penalty @ theta**2
 
         before = theta

@@ -2,14 +2,18 @@
 
 import math
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import ArrayLike, Float
 
+from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import round_bits
 
-RATIO_BITS = 20  # a ratio of two such integers matches a direction to about 1e-12
+RATIO_BITS = 20  # A ratio of two integers of this length matches a direction to about 1e-12.
+
+Vector = Float[np.ndarray, " d"]
 
 
 class Frame(NamedTuple):
@@ -18,18 +22,23 @@ class Frame(NamedTuple):
     `lift`, if any, is the preliminary shear x ↦ x + lift·x¹ that must come first.
     """
 
-    a: Any
-    u: Any
-    bits: Any
-    lift: Any = None
+    a: Vector
+    u: Vector
+    bits: int
+    lift: Vector | None = None
 
 
-def unit(direction: np.ndarray) -> np.ndarray:
+def require_plane(x: Points) -> None:
+    if x.shape[1] < 2:
+        raise ReluodeError("shears need dimension 2 or more; append a coordinate of zeros")
+
+
+def unit(direction: Vector) -> Vector:
     direction = direction / np.abs(direction).max()
     return direction / np.linalg.norm(direction)
 
 
-def frame(direction: Any, spread: Any = 1.0, *, lifted: bool = False) -> Frame:
+def frame(direction: ArrayLike, spread: Vector | float = 1.0, *, lifted: bool = False) -> Frame:
     """The frame whose heights are direction·x, for coordinates of the given spreads.
 
     A direction that involves x¹ needs oblique motion, which is shared between x¹ and the

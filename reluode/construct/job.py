@@ -1,33 +1,33 @@
-"""One classification call: trying candidate controls, and keeping the shortest that verifies."""
+"""One classification call, which verifies candidate controls and keeps the shortest."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
+import equinox as eqx
 
-from reluode._base import checks
-from reluode._base.scales import spreads
-from reluode.construct import directions
-from reluode.construct.directions import Projection
-from reluode.construct.frames import Frame, frame, unit
-from reluode.construct.problem import Problem
-from reluode.construct.profiles import Draft
+from reluode._base.checks import require_float64
+from reluode._base.errors import ReluodeError
+from reluode._base.keys import generator
+from reluode._base.results import Result
+from reluode.construct.frames import Vector
+from reluode.construct.problem import Candidate, Construction, Problem
 from reluode.control import Control
+from reluode.models.base import lift
 from reluode.models.classifier import Classifier
+from reluode.verify.replay import least_margins
 
-OBLIQUE_CONDITION = 1e8  # oblique shears lose its square to rounding, so beyond it none verifies
 
+class Classification(Classifier, Result):
+    """A verified classifier. `margin` is a lower bound on the distance of the training points'
+    final states from the edges of their regions, and `direction` measures the heights."""
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Classification(Classifier):
-    """A verified classifier. `margin` is a lower bound, over the training points, on the
-    distance from the edge of the right region; `direction` is the one that measures heights."""
+    method: str = eqx.field(static=True, kw_only=True)
+    margin: float = eqx.field(kw_only=True)
+    direction: Vector | None = eqx.field(default=None, kw_only=True)
 
-    method: str
-    margin: float
-    direction: np.ndarray | None = None
+    @property
+    def ok(self) -> bool:
+        return self.margin > 0
 
     @property
     def sup_cost(self) -> float:
@@ -44,91 +44,60 @@ class Classification(Classifier):
         )
 
 
-@dataclass
 class Job:
-    """The settings, the best verified control so far, and the clearest failure."""
+    """A problem, its shortest verified control, and the row that the last control placed worst."""
 
-    problem: Problem
-    width: int
-    horizon: float
-    seed: int
-    direction: np.ndarray | None = None
-    best: dict[str, Any] = field(default_factory=dict)
-    widest: Projection | None = None
-
-    def __post_init__(self) -> None:
-        checks.require_float64("A construction")
-        checks.require_count(self.width, "the width")
-        checks.require_positive(self.horizon, "the horizon")
-        checks.require_count(self.seed, "the seed", 0)
-        n, d = self.problem.x.shape
-        checks.require_size((n + self.width) * d, f"a control of width {self.width}")
-        self.width, self.horizon = int(self.width), float(self.horizon)
+    def __init__(self, problem: Problem) -> None:
+        require_float64("A construction")
+        self.problem, self.width, self.horizon = problem, problem.width, problem.horizon
+        self.seed = int(generator(problem.key).integers(2**32))
+        self.best: Classification | None = None
+        self.worst_row: int | None = None
 
     @property
     def fewest(self) -> float:
-        return self.best["control"].layers if self.best else math.inf
+        return self.best.layers if self.best else math.inf
 
-    def offer(
-        self,
-        method: str,
-        control: Control,
-        direction: np.ndarray | None = None,
-        margin: float | None = None,
-    ) -> bool:
-        """Whether the control verifies, or has a proved `margin`; the shortest is kept."""
-        margin = float(self.problem.margins(control).min()) if margin is None else margin
+    def attempt(self, construction: Construction) -> "Job":
+        """Verify the construction's candidates in turn, until one passes."""
+        for candidate in construction.propose(
+            dataclasses.replace(self.problem, fewest=self.fewest)
+        ):
+            if not isinstance(candidate, Candidate):
+                raise ReluodeError("propose must yield each control as Candidate(control)")
+            if self.offer(construction.name, *candidate):
+                break
+        return self
+
+    def offer(self, method: str, control: Control, direction: Vector | None = None) -> bool:
+        """Whether the control verifies. If so, it is kept unless an earlier one is as short."""
+        problem = self.problem
+        added = control.dimension - problem.x.shape[1]
+        if added < 0 or control.width > self.width:
+            raise ReluodeError(
+                f"{method} proposed a control of dimension {control.dimension} and width "
+                f"{control.width}, for dimension {problem.x.shape[1]} and width {self.width}"
+            )
+        if control.width < self.width:
+            control = control.pad(width=self.width)
+        if not math.isclose(control.horizon, self.horizon):
+            control = control.rescale(self.horizon)
+        model = Classifier(control, problem.labels)
+        margins = least_margins(model, lift(problem.x, added), problem.classes)
+        self.worst_row, margin = problem.rows[margins.argmin()], float(margins.min())
         if margin > 0 and control.layers < self.fewest:
-            self.best = {
-                "control": control,
-                "method": method,
-                "margin": margin,
-                "direction": direction,
-            }
+            self.best = Classification(
+                control,
+                problem.labels,
+                columns=problem.columns,
+                added_dimensions=problem.added_dimensions + added,
+                method=method,
+                margin=margin,
+                direction=direction,
+            )
         return margin > 0
 
-    def frames(
-        self, projections: Iterable[Projection], oblique: bool = True, lifted: bool = True
-    ) -> Iterator[tuple[Frame, np.ndarray]]:
-        """The frames of each untied direction: oblique, which saves a layer, and then lifted."""
-        scale = spreads(self.problem.x)
-        for p in projections:
-            if self.widest is None or p.condition < self.widest.condition:
-                self.widest = p
-            slanted = p.direction[0] != 0
-            if p.condition < (OBLIQUE_CONDITION if slanted else math.inf) and (
-                oblique or not slanted
-            ):
-                yield frame(p.direction, scale), unit(p.direction)
-            if p.condition < math.inf and slanted and lifted:
-                yield frame(p.direction, scale, lifted=True), unit(p.direction)
-
-    def first_verified(
-        self,
-        method: str,
-        frames: Iterable[tuple[Frame, np.ndarray]],
-        build: Callable[[Frame], Draft],
-    ) -> None:
-        for candidate, direction in frames:
-            control, ok = build(candidate)
-            if ok and self.offer(method, control[: control.layers], direction):
-                return
-
-    def projections(self, by_class: bool) -> Iterator[Projection]:
-        """Directions that part the classes, or else all the points, best first."""
-        x, rng, start = self.problem.x, np.random.default_rng(self.seed), self.direction
-        keys = self.problem.classes if by_class else np.arange(len(x))
-        if start is None:
-            found = (directions.fewest_changes if by_class else directions.widest_gaps)(
-                x, keys, rng
-            )
-            yield from found
-            start = found[0].direction
-        yield from directions.nearby(x, keys, start, rng)
-
-    def result(self, added_dimensions: int = 0) -> Classification:
-        problem = self.problem
-        if self.best:
-            known: dict[str, Any] = {"labels": problem.labels, "columns": problem.columns}
-            return Classification(**self.best, **known, added_dimensions=added_dimensions)
-        raise problem.unresolved(self.widest)
+    def result(self) -> Classification:
+        if self.best is None:
+            raise self.problem.unresolved()
+        return self.best

@@ -5,28 +5,34 @@ solutions are a lattice, with a reduced basis about 2^{bits/(k − 1)} long over
 moving w to a nearby solution costs only that many of its last bits.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 
 from reluode._base.floats import round_bits
+from reluode.construct.frames import Vector
 
-SPAN = 8  # the most coordinates over which a correction is spread
+SPAN = 8  # A correction is spread over at most this many coordinates.
+
+_integers = np.frompyfunc(int, 1, 1)
 
 
-@dataclass(frozen=True)
-class Lattice:
-    """The normal `a` is `integers` over `units`, up to a power of two."""
+class Lattice(NamedTuple):
+    """The normal `a` is `integers` over `units`, up to a power of two.
 
-    a: np.ndarray
-    units: np.ndarray
-    integers: np.ndarray
-    support: np.ndarray
-    reduced: Any  # rows: a basis of the solutions, and then a vector with integers·v = 1
+    Corrections change the coordinates in `support`. The rows of `reduced` are a basis of the
+    solutions there, and then a vector v with integers·v = 1. The integers are Python's.
+    """
+
+    a: Vector
+    units: Vector
+    integers: Shaped[np.ndarray, " d"]
+    support: Int[np.ndarray, " k"]
+    reduced: Shaped[np.ndarray, "k k"]
 
     @classmethod
-    def near(cls, direction: np.ndarray, lengths: np.ndarray) -> "Lattice":
+    def near(cls, direction: Vector, lengths: Vector) -> "Lattice":
         """The lattice of a normal near this one, for coordinates of these typical lengths."""
         from flint import fmpz_mat
 
@@ -37,19 +43,16 @@ class Lattice:
         integers = np.round(np.ldexp(weights / np.abs(weights).max(), bits)).astype(np.int64)
         # The largest is a power of two, so one odd integer leaves them no common factor.
         integers[support[1]] |= 1
-        weighted = [
-            [int(i == j) for j in range(len(support))] + [v << 200]
-            for i, v in enumerate(integers[support].tolist())
-        ]
-        rows = np.array(
-            [[int(v) for v in row] for row in fmpz_mat(weighted).lll().tolist()], object
-        )
+        # With the normal as a heavy last column, reduction puts the solutions first.
+        exact = integers.astype(object)
+        weighted = np.c_[np.eye(len(support), dtype=object), exact[support] << 200]
+        rows = _integers(fmpz_mat(weighted.tolist()).lll().tolist())
         rows[-1] *= 1 if rows[-1, -1] > 0 else -1
         a = np.ldexp(integers, -bits) / units
-        return cls(a, units, integers.astype(object), support, rows[:, :-1])
+        return cls(a, units, exact, support, rows[:, :-1])
 
-    def snap(self, w: np.ndarray) -> np.ndarray:
-        """The rows of w [n, d], each moved to a nearby exact solution of a·w = 0."""
+    def snap(self, w: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
+        """The rows of w, each moved to a nearby exact solution of a·w = 0."""
         from flint import fmpz_mat
 
         w = w / self.units
@@ -57,17 +60,8 @@ class Lattice:
         whole = np.round(np.ldexp(w, -exponents)).astype(np.int64).astype(object)
         basis, correction = self.reduced[:-1], np.outer(whole @ self.integers, self.reduced[-1])
         # Babai's rounding shortens the correction without changing its product with the normal.
-        numerators, denominator = (
-            fmpz_mat((basis @ basis.T).tolist())
-            .solve(fmpz_mat((basis @ correction.T).tolist()))
-            .numer_denom()
-        )
-        steps = np.array(
-            [
-                [int((2 * v + denominator) // (2 * denominator)) for v in row]
-                for row in numerators.tolist()
-            ],
-            object,
-        )
+        gram, products = (fmpz_mat((basis @ rows.T).tolist()) for rows in (basis, correction))
+        numerators, denominator = gram.solve(products).numer_denom()
+        steps = (2 * _integers(numerators.tolist()) + int(denominator)) // (2 * int(denominator))
         whole[:, self.support] -= correction - steps.T @ basis
         return np.ldexp(whole.astype(float), exponents) * self.units

@@ -1,44 +1,82 @@
-"""A validated classification problem, and the verification that every construction must pass."""
+"""A validated classification problem, and the protocol of the constructions that solve it."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from jaxtyping import Int
 
-from reluode._base.checks import (
-    as_points,
-    column_names,
-    first_equal_row,
-    require_count,
-    require_size,
-)
+from reluode._base import checks
+from reluode._base.columns import Names, column_names
 from reluode._base.errors import ReluodeError, RowError
-from reluode._base.labels import encode, margins
+from reluode._base.keys import Key, generator
+from reluode._base.labels import Classes, Label, encode
 from reluode._base.scales import spreads
-from reluode.construct.directions import Projection, project
+from reluode.construct import directions
+from reluode.construct.frames import Frame, Vector, frame, require_plane, unit
 from reluode.control import Control
-from reluode.flows.ridges import enclose
-from reluode.models.classifier import lift
+from reluode.models.base import lift
+
+# Oblique shears lose the square of the condition to rounding, so none verifies beyond this one.
+OBLIQUE_CONDITION = 1e8
+
+
+class Candidate(NamedTuple):
+    """A control that is not yet verified, and the direction of its heights if it has one."""
+
+    control: Control
+    direction: Vector | None = None
+
+
+@runtime_checkable
+class Construction(Protocol):
+    """A way to build a classifier. Pass one to `classify` as its method."""
+
+    @property
+    def name(self) -> str:
+        """What the result reports as its `method`."""
+
+    def propose(self, problem: "Problem") -> Iterable[Candidate]:
+        """Controls meant to take each point into the strip of its class, best first.
+
+        `classify` keeps the first that verifies, padded to the width and rescaled to the horizon.
+        """
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Distinct points with their classes. `rows` are their places in the user's data."""
+    """Distinct points with their classes, and what is asked of the control.
 
-    x: np.ndarray
-    classes: np.ndarray
-    rows: np.ndarray
-    labels: tuple[Any, ...]
-    columns: tuple[str, ...] | None
+    `rows` are the points' places in the user's data. `direction` is the one that the user gave,
+    if any. A control is of use only if it has fewer layers than `fewest`.
+    """
+
+    x: checks.Points
+    classes: Classes
+    rows: Int[np.ndarray, " N"]
+    labels: tuple[Label, ...]
+    columns: Names | None
+    key: Key
+    width: int
+    horizon: float
+    added_dimensions: int
+    direction: Vector | None = None
+    fewest: float = math.inf
 
     @classmethod
-    def of(cls, x: Any, y: Any, added_dimensions: int = 0) -> "Problem":
-        points = as_points(x)
-        require_count(added_dimensions, "added_dimensions", 0)
-        require_size(len(points) * (points.shape[1] + added_dimensions), "the lifted points")
+    def of(
+        cls, x: Any, y: Any, key: Key, width: int = 1, horizon: float = 1.0, added: int = 0
+    ) -> "Problem":
+        points = checks.as_points(x)
+        checks.require_count(width, "the width")
+        checks.require_positive(horizon, "the horizon")
+        checks.require_count(added, "added_dimensions", 0)
+        size = (len(points) + width) * (points.shape[1] + added)
+        checks.require_size(size, f"a control of width {width}")
         classes, labels = encode(y, len(points))
-        first = first_equal_row(points)
+        first = checks.first_equal_row(points)
         if (clashes := np.flatnonzero(classes != classes[first])).size:
             i, j = first[clashes[0]], clashes[0]
             raise RowError(
@@ -47,36 +85,44 @@ class Problem:
                 "and no control can separate a point from itself",
             )
         rows = np.flatnonzero(first == np.arange(len(points)))
-        return cls(
-            lift(points[rows], added_dimensions), classes[rows], rows, labels, column_names(x)
-        )
+        points, classes = lift(points[rows], added), classes[rows]
+        # A construction must not be able to change the data on which it is verified.
+        points.flags.writeable = classes.flags.writeable = False
+        settings = key, int(width), float(horizon), added
+        return cls(points, classes, rows, labels, column_names(x), *settings)
 
-    def margins(self, control: Control) -> np.ndarray:
-        """A lower bound on each point's margin under the true flow; NaN counts as a miss."""
-        centre, radius = enclose(control, self.x)
-        with np.errstate(invalid="ignore"):
-            least = margins(centre[:, 0], self.classes, len(self.labels)) - radius[:, 0]
-        return np.where(np.isfinite(centre).all(1) & ~np.isnan(least), least, -np.inf)
+    def projections(self, by_class: bool) -> Iterator[directions.Projection]:
+        """Directions that part the classes, or else all the points, best first."""
+        require_plane(self.x)
+        rng, start = generator(self.key), self.direction
+        keys = self.classes if by_class else np.arange(len(self.x))
+        if start is None:
+            search = directions.fewest_changes if by_class else directions.widest_gaps
+            found = search(self.x, keys, rng)
+            yield from found
+            start = found[0].direction
+        yield from directions.nearby(self.x, keys, start, rng)
 
-    def unresolved(self, widest: Projection | None) -> ReluodeError:
+    def frames(
+        self, by_class: bool, oblique: bool = True, lifted: bool = True
+    ) -> Iterator[tuple[Frame, Vector]]:
+        """The frames of each untied direction: oblique, which saves a layer, and then lifted."""
+        scale = spreads(self.x)
+        for p in (p for p in self.projections(by_class) if p.condition < math.inf):
+            if p.direction[0] == 0 or (oblique and p.condition < OBLIQUE_CONDITION):
+                yield frame(p.direction, scale), unit(p.direction)
+            if p.direction[0] != 0 and lifted:
+                yield frame(p.direction, scale, lifted=True), unit(p.direction)
+
+    def unresolved(self) -> ReluodeError:
         """The refusal when nothing verified, naming the pair that is hardest to part."""
-        widest = widest or project(self.x, self.classes, 1 / spreads(self.x))
-        pair = list(widest.closest)
+        found = directions.widest_gaps(self.x, self.classes, generator(self.key))
+        pair = list(found[0].closest)
         if pair[0] == pair[1]:
             return ReluodeError("the coordinates are too large for float64 to land them in a strip")
         return RowError(
             self.rows[pair],
-            "no control verified: float64 cannot part the heights "
-            f"of these points, {math.dist(*self.x[pair]):.3g} "
-            f"apart among coordinates up to {np.abs(self.x).max():.3g}, "
-            "and land them in their strips",
+            "no control verified: float64 cannot part the heights of these points, "
+            f"{math.dist(*self.x[pair]):.3g} apart among coordinates up to "
+            f"{np.abs(self.x).max():.3g}, and land them in their strips",
         )
-
-
-def padded(*arrays: np.ndarray) -> list[np.ndarray]:
-    """The last row repeated up to a standard size, so that kernels compile for few shapes."""
-    n = len(arrays[0])
-    size = max(256, 1 << (n - 1).bit_length())
-    if n > 2**14:
-        size = -(-n // (size // 16)) * (size // 16)
-    return [array[np.minimum(np.arange(size), n - 1)] for array in arrays]

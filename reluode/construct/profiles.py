@@ -1,19 +1,25 @@
 """Displacement profiles D(h) = Σ c_j σ(h − β_j), and the layers that realise them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from reluode._base.checks import Points
 from reluode._base.floats import round_bits
-from reluode.construct.frames import Frame
+from reluode._base.special import exprel
+from reluode.construct.frames import Frame, Vector
 from reluode.control import Control
-from reluode.fields import RELU
-from reluode.flows import exprel
+from reluode.control.packing import pack
+from reluode.models.transport import Transport
 
-REACH = 2  # first knots sit this many data ranges outside the data, so that new points are moved
+REACH = 2  # First knots lie this many data ranges outside the data, so that new points move too.
+
+Values = Float[Array, " n"]
+Scalar = Float[ArrayLike, ""]
+Count = Int[ArrayLike, ""]
 
 
 class Draft(NamedTuple):
@@ -33,8 +39,21 @@ class Opening(NamedTuple):
     pivot: Float[Array, ""]
     exponent: Float[Array, ""]
 
+    def layer(self, duration: Scalar) -> Control:
+        w = self.gain / (duration * exprel(self.exponent))
+        return pack(w[None], np.eye(1, len(w)), -self.pivot[None], 1, duration)
 
-def extent(values: Array) -> Array:
+
+def padded(*arrays: np.ndarray) -> list[np.ndarray]:
+    """The last row repeated up to a standard size, so that kernels compile for few shapes."""
+    n = len(arrays[0])
+    size = max(256, 1 << (n - 1).bit_length())
+    if n > 2**14:
+        size = -(-n // (size // 16)) * (size // 16)
+    return [array[np.minimum(np.arange(size), n - 1)] for array in arrays]
+
+
+def extent(values: Values) -> Float[Array, ""]:
     """The range of the values, or a usable length if they have none."""
     length = jnp.ptp(values)
     return jnp.where(length > 0, length, jnp.maximum(jnp.abs(values[0]), 1))
@@ -44,7 +63,9 @@ def heights(x: Float[Array, "N d"], frame: Frame) -> Float[Array, " N"]:
     return jnp.matmul(x, frame.a, precision="highest")
 
 
-def open_with(x: Array, frame: Frame, squeeze: float | None = None) -> tuple[Opening | None, Array]:
+def open_with(
+    x: Float[Array, "N d"], frame: Frame, squeeze: float | None = None
+) -> tuple[Opening | None, Float[Array, "N d"]]:
     """The one layer that lifts the frame and squeezes x¹ to that range, and the points after it."""
     if frame.lift is None and squeeze is None:
         return None, x
@@ -53,36 +74,36 @@ def open_with(x: Array, frame: Frame, squeeze: float | None = None) -> tuple[Ope
     exponent = jnp.zeros(()) if squeeze is None else jnp.minimum(jnp.log(squeeze / length), -1)
     gain = jnp.zeros_like(x[0]) if frame.lift is None else jnp.asarray(frame.lift)
     gain = gain.at[0].set(jnp.expm1(exponent))
-    return Opening(gain, pivot, exponent), x + gain * (x[:, :1] - pivot)
+    return Opening(gain, pivot, exponent), x + gain[None] * (x[:, :1] - pivot)
 
 
-def pack(keep: Bool[Array, " n"], *arrays: Array) -> tuple[Int[Array, ""], list[Array]]:
+def compact(keep: Bool[Array, " n"], *arrays: Values) -> tuple[Count, list[Values]]:
     """How many entries are kept, and the arrays with those entries first and zeros after."""
     place = jnp.where(keep, jnp.cumsum(keep) - 1, len(keep))
     return keep.sum(), [jnp.zeros_like(x).at[place].set(x, mode="drop") for x in arrays]
 
 
-def layer_duration(count: Array, width: int, horizon: Any, opening: Opening | None) -> Array:
+def layer_duration(count: Count, width: int, horizon: Scalar, opening: Opening | None) -> Scalar:
     return horizon / (jnp.maximum(-(-count // width), 1) + (opening is not None))
 
 
-def shorten(v: Any, bits: Any) -> Array:
+def shorten(v: Float[Array, "..."], bits: int) -> Float[Array, "..."]:
     """v rounded to the frame's bits, with the derivative of v."""
     value = jax.lax.stop_gradient(v)
     return v + (round_bits(value, bits) - value)
 
 
 def solve_profile(
-    h: Array, knots: Array, goals: Array, count: Array, bits: Any
-) -> tuple[Array, Array]:
+    h: Values, knots: Values, goals: Values, count: Count, bits: int
+) -> tuple[Values, Values]:
     """(v, β) with Σ_j v_j σ(h_i − β_j) = goal_i for the first `count`, given h_{j−1} ≤ β_j < h_j.
 
     Forward substitution in O(N). Each speed is solved from the *rounded* earlier ones, whose sum
     is kept in two floats, so that the next neuron cancels a rounding error before it can grow.
-    A speed shortened to `bits` is rounded up, and its knot moves up a hair to make up for it.
+    A speed shortened to `bits` is rounded up, and its knot moves up slightly to make up for it.
     """
 
-    def substitute(carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[Any, Any]:
+    def substitute(carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
         (value, slope, tail), (step, height, knot, goal, live) = carry, row
         value = value + (slope + tail) * step
         v = jnp.where(live, (goal - value) / jnp.where(live, height - knot, 1), 0)
@@ -97,61 +118,24 @@ def solve_profile(
     return jax.lax.scan(substitute, (jnp.zeros_like(goals[0]),) * 3, rows)[1]
 
 
-def assemble(
-    w: Float[Array, "n d"],
-    a: Float[Array, " d"],
-    knots: Float[Array, " n"],
-    count: Array,
-    width: int,
-    duration: Array,
-    opening: Opening | None = None,
-) -> Control:
-    """The first `count` shears w_j σ(a·x − β_j), `width` to a layer, after the opening."""
-    layers = -(-len(w) // width)
-
-    def grouped(values: Array) -> Array:
-        live = jnp.expand_dims(jnp.arange(len(w)) < count, range(1, values.ndim))
-        padding = [(0, layers * width - len(w))] + [(0, 0)] * (values.ndim - 1)
-        return jnp.pad(jnp.where(live, values, 0), padding).reshape(
-            layers, width, *values.shape[1:]
-        )
-
-    params = {"w": grouped(w), "a": grouped(jnp.broadcast_to(a, w.shape)), "b": grouped(-knots)}
-    durations = jnp.where(jnp.arange(layers) * width < jnp.maximum(count, 1), duration, 0)
-    return opened(opening, Control(params, durations, RELU), duration)
+def draft(opening: Opening | None, shears: Control, ok: Bool[Array, ""]) -> Draft:
+    """The opening layer, which lasts as long as each of the others, and then the shears."""
+    control = shears if opening is None else opening.layer(shears.durations[0]).concatenate(shears)
+    return Draft(control, ok & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())
 
 
-def layered(
-    w: np.ndarray, a: np.ndarray, knots: np.ndarray, width: int, duration: float
-) -> Control:
-    """All the shears, `width` to a layer, on the host."""
-    blocks = (w, np.broadcast_to(a, w.shape), -knots[:, None])
-    w, a, b = (
-        np.pad(v, ((0, -len(v) % width), (0, 0))).reshape(-1, width, v.shape[1]) for v in blocks
-    )
-    return Control.neurons(w, a, b[..., 0], duration)
+def moved(x: Points, *controls: Control) -> Points:
+    """Where the stored numbers of these controls, one after another, really take the points."""
+    return Transport(Control.concatenate(*controls)).transform(x) if controls else x
 
 
-def opened(opening: Opening | None, shears: Control, duration: Any) -> Control:
-    if opening is None:
-        return shears
-    speed, e1 = opening.gain / (duration * exprel(opening.exponent)), np.eye(1, shears.dimension)
-    return Control.neurons(speed[None], e1, -opening.pivot[None], duration).concatenate(shears)
+def translation(shift: Vector, duration: float) -> Control:
+    return pack(shift[None] / duration, 0 * shift, np.ones(1), 1, duration)
 
 
-def rescaling(
-    x: np.ndarray, gains: np.ndarray, centre: np.ndarray, width: int, horizon: float
-) -> Control:
-    """Layers that scale each coordinate of the points by its gain, and then centre them there."""
+def rescaling(x: Points, gains: Vector, centre: Vector, width: int, horizon: float) -> Control:
+    """Layers that scale each coordinate by its gain, and then move the points' mean to `centre`."""
     low, axes = x.min(0), np.eye(x.shape[1])[gains != 1]
     duration = horizon / (-(-len(axes) // width) + 1)
-    shift = centre - low - gains * (x.mean(0) - low)
-    last = Control.neurons([shift / duration], [0 * shift], [1.0], duration).pad(width=width)
-    if not len(axes):
-        return last
-    w = axes * np.log(gains) / duration
-    return layered(w, axes, axes @ low, width, duration).concatenate(last)
-
-
-def draft(control: Control, ok: Array) -> Draft:
-    return Draft(control, ok & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())
+    scaling = pack(axes * np.log(gains) / duration, axes, -axes @ low, width, duration)
+    return scaling.concatenate(translation(centre - low - gains * (x.mean(0) - low), duration))

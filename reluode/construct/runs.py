@@ -1,7 +1,7 @@
 """Classification into regions, with layers in proportion to the label changes along the heights."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,29 @@ from reluode._base.checks import require_float64
 from reluode._base.floats import snap
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
-from reluode.construct.profiles import REACH, Draft
+from reluode.construct.problem import Candidate, Problem
+from reluode.construct.profiles import REACH, Draft, Scalar
+from reluode.control.packing import pack
 
-SETTLED = 0.05  # a run this deep in its region need not move
-STEEPNESS = 4  # times the least slope, so that x¹ hardly shifts the boundary inside a gap
-SQUEEZED = 0.05  # the range of x¹ under a staircase, against a strip's width of 1
-TREAD = 0.45  # the share of a gap that each neighbouring step of a staircase covers
+SETTLED = 0.05  # A run that lies this deep in its strip need not move.
+STEEPNESS = 4  # With this multiple of the least slope, x¹ hardly shifts the boundary in a gap.
+SQUEEZED = 0.05  # Under a staircase x¹ has this range, which is small beside a strip.
+TREAD = 0.45  # Each step of a staircase covers this share of the gap beside it.
+
+
+class Runs:
+    """A triangle wave for two classes, or a staircase for more, along a well-chosen direction."""
+
+    name = "runs"
+
+    def propose(self, problem: Problem, lifted: bool = True) -> Iterator[Candidate]:
+        binary = len(problem.labels) <= 2
+        kernel = triangle_kernel if binary else staircase_kernel
+        x, classes = profiles.padded(problem.x, problem.classes)
+        for axes, direction in problem.frames(by_class=True, oblique=binary, lifted=lifted):
+            control, ok = kernel(x, classes, axes, problem.horizon, width=problem.width)
+            if ok:
+                yield Candidate(control[: control.layers], direction)
 
 
 @functools.partial(jax.jit, static_argnames="width")
@@ -24,7 +41,7 @@ def triangle_kernel(
     x: Float[Array, "N d"],
     classes: Int[Array, " N"],
     frame: Frame,
-    horizon: Any = 1.0,
+    horizon: Scalar = 1.0,
     *,
     width: int = 1,
 ) -> Draft:
@@ -54,7 +71,7 @@ def triangle_kernel(
     crossings += snap(fixed, 2 * jnp.abs(fixed).max()) - fixed
     room = jnp.minimum(h - crossings, crossings - jnp.append(-jnp.inf, h[:-1]))
     room = jnp.where(wanted, room, jnp.inf).min()
-    count, (crossings, above) = profiles.pack(wanted, crossings, side)
+    count, (crossings, above) = profiles.compact(wanted, crossings, side)
 
     duration = profiles.layer_duration(count, width, horizon, opening)
     slope = (0.5 + STEEPNESS * jnp.abs(depth).max()) / room
@@ -62,8 +79,8 @@ def triangle_kernel(
     v = (2 * speed * above).at[0].set(speed * above[0])
     knots = jnp.append(crossings[0], (crossings[:-1] + crossings[1:]) / 2)
     a = jnp.where(turn, -frame.a, frame.a)
-    control = profiles.assemble(v[:, None] * frame.u, a, knots, count, width, duration, opening)
-    return profiles.draft(control, room > 0)
+    shears = pack(jnp.outer(v, frame.u), a, -knots, width, duration, count)
+    return profiles.draft(opening, shears, room > 0)
 
 
 @functools.partial(jax.jit, static_argnames="width")
@@ -71,7 +88,7 @@ def staircase_kernel(
     x: Float[Array, "N d"],
     classes: Int[Array, " N"],
     frame: Frame,
-    horizon: Any = 1.0,
+    horizon: Scalar = 1.0,
     *,
     width: int = 1,
 ) -> Draft:
@@ -91,18 +108,15 @@ def staircase_kernel(
     length = profiles.extent(h)
     spare = jnp.pad(TREAD * gap, 1, constant_values=REACH * length)
 
-    # Corners of the profile, in order: each point offers the one before it and the one after.
+    # Each point offers the profile two corners, one before it and one after it.
     corners = jnp.stack([h - spare[:-1], h + jnp.where(single, 0, spare[1:])], 1).ravel()
     wanted = jnp.stack([begins & ~single, ends], 1).ravel()
-    count, packed = profiles.pack(wanted, corners, jnp.repeat(level - centre, 2))
-    corners, goals = (
-        values[: len(h)] for values in packed
-    )  # a run has no more corners than points
+    count, packed = profiles.compact(wanted, corners, jnp.repeat(level - centre, 2))
+    # A run has no more corners than points.
+    corners, goals = (values[: len(h)] for values in packed)
 
     knots = jnp.append(corners[0] - length, corners[:-1])
     duration = profiles.layer_duration(count, width, horizon, opening)
     v, knots = profiles.solve_profile(corners, knots, goals / duration, count, frame.bits)
-    control = profiles.assemble(
-        v[:, None] * frame.u, frame.a, knots, count, width, duration, opening
-    )
-    return profiles.draft(control, ((gap > 0) | ~change).all() & (frame.a[0] == 0))
+    shears = pack(jnp.outer(v, frame.u), frame.a, -knots, width, duration, count)
+    return profiles.draft(opening, shears, ((gap > 0) | ~change).all() & (frame.a[0] == 0))

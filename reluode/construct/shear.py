@@ -1,18 +1,53 @@
 """Exact landing: one commuting shear for each distinct height."""
 
 import functools
-from typing import Any, Literal
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from reluode._base.checks import require_choice, require_float64
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import margins
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
-from reluode.construct.profiles import Draft
+from reluode.construct.problem import Candidate, Problem
+from reluode.construct.profiles import Draft, Scalar
+from reluode.control.packing import pack
 
 Knots = Literal["previous", "midpoint"]
+
+
+@dataclass(frozen=True)
+class Shear:
+    """Land every point on the target of its class, which is k + ½ for class k by default."""
+
+    knots: Knots = "previous"
+    targets: ArrayLike | None = None
+    name = "shear"
+
+    def propose(self, problem: Problem, lifted: bool = True) -> Iterator[Candidate]:
+        if math.ceil(len(problem.x) / problem.width) >= problem.fewest:
+            return
+        classes = np.arange(len(problem.labels))
+        targets = classes + 0.5 if self.targets is None else np.asarray(self.targets, np.float64)
+        if targets.shape != classes.shape or not np.isfinite(targets).all():
+            raise ReluodeError(f"targets must be {len(classes)} finite numbers, one for each class")
+        if (outside := np.flatnonzero(margins(targets, classes, len(classes)) <= 0)).size:
+            target, label = targets[outside[0]], problem.labels[outside[0]]
+            raise ReluodeError(f"the target {target} lies outside the strip of label {label!r}")
+        x, goals = profiles.padded(problem.x, targets[problem.classes])
+        for axes, direction in problem.frames(by_class=False, lifted=lifted):
+            control, ok = shear_kernel(
+                x, goals, axes, problem.horizon, width=problem.width, knots=self.knots
+            )
+            if ok:
+                yield Candidate(control[: control.layers], direction)
 
 
 @functools.partial(jax.jit, static_argnames=("width", "knots"))
@@ -20,7 +55,7 @@ def shear_kernel(
     x: Float[Array, "N d"],
     targets: Float[Array, " N"],
     frame: Frame,
-    horizon: Any = 1.0,
+    horizon: Scalar = 1.0,
     *,
     width: int = 1,
     knots: Knots = "previous",
@@ -31,7 +66,7 @@ def shear_kernel(
     ones. With knots at midpoints it overshoots between the points.
     """
     require_float64("A construction")
-    require_choice(knots, "knots", ("previous", "midpoint"))
+    require_choice(knots, "knots", get_args(Knots))
     opening, x = profiles.open_with(x.astype(float), frame)
     h, goals = jax.lax.sort((profiles.heights(x, frame), targets - x[:, 0]), num_keys=1)
     fresh = jnp.diff(h, prepend=-jnp.inf) > 0
@@ -39,11 +74,9 @@ def shear_kernel(
     # The first knot is 1 below the data, or farther where the heights' rounding would count.
     share = jnp.clip(1e-9 * jnp.abs(goals[0]), 1e-6, 1)
     first = h[:1] - jnp.maximum(1, share * jnp.abs(h).max())
-    count, (h, goals) = profiles.pack(fresh, h, goals)
+    count, (h, goals) = profiles.compact(fresh, h, goals)
     beta = jnp.concatenate([first, h[:-1] if knots == "previous" else (h[:-1] + h[1:]) / 2])
     duration = profiles.layer_duration(count, width, horizon, opening)
     v, beta = profiles.solve_profile(h, beta, goals / (duration * frame.u[0]), count, frame.bits)
-    control = profiles.assemble(
-        v[:, None] * frame.u, frame.a, beta, count, width, duration, opening
-    )
-    return profiles.draft(control, consistent)
+    shears = pack(jnp.outer(v, frame.u), frame.a, -beta, width, duration, count)
+    return profiles.draft(opening, shears, consistent)

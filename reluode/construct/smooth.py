@@ -1,40 +1,53 @@
 """The gentlest displacement profile that reaches a margin, by linear programming."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
+import equinox as eqx
 import numpy as np
 import scipy.optimize
 import scipy.sparse as sparse
+from jaxtyping import Float
 
 from reluode._base import checks
+from reluode._base.checks import Points
+from reluode._base.columns import column_names, select
 from reluode._base.errors import ReluodeError
-from reluode._base.labels import classes_of, encode, margins, strip_bounds
+from reluode._base.keys import Key, generator
+from reluode._base.labels import Classes, classes_of, encode, margins, strip_bounds
+from reluode._base.results import Result
 from reluode._base.scales import spreads
 from reluode.construct import directions, profiles
-from reluode.construct.frames import Frame, frame, unit
-from reluode.construct.problem import Problem
+from reluode.construct.frames import Frame, Vector, frame, require_plane, unit
+from reluode.construct.job import Job
+from reluode.construct.problem import Candidate, Problem
+from reluode.construct.runs import SQUEEZED
 from reluode.control import Control
+from reluode.control.packing import pack
 from reluode.models.classifier import Classifier
 
 PRICES = 10.0 ** np.arange(-0.5, 4.1, 0.5)
-KNOTS = 100  # with slack; without, there is one at every height
-SAME_KNOT = 1e-7  # in deviations of the heights
+KNOTS = 100  # A profile with slack has this many knots. One without has a knot at every height.
+SAME_KNOT = 1e-7  # Knots that are closer than this share of the heights' deviation are one.
 FOLDS = 5
 MAX_POINTS = 20_000
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SmoothClassification(Classifier):
+class SmoothClassification(Classifier, Result):
     """With slack some training points are given up: `train_accuracy` is replayed, not promised.
     `validation_errors` maps each price that was tried to its error rate."""
 
-    price: float
-    train_accuracy: float
-    validation_errors: dict[float, float]
-    direction: np.ndarray
+    price: float = eqx.field(kw_only=True)
+    train_accuracy: float = eqx.field(kw_only=True)
+    validation_errors: dict[float, float] = eqx.field(kw_only=True)
+    direction: Vector = eqx.field(kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        """The goal is the optimum of the program, and an unsolved program is refused."""
+        return True
 
     def __repr__(self) -> str:
         return (
@@ -48,10 +61,11 @@ def classify_smoothly(
     y: Any,
     *,
     price: float | None = None,
-    validation: Any = None,
+    validation: tuple[Any, Any] | None = None,
     margin: float = 0.25,
     width: int = 1,
     horizon: float = 1.0,
+    key: Key | None = None,
     seed: int = 0,
 ) -> SmoothClassification:
     """Shears along one direction that minimise ∫|w| + price·(mean shortfall from the margin).
@@ -65,111 +79,119 @@ def classify_smoothly(
     checks.require_positive(horizon, "the horizon")
     if not 0 < margin <= 0.5 or not (price is None or price > 0):
         raise ReluodeError(f"need 0 < margin ≤ 0.5 and a positive price, not {margin} and {price}")
-    points, rng = checks.as_points(x), np.random.default_rng(seed)
-    checks.require_size(len(points), "this linear program", MAX_POINTS)
-    if points.shape[1] < 2:
-        raise ReluodeError("shears need dimension 2 or more; append a coordinate of zeros")
-    classes, labels = encode(y, len(points))
-    hard = Problem.of(x, y) if price == np.inf else None
-    direction = (
-        directions.fewest_changes(hard.x, hard.classes, rng)[0].direction
-        if hard
-        else directions.discriminant(points, classes, rng)
-    )
-    # D can cancel x¹ only on average, so a wide x¹ is first squeezed.
-    squeezed = len(labels) > 2 or np.ptp(points[:, 0]) > 10
-    axes = frame(direction, spreads(points), lifted=squeezed or hard is not None)
-    opening, moved = jax.device_get(
-        profiles.open_with(jax.device_put(points), axes, 0.05 if squeezed else None)
-    )
-    sample = _Sample(moved @ axes.a, moved[:, 0], classes, len(labels), margin)
-
-    errors = {}
-    if price is None:
-        if validation is None:
-            folds = list(sample.folds(rng))
-        else:
-            new = checks.as_points(checks.select(validation[0], checks.column_names(x)))
-            if opening is not None:
-                new = new + opening.gain * np.maximum(new[:, :1] - opening.pivot, 0)
-            folds = [
-                (
-                    sample,
-                    _Sample(
-                        new @ axes.a,
-                        new[:, 0],
-                        classes_of(validation[1], len(new), labels),
-                        len(labels),
-                        margin,
-                    ),
-                )
-            ]
-        errors = {
-            float(p): float(
-                np.mean(np.concatenate([held.wrong(*fit.solve(p)) for fit, held in folds]))
-            )
-            for p in PRICES
-        }
-        # The gentlest profile that is within one standard error of the best.
-        best, count = min(errors.values()), sum(len(held.h) for _, held in folds)
-        price = min(
-            p for p, e in errors.items() if e <= best + np.sqrt(best * (1 - best) / count) / 2
-        )
-
-    control = _control(*sample.solve(price), axes, opening, width, horizon)
-    if hard and not hard.margins(control).min() > 0:
-        raise hard.unresolved(directions.project(hard.x, hard.classes, direction))
-    model = Classifier(control, labels)
+    points, columns, key = checks.as_points(x), column_names(x), seed if key is None else key
+    checks.require_size(len(points), "this linear program", MAX_POINTS, "points")
+    require_plane(points)
+    (classes, labels), rng, errors = encode(y, len(points)), generator(key), {}
+    if price == np.inf:
+        exact = Job(Problem.of(x, y, key, width, horizon)).attempt(_WithoutSlack(margin)).result()
+        control, direction = exact.control, exact.direction
+    else:
+        direction = unit(directions.discriminant(points, classes, rng))
+        program = _Program.along(direction, points, classes, len(labels), margin)
+        if price is None:
+            held = None
+            if validation is not None:
+                new = checks.as_points(select(validation[0], columns), "the validation points")
+                if new.shape[1] != points.shape[1]:
+                    raise ReluodeError(f"the validation points need {points.shape[1]} coordinates")
+                held = program.on(new, classes_of(validation[1], len(new), labels))
+            price, errors = _best_price([(program, held)] if held else list(program.folds(rng)))
+        control = program.control(price, width).rescale(horizon)
     return SmoothClassification(
         control,
         labels,
-        columns=checks.column_names(x),
+        columns=columns,
         price=price,
-        train_accuracy=float(np.mean(model.classes(points) == classes)),
+        train_accuracy=float(np.mean(Classifier(control, labels).classes(points) == classes)),
         validation_errors=errors,
-        direction=unit(direction),
+        direction=direction,
     )
 
 
 @dataclass(frozen=True)
-class _Sample:
-    h: np.ndarray
-    x1: np.ndarray
-    classes: np.ndarray
+class _WithoutSlack:
+    margin: float
+    name = "smooth"
+
+    def propose(self, problem: Problem) -> Iterator[Candidate]:
+        x, count = problem.x, len(problem.labels)
+        # Points of one height move together, so they need a strip with room for their range.
+        found = problem.projections(by_class=count <= 2 or 2 * self.margin + SQUEEZED < 1)
+        for p in itertools.islice((p for p in found if p.condition < np.inf), 3):
+            program = _Program.along(p.direction, x, problem.classes, count, self.margin, True)
+            yield Candidate(program.control(np.inf, problem.width), unit(p.direction))
+
+
+def _best_price(folds: list[tuple["_Program", "_Program"]]) -> tuple[float, dict[float, float]]:
+    """The least price whose error is within half a standard error of the best, and all errors."""
+    count = sum(len(held.x) for _, held in folds)
+    errors = {
+        p: sum(held.mistakes(*fit.solve(p)) for fit, held in folds) / count for p in PRICES.tolist()
+    }
+    best = min(errors.values())
+    enough = best + np.sqrt(best * (1 - best) / count) / 2
+    return min(p for p, error in errors.items() if error <= enough), errors
+
+
+@dataclass(frozen=True)
+class _Program:
+    """The linear program of the points `x`, as the `opening` layers leave them."""
+
+    opening: tuple[Control, ...]
+    axes: Frame
+    x: Points
+    classes: Classes
     count: int
     margin: float
 
-    def folds(self, rng: np.random.Generator) -> Iterator[tuple["_Sample", "_Sample"]]:
-        if len(self.h) < 2 * FOLDS:
-            raise ReluodeError(f"cross-validation needs {2 * FOLDS} points; give a price")
-        fold = rng.permutation(len(self.h)) % FOLDS
-        for k in range(FOLDS):
-            fit, held = (
-                _Sample(self.h[r], self.x1[r], self.classes[r], self.count, self.margin)
-                for r in (fold != k, fold == k)
-            )
-            yield fit, held
+    @classmethod
+    def along(
+        cls, v: Vector, x: Points, classes: Classes, count: int, margin: float, lifted: bool = False
+    ) -> "_Program":
+        # A profile cancels x¹ only on average, so a wide x¹ is first squeezed. Oblique motion
+        # would swamp a narrow one, and a distant one is shifted so that it costs no slope.
+        squeezed = count > 2 or np.ptp(x[:, 0]) > 10
+        axes = frame(v, spreads(x), lifted=lifted or squeezed or np.ptp(x[:, 0]) < 1e-3)
+        first = profiles.open_with(*profiles.padded(x), axes, SQUEEZED if squeezed else None)[0]
+        opening = () if first is None else (first.layer(1.0),)
+        if abs(centre := profiles.moved(x, *opening)[:, 0].mean()) > 1e3:
+            opening += (profiles.translation((1 - centre) * np.eye(x.shape[1])[0], 1.0),)
+        return cls(opening, axes, x, classes, count, margin).on(x, classes)
 
-    def wrong(self, knots: np.ndarray, rates: np.ndarray) -> np.ndarray:
-        return (
-            margins(
-                self.x1 + np.maximum(self.h[:, None] - knots, 0) @ rates, self.classes, self.count
-            )
-            <= 0
-        )
+    def on(self, x: Points, classes: Classes) -> "_Program":
+        return replace(self, x=profiles.moved(x, *self.opening), classes=classes)
 
-    def solve(self, price: float) -> tuple[np.ndarray, np.ndarray]:
-        """The knots and slope changes of the best profile. Its unknowns are the values at the
-        knots, which keeps the program sparse."""
-        unit_length = self.h.std() or 1.0
-        z = (self.h - self.h.min()) / unit_length
-        order = np.argsort(z)
-        if price < np.inf:
+    def folds(self, rng: np.random.Generator) -> Iterator[tuple["_Program", "_Program"]]:
+        """Pairs of points to fit and points held out. A single point serves as both."""
+        fold = rng.permutation(len(self.x)) % FOLDS
+        for held in (fold == k for k in np.unique(fold)):
+            parts = (~held | held.all(), held)
+            fit, test = (replace(self, x=self.x[r], classes=self.classes[r]) for r in parts)
+            yield fit, test
+
+    def mistakes(self, knots: Float[np.ndarray, " k"], rates: Float[np.ndarray, " k"]) -> int:
+        ends = self.x[:, 0] + np.maximum((self.x @ self.axes.a)[:, None] - knots, 0) @ rates
+        return int(np.sum(margins(ends, self.classes, self.count) <= 0))
+
+    def control(self, price: float, width: int) -> Control:
+        """The opening and the best profile, in layers of unit duration."""
+        knots, rates = self.solve(price)
+        v = np.asarray(profiles.shorten(rates / self.axes.u[0], self.axes.bits))
+        shears = pack(np.outer(v, self.axes.u), self.axes.a, -knots, width, 1.0)
+        return Control.concatenate(*self.opening, shears)
+
+    def solve(self, price: float) -> tuple[Float[np.ndarray, " k"], Float[np.ndarray, " k"]]:
+        """The knots of the best profile, and the changes of its slope there."""
+        h, slack = self.x @ self.axes.a, price < np.inf
+        length = spreads(h[:, None])[0]
+        z, order = (h - h.min()) / length, np.argsort(h)
+        if slack:
             order = order[np.linspace(0, len(z) - 1, KNOTS).round().astype(int)]
         # Near-equal knots are one, unless they must part two classes.
-        parts = (np.diff(self.classes[order]) != 0) & (price == np.inf)
-        nodes = z[order][np.append(np.diff(z[order]) > np.where(parts, 0, SAME_KNOT), True)]
-        nodes = np.append(-profiles.REACH * max(nodes[-1], 1), nodes)  # D is 0 at the first
+        least = np.where(slack | (np.diff(self.classes[order]) == 0), SAME_KNOT, 0)
+        nodes = z[order][np.append(np.diff(z[order]) > least, True)]
+        nodes = np.append(-profiles.REACH * max(nodes[-1], 1), nodes)  # The profile starts from 0.
         k, n, lengths = len(nodes) - 1, len(z), np.diff(nodes)
         difference = sparse.eye_array(k) - sparse.eye_array(k, k=-1)
         bends = difference @ sparse.diags_array(1 / lengths) @ difference
@@ -178,19 +200,17 @@ class _Sample:
         reading = sparse.csr_array(
             (np.append(1 - share, share), (rows, np.append(piece, piece + 1))), (n, k + 1)
         )[:, 1:]
-        lower, upper = strip_bounds(self.classes, self.count)
-        # Unknowns: the values, the bends upwards and downwards, and each point's two shortfalls.
+        # The unknowns are the values at the knots, which keeps the program sparse, the bends
+        # upwards and downwards, and each point's two shortfalls.
         matrix = sparse.block_array(
             [
                 [bends, -sparse.eye_array(k), sparse.eye_array(k), None, None],
                 [reading, None, None, sparse.eye_array(n), -sparse.eye_array(n)],
             ]
         )
-        low, high = (
-            np.append(np.zeros(k), edge - self.x1)
-            for edge in (lower + self.margin, upper - self.margin)
-        )
-        slack = price < np.inf
+        lower, upper = strip_bounds(self.classes, self.count)
+        edges = lower + self.margin, upper - self.margin
+        low, high = (np.append(np.zeros(k), edge - self.x[:, 0]) for edge in edges)
         solution = scipy.optimize.milp(
             np.repeat([0, 1, price / n if slack else 0], [k, 2 * k, 2 * n]),
             constraints=scipy.optimize.LinearConstraint(matrix, low, high),
@@ -200,21 +220,8 @@ class _Sample:
             ),
         )
         if not solution.success:
-            raise ReluodeError(
-                "the linear program failed, as heights nearly "
-                f"tie; allow slack ({solution.message})"
-            )
+            raise ReluodeError(f"the linear program failed; try a lower price ({solution.message})")
         rates = solution.x[k : 2 * k] - solution.x[2 * k : 3 * k]
         used = np.abs(rates) > 1e-9
-        return self.h.min() + unit_length * nodes[:-1][used], rates[used] / unit_length
-
-
-def _control(
-    knots: np.ndarray, rates: np.ndarray, axes: Frame, opening: Any, width: int, horizon: float
-) -> Control:
-    knots, rates = (knots, rates) if len(knots) else (np.zeros(1), np.zeros(1))
-    duration = horizon / (-(-len(knots) // width) + (opening is not None))
-    v = np.asarray(profiles.shorten(rates / (duration * axes.u[0]), axes.bits))
-    return profiles.opened(
-        opening, profiles.layered(np.outer(v, axes.u), axes.a, knots, width, duration), duration
-    )
+        used[0] |= not used.any()  # A control needs at least one layer.
+        return h.min() + length * nodes[:-1][used], rates[used] / length
