@@ -68,7 +68,10 @@ def test_an_interrupted_sweep_resumes_exactly(tmp_path):
 
 @pytest.mark.parametrize(
     "optimiser",
-    [optax.noisy_sgd(0.05, key=0), optax.adam(0.05, mu_dtype=jnp.bfloat16)],
+    [
+        optax.noisy_sgd(0.05, key=0),
+        pytest.param(optax.adam(0.05, mu_dtype=jnp.bfloat16), marks=pytest.mark.slow),
+    ],
     ids=["keys", "bfloat16"],
 )
 def test_any_state_resumes_on_another_number_of_cores(optimiser, tmp_path, monkeypatch):
@@ -85,6 +88,7 @@ def test_any_state_resumes_on_another_number_of_cores(optimiser, tmp_path, monke
     assert seen == [100, 110]
 
 
+@pytest.mark.slow
 def test_members_that_differ_in_units_depth_and_length_equal_single_runs():
     data = {"plain": (X, Y), "scaled": (1e6 * X, Y)}
     grid = {

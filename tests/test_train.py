@@ -143,7 +143,7 @@ def test_unit_layers_are_the_affine_change_of_units(activation, width):
     assert_allclose(target.standard(ends), z, atol=1e-5)
 
 
-@pytest.mark.parametrize("column", [0, 1])
+@pytest.mark.parametrize("column", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_column_of_timestamps_without_x64(column):
     x = MOONS + 1.7e9 * np.eye(2)[column]
     with jax.enable_x64(False):
@@ -180,7 +180,7 @@ def test_fractional_labels_may_be_classes():
 
 def test_a_warm_start_keeps_its_regions():
     x, y, regions = X[:6], np.arange(6) % 2, (Ball([-5, 4], 1), Ball([-5, -4], 1))
-    built = classify_into(x, y, regions)
+    built = classify_into(x, y, dict(enumerate(regions)))
     same = train(x, y, start=built, steps=0)
     assert same.regions == regions and same.train_accuracy == same.accuracy(x, y) == 1
     # Both balls lie in the strip of class 0, so only a loss on the regions can mend these points.
@@ -207,6 +207,7 @@ def test_columns_are_matched_by_name():
         assert warm.loss == pytest.approx(first.loss)
 
 
+@pytest.mark.slow
 def test_a_schedule_as_the_learning_rate():
     options = SMALL | {"noise": 0, "steps": 30}
     schedule = optax.linear_schedule(0.1, 0.0, 20)
@@ -216,6 +217,7 @@ def test_a_schedule_as_the_learning_rate():
     assert np.ptp(ours.history.objective[20:]) < 1e-9 < 1e-2 < np.ptp(ours.history.objective[:20])
 
 
+@pytest.mark.slow
 def test_a_schedule_free_optimiser_is_scored_and_returned_at_its_average():
     start, optimiser = random_control(0, scheme="euler"), optax.contrib.schedule_free_adamw(0.05)
     options = {"optimiser": optimiser, "steps": 30}

@@ -45,8 +45,8 @@ def on_devices(
 ) -> PyTree:
     """`function(*static, mesh, *arrays)` on these devices, wherever the arrays are.
 
-    Without devices, the work stays with the arrays. If they or the context have a mesh with explicit
-    axes, the compiler partitions the work over it, and every device gets the whole result.
+    Without devices, the work stays with the arrays. If they or the context have a mesh with
+    explicit axes, the compiler partitions the work over it, and each device gets the whole result.
     """
     if devices is not None and at_top_level():
         with working_on(devices, None) as mesh:
@@ -83,7 +83,7 @@ def idle_cores(mesh: Mesh | None) -> int:
 
 def thread_pool(threads: int) -> ThreadPoolExecutor:
     """Threads with the caller's settings, which a `with` statement sets for one thread only."""
-    options = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
+    options: PyTree = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
     values = [option.value for option in options]
 
     def inherit() -> None:

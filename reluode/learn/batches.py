@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from reluode._backend.devices import SPLIT, WHOLE, sharded
 from reluode.learn import engine
@@ -45,7 +45,7 @@ def advance(
     """Take so many rounds from the one numbered `first`, and return their records.
 
     Round 0 takes no step, and so evaluates the start. All the optimiser's steps happen in this
-    program, so a fused kernel for whole runs needs to replace this function alone.
+    program, so a fused kernel for whole training needs to replace this function alone.
     """
 
     def of_batch(whole: PyTree, members: Members, states: State, depth: Count | None) -> PyTree:
@@ -56,7 +56,7 @@ def advance(
 
         def one_round(carry: tuple[Count, State, Array]) -> tuple[Count, State, Array]:
             k, states, records = carry
-            left = members.numbers.steps.max() - ROUND * (first + k - 1)
+            left = members.hyper.steps.max() - ROUND * (first + k - 1)
             count = jnp.where(first + k > 0, jnp.minimum(left, ROUND), 0)
             of_member = functools.partial(engine.advance, plan, count=count, depth=depth)
             states, record = _over_members(of_member, shared, members, states)
@@ -81,8 +81,9 @@ def _over_members(
     function: Callable[..., PyTree], shared: Shared, members: Members, *more: PyTree
 ) -> PyTree:
     def of_member(member: Members, *more: PyTree) -> PyTree:
-        layers = _entry((shared.start, shared.unit_layers), member.variant)
-        return function(Task(_entry(shared.data, member.dataset), *layers, member.numbers), *more)
+        start, opening = _entry((shared.start, shared.unit_layers), member.variant)
+        data = _entry(shared.data, member.dataset)
+        return function(Task(data, start, opening, member.hyper), *more)
 
     if len(members.variant) > 1:
         return jax.vmap(of_member)(members, *more)
@@ -90,6 +91,6 @@ def _over_members(
     return jax.tree.map(lambda v: v[None], of_member(*_entry((members, *more), 0)))
 
 
-def _entry(stack: PyTree, index: Count | int) -> PyTree:
+def _entry(stack: PyTree, index: Int[ArrayLike, ""]) -> PyTree:
     """The only entry of a stack does not depend on the member, so vmap does not copy it."""
     return jax.tree.map(lambda v: v[0] if len(v) == 1 else v[index], stack)

@@ -51,7 +51,7 @@ class Checkpoint:
 
     def restore(self, group: int, like: State) -> tuple[State, np.ndarray] | None:
         def restored(index: int, leaf: Array) -> Array | np.ndarray:
-            array = self.saved[f"{group}.{index}"]
+            array: PyTree = self.saved[f"{group}.{index}"]
             if _is_key(leaf):
                 return jax.random.wrap_key_data(array.view("u4"), impl=jax.random.key_impl(leaf))
             return array.view(leaf.dtype)
@@ -63,7 +63,7 @@ class Checkpoint:
         return states, self.saved[f"{group}.records"]
 
     def write(self, states: Sequence[PyTree], records: Sequence[np.ndarray]) -> None:
-        arrays = {f"{group}.records": array for group, array in enumerate(records)}
+        arrays: PyTree = {f"{group}.records": array for group, array in enumerate(records)}
         for group, state in enumerate(states):
             for index, leaf in enumerate(jax.tree.leaves(state)):
                 # The file keeps only the bits, since NumPy cannot name types such as bfloat16.

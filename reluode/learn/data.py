@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from reluode._base import checks
 from reluode._base.columns import Names, column_names, select
 from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers, as_array
 from reluode._base.labels import Label, classes_of, encode
 from reluode._base.scales import Units
 from reluode.fields import State
@@ -38,8 +39,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "Layout":
-        blank = cls(added_dimensions=settings.added_dimensions)
-        return cls(*(getattr(settings.start, *pair) for pair in blank._asdict().items()))
+        known = {n: getattr(settings.start, n) for n in cls._fields if hasattr(settings.start, n)}
+        return cls(added_dimensions=settings.added_dimensions)._replace(**known)
 
 
 class Arrays(NamedTuple):
@@ -53,9 +54,9 @@ class Arrays(NamedTuple):
     validation: Batch | None
     source: Units
     target: Units
-    observed: Float[np.ndarray, " d"]
-    spread: Float[np.ndarray, " d"]
-    tolerance: Float[np.ndarray, " m"]
+    observed: Float[Numbers, " d"]
+    spread: Float[Numbers, " d"]
+    tolerance: Float[Numbers, " m"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,32 +88,32 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     loss, layout = _loss(y, len(points), settings, layout)
     squared, d = isinstance(loss, Squared), points.shape[1]
 
-    def batch(points: np.ndarray, y: Any) -> Batch:
+    def batch(points: Numbers, y: Any) -> Batch:
         if layout.labels:
-            classes = classes_of(y, len(points), layout.labels)
+            classes: Numbers = classes_of(y, len(points), layout.labels)
             return Batch(points, loss.checked(classes, d), None)
         y = select(y, layout.target_columns)
-        targets = checks.as_points(y, "the targets")
+        targets: Numbers = checks.as_points(y, "the targets")
         if len(targets) != len(points):
             raise ReluodeError(
                 f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
             )
-        return Batch(points, loss.checked(targets if squared else np.asarray(y), d), None)
+        return Batch(points, loss.checked(targets if squared else as_array(y), d), None)
 
     training, validation = batch(points, y), None
     if isinstance(settings.validation, tuple | list):
         validation = batch(_points(settings.validation[0], layout), settings.validation[1])
-        if any(a.shape[1:] != b.shape[1:] for a, b in zip(validation[:2], training, strict=False)):
+        if validation.x.shape[1] != d or validation.y.shape[1:] != training.y.shape[1:]:
             raise ReluodeError("the validation data have another dimension than the training data")
     elif settings.validation is not None:
         training, validation = _hold_out(training, settings.validation, bool(layout.labels))
 
-    inputs = Units.of(training.x)
-    outputs = Units.of(training.y) if squared else STRIPS if layout.labels else inputs
+    inputs = Units.of(np.asarray(training.x))
+    outputs = Units.of(np.asarray(training.y)) if squared else STRIPS if layout.labels else inputs
     if layout.regions:
         cores = [region.core() for region in layout.regions]
         size = np.full(d, 2 * min(core.radius for core in cores))
-        outputs = Units(np.abs([core.centre for core in cores]).max(0), size)
+        outputs = Units(np.abs(np.array([core.centre for core in cores])).max(0), size)
     source = target = Units.identity(d)
     if settings.standardise and settings.start is None and (squared or layout.labels):
         source, target = bridged(inputs, outputs)

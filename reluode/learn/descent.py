@@ -50,14 +50,14 @@ def clipped_adam(rate: optax.ScalarOrSchedule, steps: ScalarLike) -> optax.Gradi
 
 
 def begin(optimiser: optax.GradientTransformation, params: PyTree, notes: PyTree = None) -> Descent:
-    if not isinstance(optimiser, optax.GradientTransformation):
+    if not hasattr(optimiser, "update"):
         raise ReluodeError(f"the optimiser must be one like optax.adam(0.01), not {optimiser!r}")
     state = optimiser.init(params)
     for name, kind in {"lookahead": optax.LookaheadState, "sam": optax.contrib.SAMState}.items():
         if _parts(state, kind):
             raise ReluodeError(f"optax's {name} needs a loop of its own: write one on adjoint_grad")
     for part in _parts(state, optax.contrib.ScheduleFreeState):
-        if jax.tree.structure(part.z) != jax.tree.structure(params):
+        if len(jax.tree.leaves(part.z)) != len(jax.tree.leaves(params)):
             raise ReluodeError("optax's schedule_free must act on all of the parameters")
     return Descent(params, state, jnp.zeros((), jnp.int32), notes)
 
@@ -85,7 +85,7 @@ def descend(
             return value_and_grad(params, state.step)[0]
 
         @objective.defjvp
-        def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Scalar, Scalar]:
+        def jvp(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Scalar, Scalar]:
             value, grad = value_and_grad(*primals, state.step)
             return value, optax.tree.vdot(grad, *tangents)
 

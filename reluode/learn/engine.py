@@ -1,9 +1,11 @@
-"""One training run as three pure functions: `begin`, `advance` by a round, and `conclude`.
+"""The training of one member, in three pure functions: `begin`, `advance` and `conclude`.
 
-A round is 25 optimiser steps and then an evaluation. A run that is over stays as it is, so runs of
-different lengths can share a `vmap`.
+`advance` takes one round, which is 25 optimiser steps and then an evaluation. A member that has
+ended stays as it is, so members of different lengths can share a `vmap`.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +16,12 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from reluode._base.floats import Numbers
 from reluode._base.labels import strip_of
 from reluode.control import Control
 from reluode.fields import Params
 from reluode.flows import Integrator, default_integrator, flow
+from reluode.flows.integrator import scan_layers
 from reluode.learn import descent
 from reluode.learn.adjoint import over_chunks, value_and_grad
 from reluode.learn.data import Arrays
@@ -55,10 +59,10 @@ class Plan:
     mesh: Mesh | None = None
 
 
-class Numbers(NamedTuple):
-    """The settings that may differ between the runs of one program. None drops a feature."""
+class Hyperparameters(NamedTuple):
+    """The settings that may differ between the members of one program. None drops a feature."""
 
-    key: UInt32[Array, " 2"]
+    key: UInt32[Numbers, " 2"]
     learning_rate: Scalar
     steps: Count
     running: Scalar | None
@@ -70,16 +74,16 @@ class Numbers(NamedTuple):
 
 
 class Task(NamedTuple):
-    """The inputs of one run. From scratch, `start` gives only the shape and the durations."""
+    """The inputs of one member. From scratch, `start` gives only the shape and the durations."""
 
     data: Arrays
     start: Control
     unit_layers: Control | None
-    numbers: Numbers
+    hyper: Hyperparameters
 
 
 class Health(NamedTuple):
-    """The status of a run, and its objective at the first step and at the latest."""
+    """The status of a member, and its objective at the first step and at the latest."""
 
     status: Count
     first: Scalar
@@ -93,7 +97,7 @@ class Best(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that a run needs to go on. The optimiser sees the parameters divided by `scales`, and
+    """All that a member needs to go on. The optimiser sees the parameters divided by `scales`, and
     the notes of its loop are a `Health`."""
 
     loop: Descent
@@ -127,9 +131,9 @@ def begin(plan: Plan, task: Task) -> State:
         x = data.training.x
         scales = step_scales(task.start, x, plan.integrator, data.spread, data.tolerance)
         params = jax.tree.map(jnp.divide, params, scales)
-    count, value = jnp.zeros((), jnp.int32), jnp.zeros_like(task.numbers.learning_rate)
+    count, value = jnp.zeros((), jnp.int32), jnp.zeros_like(task.hyper.learning_rate)
     loop = descent.begin(_optimiser(plan, task), params, Health(count, value, value))
-    tracks = plan.keeps_best or task.numbers.patience is not None
+    tracks = plan.keeps_best or task.hyper.patience is not None
     best = Best(params, value + jnp.finfo(value.dtype).max, count) if tracks else None
     # With weak types in its first state, `advance` would be compiled twice.
     return jax.tree.map(
@@ -145,9 +149,10 @@ def advance(
 
     The record holds the objective before each step, and then the validation `Score`.
     """
-    numbers, data = task.numbers, task.data
-    training, validation = (_standard(plan, data, b) for b in (data.training, data.validation))
-    objective = Objective(plan.loss, numbers.running, numbers.l2, numbers.l1)
+    hyper, data = task.hyper, task.data
+    training = _standard(plan, data, data.training)
+    validation = data.validation and _standard(plan, data, data.validation)
+    objective = Objective(plan.loss, hyper.running, hyper.l2, hyper.l1)
 
     def cost(params: Params, batch: Batch) -> tuple[Scalar, Params]:
         control = _control(task, state, params)
@@ -160,7 +165,7 @@ def advance(
     def review(before: Descent, after: Descent, value: Scalar) -> Descent:
         status, first, _ = before.notes
         first = jnp.where(before.step == 0, value, first)
-        active = (status == RUNNING) & (before.step < numbers.steps)
+        active = (status == RUNNING) & (before.step < hyper.steps)
         sound = value <= RUNAWAY * jnp.maximum(first, 1)
         sound &= jnp.isfinite(optax.tree.sum(after.params))
         after = after._replace(notes=Health(status, first, value))
@@ -177,20 +182,21 @@ def advance(
     )
     params, best = loop.solution, state.best
     control = _control(task, state, params)
-    score = _score(plan, control, validation, plan.integrator)
-    if numbers.target_accuracy is not None:
-        right = _score(plan, control, training, plan.integrator).right
+    through = functools.partial(scan_layers, plan.integrator, False)
+    score = _score(plan, through, control, validation)
+    if hyper.target_accuracy is not None:
+        right = _score(plan, through, control, training).right
         # The small allowance is for rounding in the product.
-        reached = right >= numbers.target_accuracy * len(training.x) - 1e-3
+        reached = right >= hyper.target_accuracy * len(training.x) - 1e-3
         loop = _with_status(loop, reached, REACHED)
     if best is not None:
-        value = cost(params, training)[0] if numbers.patience is None else score.loss
+        value = cost(params, training)[0] if hyper.patience is None else score.loss
         better = (value < best.score) | (loop.notes.status == REACHED)
         better &= state.loop.notes.status == RUNNING
         best = optax.tree.where(better, Best(params, value, loop.step), best)
-        if numbers.patience is not None:
-            loop = _with_status(loop, loop.step - best.step >= numbers.patience, STOPPED)
-    loop = _with_status(loop, loop.step >= numbers.steps, FINISHED)
+        if hyper.patience is not None:
+            loop = _with_status(loop, loop.step - best.step >= hyper.patience, STOPPED)
+    loop = _with_status(loop, loop.step >= hyper.steps, FINISHED)
     record = jnp.concatenate([values, jnp.stack([v.astype(values.dtype) for v in score])])
     return State(loop, state.scales, best), record
 
@@ -206,11 +212,13 @@ def conclude(plan: Plan, task: Task, state: State) -> Outcome:
         control = conjugate(control, data.target)
     if task.unit_layers is not None:
         control = task.unit_layers.concatenate(control)
+    # Only a warm start can be a construction, whose shears need the shortcuts of `flow`.
+    plain = functools.partial(scan_layers, default_integrator(control), False)
     training, validation = (
-        _score(plan, control, batch, default_integrator(control))
+        _score(plan, flow if plan.warm else plain, control, batch)
         for batch in (data.training, data.validation)
     )
-    # A run that ends far above where it began has diverged, even if it stayed finite.
+    # A member that ends far above where it began has diverged, even if it stayed finite.
     blown = (latest > 10 * jnp.maximum(first, 1)) & (not plan.keeps_best)
     status = jnp.where(blown | ~jnp.isfinite(training.loss), DIVERGED, status)
     return Outcome(control, status, step, state.loop.step, training, validation)
@@ -229,14 +237,14 @@ def _control(task: Task, state: State, params: Params) -> Control:
 
 
 def _optimiser(plan: Plan, task: Task) -> optax.GradientTransformation:
-    rate = plan.schedule or task.numbers.learning_rate
+    rate = plan.schedule or task.hyper.learning_rate
     if plan.optimiser is None:
-        return descent.clipped_adam(rate, task.numbers.steps)
+        return descent.clipped_adam(rate, task.hyper.steps)
     return plan.optimiser(rate) if callable(plan.optimiser) else plan.optimiser
 
 
 def _key(task: Task) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(task.numbers.key, impl="threefry2x32")
+    return jax.random.wrap_key_data(task.hyper.key, impl="threefry2x32")
 
 
 def _identity(task: Task) -> Params:
@@ -245,43 +253,45 @@ def _identity(task: Task) -> Params:
     # One draw in float32 compiles fastest, and gives one start in every precision and padding.
     uniform = jax.random.uniform(_key(task), (layers, width, d + 2), jnp.float32).astype(x.dtype)
     normal = 2**0.5 * jax.lax.erf_inv(2 * uniform - 1 + 2**-23)
-    a, rows = normal[..., 2:] / d**0.5, (uniform[..., 0] * len(x)).astype(jnp.int32)
+    a, rows = normal[..., 1:-1] / d**0.5, (uniform[..., 0] * len(x)).astype(jnp.int32)
     through = task.data.source.standard(x[rows.ravel()]).reshape(a.shape)
-    return {"w": jnp.zeros_like(a), "a": a, "b": 0.1 * normal[..., 1] - (a * through).sum(-1)}
+    b, real = 0.1 * normal[..., -1] - (a * through).sum(-1), task.start.durations[:, None] > 0
+    return {"w": jnp.zeros_like(a), "a": a * real[..., None], "b": b * real}
 
 
-def _standard(plan: Plan, data: Arrays, batch: Batch | None) -> Batch | None:
-    if batch is None:
-        return None
+def _standard(plan: Plan, data: Arrays, batch: Batch) -> Batch:
     y = data.target.standard(batch.y) if isinstance(plan.loss, Squared) else batch.y
     return Batch(data.source.standard(batch.x), y, None)
 
 
 def _sample(plan: Plan, task: Task, batch: Batch, step: Count) -> Batch:
-    """This step's points. They depend on the step alone, so a resumed run repeats exactly."""
-    if plan.batch_size is None and task.numbers.noise is None:
+    """This step's points. They depend on the step alone, so resuming repeats them exactly."""
+    if plan.batch_size is None and task.hyper.noise is None:
         return batch
     choose, shake = jax.random.split(jax.random.fold_in(_key(task), step))
     batch = minibatch(batch, plan.batch_size, choose)
-    if task.numbers.noise is None:
+    if task.hyper.noise is None:
         return batch
-    deviation = task.numbers.noise * task.data.observed[None]
+    deviation = task.hyper.noise * task.data.observed[None]
     return batch._replace(
         x=batch.x + deviation * jax.random.normal(shake, batch.x.shape, batch.x.dtype)
     )
 
 
-def _score(plan: Plan, control: Control, batch: Batch | None, integrator: Integrator) -> Score:
+def _score(
+    plan: Plan, through: Callable[[Control, Array], Array], control: Control, batch: Batch | None
+) -> Score:
     def of_chunk(control: Control, chunk: Batch, _: Objective) -> Score:
-        ends = flow(control, chunk.x, integrator)
+        ends = through(control, chunk.x)
         losses = plan.loss.values(ends.T, jnp.moveaxis(chunk.y, 0, -1))
-        right = (chunk.weights > 0) & (plan.classes > 0)
+        weights = jnp.asarray(chunk.weights)
+        right = (weights > 0) & (plan.classes > 0)
         if plan.regions:
             classes = jnp.stack([region.depth(ends) for region in plan.regions]).argmax(0)
             right &= (classes == chunk.y) & jnp.isfinite(ends).all(1)
         elif plan.classes:
             right &= (strip_of(ends[:, 0], plan.classes) == chunk.y) & jnp.isfinite(ends[:, 0])
-        return Score((chunk.weights * losses).sum(), right.sum(dtype=np.int32))
+        return Score((weights * losses).sum(), right.sum(dtype=np.int32))
 
     if batch is None:
         return Score(jnp.zeros((), control.durations.dtype), jnp.zeros((), jnp.int32))

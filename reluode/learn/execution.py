@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 
 import jax
 import numpy as np
@@ -30,19 +31,15 @@ def execute(
     path: str | os.PathLike[str] | None,
     progress: Progress | None,
 ) -> list[tuple[Outcome, Records]]:
-    """For each group, the outcomes of its members and the records of their rounds."""
+    """For each group, the outcomes of its members and the records of their rounds.
+
+    A group's members are dealt out to a team of jobs, and all jobs advance side by side.
+    """
     checkpoint, threads = Checkpoint(path, groups), devices.idle_cores(mesh)
     alone = sum(len(group.members.variant) for group in groups) == 1
     crowded = sum(map(_state_bytes, groups)) > DEVICE_BYTES
-    teams = [
-        [
-            _Job(group, slots, mesh, alone, crowded)
-            for slots in _slots(
-                group, -(-threads // len(groups)), 1 if alone or not mesh else mesh.size
-            )
-        ]
-        for group in groups
-    ]
+    lanes = -(-threads // len(groups)), 1 if alone or mesh is None else mesh.size
+    teams = [[_Job(g, slots, mesh, alone, crowded) for slots in _slots(g, *lanes)] for g in groups]
     jobs, done = [job for team in teams for job in team], 1
     for index, team in enumerate(teams):
         if saved := checkpoint.restore(index, team[0].states):
@@ -54,24 +51,23 @@ def execute(
         states = [_gather(team, [checkpoint.plain(job.states) for job in team]) for team in teams]
         checkpoint.write(states, [_records(team) for team in teams])
 
-    rounds = 1 if progress or path else batches.ROUNDS
+    total = sum(job.steps for job in jobs)
     with devices.thread_pool(threads) as pool:
         try:
             while active := [job for job in jobs if job.running]:
+                # A call cannot be interrupted, so the first ones are short.
+                rounds = 1 if progress or path else min(4 * done, batches.ROUNDS)
                 spread = pool.map if threads > 1 and len(active) > 1 else map
                 # The jobs change once all have answered, so an interruption finds them in step.
-                answers = list(spread(lambda job, first=done: job.advance(first, rounds), active))
+                answers = list(spread(methodcaller("advance", done, rounds), active))
                 for job, answer in zip(active, answers, strict=True):
                     job.accept(*answer)
                 done += rounds
                 if checkpoint.is_due(done):
                     save()
                 if progress:
-                    reached = (
-                        min(ROUND * (done - 1), j.steps) if j.running else j.steps for j in jobs
-                    )
-                    least = min(job.objective for job in active)
-                    progress(sum(reached), sum(job.steps for job in jobs), least)
+                    left = sum(j.steps - ROUND * (done - 1) for j in active if j.running)
+                    progress(total - left, total, min(job.objective for job in active))
         finally:
             if path:
                 save()
@@ -90,15 +86,14 @@ class _Job:
     ) -> None:
         self.slots, self.mesh, self.crowded = slots, mesh, crowded
         self.spec = devices.WHOLE if alone else devices.SPLIT
-        self.static = (
-            (dataclasses.replace(group.plan, mesh=mesh), None) if alone else (group.plan, mesh)
-        )
+        plan = dataclasses.replace(group.plan, mesh=mesh if alone else None)
+        self.static = plan, None if alone else mesh
         start = group.variants[0].start
         self.small = mesh is None and is_small(start.dimension, start.width)
         self.inputs = devices.place(group.shared, mesh, devices.WHOLE), self._own(group.members)
         depths = _depths(group)
         self.depths = self._place(depths[slots].max(1)) if np.ptp(depths) else None
-        self.steps = int(group.members.numbers.steps[slots].max())
+        self.steps = int(group.members.hyper.steps[slots].max())
         self.records: list[np.ndarray] = []
         # Random numbers compile ten times faster as one kernel, so every start counts as small.
         self.states = compiled(batches.begin, *self.static, small=mesh is None)(*self.inputs)
@@ -140,7 +135,8 @@ def _gather(team: list[_Job], trees: list[PyTree]) -> PyTree:
         shape = np.max([part.shape[2:] for part in parts], 0).astype(int)
         whole = np.zeros((max(job.slots.max() for job in team) + 1, *shape), parts[0].dtype)
         for job, part in zip(team, parts, strict=True):
-            whole[job.slots, *map(slice, part.shape[2:])] = part
+            corner: PyTree = (job.slots, *map(slice, part.shape[2:]))
+            whole[corner] = part  # A job that ended sooner has fewer records.
         return whole
 
     return jax.tree.map(gather, *map(devices.fetch, trees))
@@ -172,19 +168,13 @@ def _depths(group: Group) -> Int[np.ndarray, " members"]:
 
 def _state_bytes(group: Group) -> int:
     """The parameters of all members, with about four copies for the optimiser and the best."""
-    return (
-        5
-        * len(group.members.variant)
-        * sum(p.nbytes for p in group.variants[0].start.params.values())
-    )
+    params = group.variants[0].start.params.values()
+    return 5 * len(group.members.variant) * sum(array.nbytes for array in params)
 
 
 def _working_bytes(group: Group) -> int:
     """What one member needs during a step: its tape, its data and copies of its parameters."""
     control, x = group.variants[0].start, group.variants[0].dataset.arrays.training.x
-    tape = (
-        len(control.durations)
-        * (control.dimension + control.width)
-        * points_in_a_pass(control, len(x))
-    )
+    points = points_in_a_pass(control, len(x))
+    tape = points * len(control.durations) * (control.dimension + control.width)
     return (tape + x.size + 12 * control.amplitudes.size) * x.itemsize

@@ -1,6 +1,6 @@
 """From a grid of settings to groups of members, each of which one compiled program trains.
 
-The settings in `Numbers` only fill arrays, so their axes cost no Python for each member. Every
+The `Hyperparameters` only fill arrays, so their axes cost no Python for each member. Every
 combination of the other axes is a variant, which is prepared once for all its members.
 """
 
@@ -17,24 +17,25 @@ from jaxtyping import Int, PyTree, UInt32
 
 from reluode._base import checks
 from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers
 from reluode._base.keys import as_key
 from reluode.control import Control
-from reluode.fields import RELU, Neurons
+from reluode.fields import Neurons
 from reluode.flows import trainable
 from reluode.learn.data import Arrays, Dataset, Layout, prepare
-from reluode.learn.engine import Numbers, Plan
+from reluode.learn.engine import Hyperparameters, Plan
 from reluode.learn.settings import Settings, check_setting
 from reluode.learn.units import unit_layers
 
 
 class Variant(NamedTuple):
-    """Members that differ only in their `numbers`. `places` are their positions in the grid."""
+    """Members that differ only in their hyperparameters. `places` locates them in the grid."""
 
     plan: Plan
     dataset: Dataset
     start: Control
     unit_layers: Control | None
-    numbers: Numbers
+    hyper: Hyperparameters
     places: Int[np.ndarray, " members"]
 
 
@@ -47,11 +48,11 @@ class Shared(NamedTuple):
 
 
 class Members(NamedTuple):
-    """For each member, its data set and its variant in `Shared`, and its own numbers."""
+    """For each member, its data set and its variant in `Shared`, and its hyperparameters."""
 
     dataset: Int[np.ndarray, " members"]
     variant: Int[np.ndarray, " members"]
-    numbers: Numbers
+    hyper: Hyperparameters
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,10 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
         options = settings | dict(zip(others, values, strict=True))
         data = options.pop("data")
         chosen = Settings.of(options)
-        same = (*map(id, (*data, chosen.validation, chosen.loss)), chosen.standardise)
+        same: tuple[Hashable, ...] = (
+            *map(id, (*data, chosen.validation, chosen.loss)),
+            chosen.standardise,
+        )
         same += (Layout.of(chosen), chosen.start is None, chosen.target_accuracy is None)
         if same not in datasets:
             datasets[same] = prepare(data[0], data[1], chosen)
@@ -108,7 +112,7 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
 def _is_numeric(name: str, values: Sequence[Any]) -> bool:
     if name == "key":
         return True
-    return name in Numbers._fields and all(isinstance(v, numbers.Real) for v in values)
+    return name in Hyperparameters._fields and all(isinstance(v, numbers.Real) for v in values)
 
 
 def _key_words(keys: Sequence[Any]) -> UInt32[np.ndarray, "keys 2"]:
@@ -128,7 +132,8 @@ def _variant(
     dataset: Dataset, settings: Settings, columns: dict[str, np.ndarray], places: np.ndarray
 ) -> Variant:
     x, warm, default = dataset.arrays.training.x, settings.start is not None, not settings.optimiser
-    start = getattr(settings.start, "control", settings.start) if warm else _blank(settings, x)
+    start = settings.start or _blank(settings, x.shape[1])
+    start = start if isinstance(start, Control) else start.control
     if start.dimension != x.shape[1]:
         raise ReluodeError(
             f"the warm start has dimension {start.dimension}, and the points {x.shape[1]}"
@@ -155,46 +160,40 @@ def _variant(
         scales_steps=warm and settings.standardise,
     )
 
-    values = {name: getattr(settings, name) or None for name in Numbers._fields[3:]}
+    values: dict[str, Any] = {
+        name: getattr(settings, name) or None for name in Hyperparameters._fields[3:]
+    }
     if settings.noise is None and default:
         values["noise"] = dataset.noise or None
     rate = 0.02 if schedule or settings.learning_rate is None else settings.learning_rate
     random = not warm or values["noise"] or plan.batch_size
     key = columns["key"] if "key" in columns else _key_words([settings.key if random else 0])
     values |= {"learning_rate": rate, "steps": settings.steps}
-    arrays = {
-        name: np.full(
-            len(places),
-            columns.get(name, value),
-            np.int32 if name in ("steps", "patience") else x.dtype,
+    for name, value in values.items():
+        dtype = np.int32 if name in ("steps", "patience") else x.dtype
+        values[name] = (
+            None if value is None else np.full(len(places), columns.get(name, value), dtype)
         )
-        for name, value in values.items()
-        if value is not None
-    }
-    own = Numbers(**values | arrays, key=np.broadcast_to(key, (len(places), 2)))
+    own = Hyperparameters(np.broadcast_to(key, (len(places), 2)), **values)
     opening = unit_layers(dataset.arrays.source, dataset.arrays.target, start)
     return Variant(plan, dataset, start, opening, own, places)
 
 
-def _blank(settings: Settings, x: np.ndarray) -> Control:
+def _blank(settings: Settings, d: int) -> Control:
     """A control of zeros, with the architecture that the settings ask for."""
-    d = x.shape[1]
 
     def zeros(layers: int, width: int, horizon: float) -> Control:
-        shape = (settings.layers or layers, settings.width or width, d)
-        checks.require_size(math.prod(shape), "the control")
-        params = {"w": np.zeros(shape), "a": np.zeros(shape), "b": np.zeros(shape[:2])}
-        durations = np.full(shape[0], (settings.horizon or horizon) / shape[0])
-        return Control(params, durations, Neurons(settings.activation), "euler")
+        checks.require_size(layers * width * d, "the control")
+        w: Numbers = np.zeros((layers, width, d))
+        durations: Numbers = np.full(layers, horizon / layers)
+        return Control({"w": w, "a": w, "b": w[..., 0]}, durations, field, "euler")
 
+    field, (layers, width, horizon) = Neurons(settings.activation), (8, min(max(d, 32), 256), 2)
     try:
-        trainable(
-            Control(dict.fromkeys("wab", np.zeros((1, 2, d))), np.ones(1), RELU),
-            settings.integrator,
-        )
+        trainable(zeros(1, width, 1), settings.integrator)
     except ReluodeError:  # The closed form takes one neuron a layer, so it needs many layers.
-        return zeros(64, 1, 16)
-    return zeros(8, min(max(d, 32), 256), 2)
+        layers, width, horizon = 64, 1, 16
+    return zeros(settings.layers or layers, settings.width or width, settings.horizon or horizon)
 
 
 def _signature(variant: Variant) -> Hashable:
@@ -202,7 +201,7 @@ def _signature(variant: Variant) -> Hashable:
     layers, data = jax.tree.leaves(variant.start), jax.tree.leaves(variant.dataset.arrays)
     return (
         variant.plan,
-        jax.tree.structure((variant.start, variant.dataset.arrays, variant.numbers)),
+        jax.tree.structure((variant.start, variant.dataset.arrays, variant.hyper)),
         max(variant.start.width, getattr(variant.unit_layers, "width", 0)),
         *(v.shape[1:] for v in layers),
         *((v.shape, v.dtype) for v in data),
@@ -214,18 +213,14 @@ def _group(variants: list[Variant]) -> Group:
     opening = None
     if any(v.unit_layers is not None for v in variants):
         # An empty slice of the start stands in where a variant needs no change of units.
-        opening = _stack(
-            [
-                jax.tree.map(lambda p: p[:0], v.start) if v.unit_layers is None else v.unit_layers
-                for v in variants
-            ]
-        )
+        empty = jax.tree.map(lambda array: array[:0], variants[0].start)
+        opening = _stack([v.unit_layers or empty for v in variants])
     shared = Shared(
         _stack([d.arrays for d in datasets]), _stack([v.start for v in variants]), opening
     )
     variant = np.repeat(np.arange(len(variants), dtype=np.int32), len(variants[0].places))
     dataset = np.array([datasets[v.dataset] for v in variants], np.int32)[variant]
-    own = jax.tree.map(lambda *v: np.concatenate(v), *(v.numbers for v in variants))
+    own = jax.tree.map(lambda *v: np.concatenate(v), *(v.hyper for v in variants))
     return Group(variants[0].plan, variants, shared, Members(dataset, variant, own))
 
 

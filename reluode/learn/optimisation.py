@@ -1,6 +1,5 @@
 """`optimise`: training as a pure function."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from reluode._backend.devices import on_devices
+from reluode._backend.kernels import at_top_level, compiled, is_small
 from reluode._base import checks
 from reluode._base.keys import Key, as_key
 from reluode.control import Control
@@ -47,7 +47,7 @@ def optimise(
     batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
     key = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations
-    return on_devices(devices, _optimise, static, control, batch, objective, key)
+    return on_devices(devices, _dispatch, static, control, batch, objective, key)
 
 
 def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
@@ -58,7 +58,15 @@ def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
     return Batch(batch.x[rows], batch.y[rows], None)
 
 
-@functools.partial(jax.jit, static_argnums=range(6))
+def _dispatch(*args: PyTree) -> tuple[Control, Float[Array, " steps"]]:
+    """Under a trace the optimiser may hold a traced rate, so it must not key a compilation."""
+    *static, start, batch, objective, key = args
+    if not at_top_level():
+        return _optimise(*args)
+    small = is_small(start.dimension, start.width)
+    return compiled(_optimise, *static, small=small)(start, batch, objective, key)
+
+
 def _optimise(
     optimiser: optax.GradientTransformation,
     steps: int,
@@ -71,6 +79,9 @@ def _optimise(
     objective: Objective,
     key: PRNGKeyArray,
 ) -> tuple[Control, Float[Array, " steps"]]:
+    # Under a caller's trace the data may still be NumPy arrays, which a traced row cannot index.
+    batch = jax.tree.map(jnp.asarray, batch)
+
     def control_of(params: PyTree) -> Control:
         control = start.replace(params={name: params[name] for name in start.params})
         if not durations:

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 from jaxtyping import ArrayLike
@@ -19,7 +19,7 @@ from reluode.flows import Integrator
 from reluode.learn.losses import LossLike
 from reluode.models.base import Model
 
-Optimiser = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Optimiser: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 COUNTS = {
     "steps": 0,
     "added_dimensions": 0,

@@ -168,7 +168,7 @@ def _train(
     return Results(trained, where)
 
 
-def _named(axis: str, values: Any) -> tuple[tuple[Hashable, ...], Sequence[Any]]:
+def _named(axis: str, values: Any) -> tuple[tuple[Hashable, ...], Any]:
     """The names in the table, and the values. Plain values name themselves; others are numbered."""
     if isinstance(values, Mapping):
         return tuple(values), list(values.values())

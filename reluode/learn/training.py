@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from reluode._base.columns import Names
+from reluode._base.floats import Numbers
 from reluode._base.results import Module, Result
 from reluode.control import Control
 from reluode.flows import flow
@@ -69,7 +70,7 @@ class Training(Classifier, Result):
         return f"Training({self.status}, step={self.step}, {', '.join(figures)})"
 
 
-def _trained_layers(control: Control, x: Array, unit_layers: int) -> tuple[Control, Array]:
+def _trained_layers(control: Control, x: Numbers, unit_layers: int) -> tuple[Control, Array]:
     """The control without the layers that change units, and the states that reach the rest."""
     return control[unit_layers:], flow(control[:unit_layers], x) if unit_layers else x
 
@@ -110,7 +111,7 @@ class Trained(Module):
             np.concatenate([variant.places for variant in group.variants]),
             group.members.dataset,
             np.array(kept)[group.members.variant],
-            data.training.x,
+            np.asarray(data.training.x),
             tuple(d.layout for d in dict.fromkeys(v.dataset for v in group.variants)),
             unit_layers,
             0 if data.validation is None else data.validation.x.shape[1],

@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import backend
+from reluode._base.floats import Numbers, backend
 from reluode._base.scales import Units
 from reluode.control import Control
 from reluode.fields import RELU, Activation, Params
-from reluode.flows import Integrator, flow
+from reluode.flows.integrator import Integrator, scan_layers
 
 MODERATE = 4  # A network bridges units within this factor of each other by itself.
 STRIPS = Units.identity(1)  # The strips of the classes are fixed in the user's x¹.
@@ -63,7 +63,8 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
         spread = source.scale[moved, None] * np.exp(logarithm * k / count)
         growth = np.expm1(logarithm / count) if like.scheme == "euler" else logarithm / count
         w, a = axes * growth * spread / (duration * rise), axes * reach / spread
-        stages.append((*(np.hstack([v, -v]).reshape(-1, like.dimension) for v in (w, a)), bias))
+        w, a = (np.hstack([v, -v]).reshape(-1, like.dimension) for v in (w, a))
+        stages.append((w, a, bias))
     stages += shift(target.centre if count else target.centre - source.centre)
 
     # A pair must act at once, except that each ReLU keeps to its own side of 0.
@@ -94,8 +95,8 @@ def step_scales(
     control: Control,
     x: Float[Array, "N d"],
     integrator: Integrator,
-    spread: Float[Array, " d"],
-    tolerance: Float[Array, " m"],
+    spread: Float[Numbers, " d"],
+    tolerance: Float[Numbers, " m"],
 ) -> Params:
     """A length for each parameter of a warm start, by which the optimiser's steps are multiplied.
 
@@ -106,7 +107,7 @@ def step_scales(
     x = x[:: -(-len(x) // 256)]
 
     def readout(params: Params) -> Array:
-        ends = flow(control.replace(params=params), x, integrator)
+        ends = scan_layers(integrator, False, control.replace(params=params), x)
         return ends[:, : len(tolerance)] / tolerance[None]
 
     ends, pullback = jax.vjp(readout, control.params)
