@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import flint
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from oracles import precise, random_control
 
-from reluode import Control, ReluodeError, certify, classify, datasets, flow
+from reluode import Ball, Classifier, Control, ReluodeError, certify, classify, datasets, flow
 
 X = np.random.default_rng(0).normal(size=(10, 2))
 Y = np.arange(10) % 2
@@ -61,3 +64,44 @@ def test_refusals():
         certify(random_control(0, width=2), X, Y)
     with pytest.raises(ReluodeError, match="row 1: the label 7"):
         certify(classify(X, Y), X, 7 * Y)
+
+
+def test_a_bare_control_reads_labels_as_class_numbers():
+    x, y = datasets.cloud()
+    control = classify(x, y).control
+    lie = certify(control, x[y == 0], np.ones(36))
+    assert not lie.proved and not lie.ok and len(lie.wrong) == 36
+    assert certify(control, x[y == 1], np.ones(36)).proved
+    for labels in (2 * y - 1, np.where(y, "a", "b")):
+        with pytest.raises(ReluodeError, match=r"Classifier\(control, labels\)"):
+            certify(control, x, labels)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_planted_wrong_labels_are_never_proved(seed):
+    rng = np.random.default_rng(seed)
+    y = np.arange(10) % 3
+    model, rows = classify(X, y), rng.permutation(10)[: rng.integers(1, 10)]
+    lies = y[rows].copy()
+    lies[0] = (lies[0] + rng.integers(1, 3)) % 3
+    assert certify(model, X[rows], lies).wrong == (0,)
+
+
+def test_a_point_that_blows_up_is_not_proved():
+    rising = Control.neurons([[1.0]], [[1.0]], [0.0], activation="relu^2")
+    assert certify(rising, [[0.9], [2.0]], [1, 1]).in_doubt == (1,)
+
+
+def test_overlapping_regions_prove_only_the_predicted_label():
+    rest = Control.neurons([[0, 0]], [[0, 0]], [0])
+    model = Classifier(rest, (0, 1), regions=(Ball([0, 0], 2), Ball([1, 0], 2)))
+    assert model.predict([[0.9, 0]]) == [1] and certify(model, [[0.9, 0]], [1]).proved
+    assert certify(model, [[0.9, 0]], [0]).wrong == (0,)
+
+
+def test_threads_leave_flints_precision_alone():
+    before, control = flint.ctx.prec, random_control(0, layers=30)
+    with ThreadPoolExecutor(8) as pool:
+        proofs = list(pool.map(lambda bits: certify(control, X, Y, max_bits=bits), [30, 900] * 16))
+    assert flint.ctx.prec == before
+    assert all((proof.lower == proofs[k % 2].lower).all() for k, proof in enumerate(proofs))

@@ -1,3 +1,6 @@
+import pickle
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,19 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracles import precise, random_control, replay
 
-from reluode import Control, Diffrax, ReluodeError, classify, datasets, flow
+from reluode import (
+    Control,
+    Diffrax,
+    Objective,
+    ReluodeError,
+    adjoint_grad,
+    classify,
+    datasets,
+    five_fields,
+    flow,
+    polynomial_fields,
+    random_neural_fields,
+)
 
 X = np.random.default_rng(0).normal(size=(9, 2))
 seeds = st.integers(0, 10**6)
@@ -109,3 +124,61 @@ def test_batched_counts():
 def test_refusals(build, cause):
     with pytest.raises(ReluodeError, match=cause):
         build()
+
+
+@pytest.mark.parametrize("index", [1, np.int64(1), np.array(1), jnp.int32(1), [1], -3], ids=repr)
+def test_one_layer_keeps_its_axis(index):
+    control = random_control(0)
+    assert (control[index].w == control.w[1:2]).all() and control[index].durations.shape == (1,)
+
+
+@given(seeds)
+def test_a_negative_duration_runs_its_layer_backwards(seed):
+    control = random_control(seed).concatenate(random_control(seed)[-1])
+    signs = np.random.default_rng(seed).choice([-1, 1], 5)
+    negative = control.replace(durations=control.durations * signs)
+    twin = control.replace(params=control.params | {"w": control.w * signs[:, None, None]})
+    for name in ("layers", "switches", "horizon", "sup_cost", "l1_cost", "l2_cost"):
+        assert getattr(negative, name) == pytest.approx(getattr(twin, name)), name
+    for same in (negative, negative.prune(), negative.rescale(2), negative.regroup(1)):
+        assert_allclose(replay(same, X), replay(twin, X), atol=1e-11)
+    objective = Objective(running=0.3, l2=0.1)
+    ours, theirs = (adjoint_grad(c, X, X[:, 0] > 0, objective) for c in (negative, twin))
+    assert_allclose(ours[0], theirs[0], rtol=1e-12)
+    assert_allclose(ours[1].durations * signs, theirs[1].durations, atol=1e-12)
+
+
+def test_random_controls_vmap_and_hold_their_durations():
+    keys = jax.random.split(jax.random.key(0), 3)
+    batch = jax.vmap(lambda key: Control.random(key, 4, 5, 2, activation="tanh"))(keys)
+    control = Control.random(keys[1], 4, 5, 2, activation="tanh")
+    assert_allclose(batch.a[1], control.a)
+    assert batch.layers.tolist() == [4] * 3 and not np.allclose(batch.a[0], batch.a[1])
+    for held in (control, control[1:].pad(5).refine(2), control.free_durations().hold_durations()):
+        decayed = jax.tree.map(lambda v: 0.9 * v, held)
+        assert (decayed.durations == held.durations).all() and not (decayed.a == held.a).all()
+    gradient = jax.grad(lambda c: flow(c, X).sum())(control.free_durations())
+    assert np.abs(gradient.durations).min() > 0
+
+
+def test_five_fields_are_equal_however_they_were_made():
+    written = polynomial_fields(["x2, 0", "0, x1", "0, 1", "x2^2, 0", "x1*x2, x2^2"])
+    for same in (five_fields(m=2), five_fields(np.int64(2), None), written):
+        assert same == five_fields(2) and hash(same) == hash(five_fields(2))
+    assert five_fields(2) != five_fields(2, 3.0) == five_fields(2, cutoff=3)
+
+
+def test_controls_of_every_field_pickle():
+    families = five_fields(2), five_fields(2, 3.0), random_neural_fields(0, 2, 5)
+    controls = [Control.affine(fields, np.eye(5) / 9, scheme="euler") for fields in families]
+    controls += [random_control(0, activation=name, scheme="euler") for name in ("relu^3", "tanh")]
+    for control in controls:
+        copy = pickle.loads(pickle.dumps(control))
+        assert copy.field == control.field and (flow(copy, X) == flow(control, X)).all()
+
+
+def test_coefficients_count_as_written():
+    ((((_, coefficient),),),) = (
+        v.components for v in polynomial_fields(["0.10000000000000000001*x"])
+    )
+    assert coefficient == Fraction(10**19 + 1, 10**20)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from oracles import ROOT, python, random_control
 
+import reluode
 from reluode import ReluodeError, classify, datasets, flow, load, save
 
 
@@ -77,3 +78,51 @@ def test_bad_control_files(tmp_path):
         path.write_bytes(broken)
         with pytest.raises(ReluodeError, match="truncated"):
             load(path)
+
+
+def saveable(rng):
+    """A random control or model, from every kind that a file can hold."""
+    five, scheme = reluode.five_fields(2), rng.choice(["ode", "euler"]).item()
+    control = [
+        lambda: random_control(rng.integers(99), scheme=scheme),
+        lambda: random_control(0, width=2, activation="softplus", scheme="euler"),
+        lambda: random_control(0, d=1, momentum=True, scheme="euler"),
+        lambda: reluode.Control.random(0, 4, 2, 2, dtype="float32"),
+        lambda: reluode.Control.affine(five.subset([3, 1]), np.tile(np.eye(2), (2, 1))),
+        lambda: reluode.Control.affine(reluode.two_fields(2), np.eye(4, 2), scheme="euler"),
+    ][rng.integers(6)]()
+    if rng.random() < 0.5:
+        control = control.replace(durations=control.durations * np.int8([1, -1, 0, 1]))
+    labels = [
+        np.int64([3, 7]),
+        np.float32([0.5, 2]),
+        np.array(["é", "=1"]),
+        np.array([False, True]),
+    ]
+    regions = (reluode.Box([-np.inf, 0], [0, np.inf]), reluode.HalfSpace([1, 0], np.float32(1)))
+    return [
+        lambda: control,
+        lambda: reluode.Transport(control, gain=np.float32(2), converged=np.False_),
+        lambda: reluode.Classifier(control, tuple(labels[rng.integers(4)]), label_column="kind"),
+        lambda: reluode.Classifier(control, (0, 1), regions=regions, columns=np.arange(2)),
+    ][rng.integers(4)]()
+
+
+def test_whatever_is_saved_loads_as_the_same_map(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(5, 2))
+    for _ in range(60):
+        save(tmp_path / "c.npz", model := saveable(rng))
+        loaded = load(tmp_path / "c.npz")
+        assert_array_equal(flow(loaded, x), flow(model, x))
+        for name in ("labels", "regions", "columns", "label_column", "gain", "converged"):
+            assert getattr(loaded, name, None) == getattr(model, name, None)
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    control = random_control(0)
+    misnamed = reluode.Classifier(control, (0, 1), columns=("only",))
+    for broken in (control[:0], jax.tree.map(lambda v: v * np.nan, control), misnamed):
+        with pytest.raises(ReluodeError, match="could not be loaded again"):
+            save(tmp_path / "c.npz", broken)
+    assert not list(tmp_path.iterdir())
