@@ -127,7 +127,7 @@ class Model(Map):
         control, states = self.control, self.states(x)
         if not at_top_level():
             return flow(control, states)
-        double = np.result_type(states, control.amplitudes) == np.float64
+        double = np.result_type(states.dtype, control.amplitudes.dtype) == np.float64
         if double and control.durations.ndim == 1 and control.is_ridge_flow:
             # This compiles nothing, and is the arithmetic by which constructions are verified.
             rows = states.reshape(-1, control.dimension)
