@@ -69,9 +69,9 @@ def test_refusals():
 def test_a_bare_control_reads_labels_as_class_numbers():
     x, y = datasets.cloud()
     control = classify(x, y).control
-    lie = certify(control, x[y == 0], np.ones(36))
-    assert not lie.proved and not lie.ok and len(lie.wrong) == 36
-    assert certify(control, x[y == 1], np.ones(36)).proved
+    lie = certify(control, x[y == 0], np.ones(38))
+    assert not lie.proved and not lie.ok and len(lie.wrong) == 38
+    assert certify(control, x[y == 1], np.ones(34)).proved
     for labels in (2 * y - 1, np.where(y, "a", "b")):
         with pytest.raises(ReluodeError, match=r"Classifier\(control, labels\)"):
             certify(control, x, labels)

@@ -81,7 +81,10 @@ def test_all_three_train_together():
     trained, losses = reluode.optimise(
         start, X, Y, Objective(Hinge()), optimiser=optax.adam(0.5), steps=100, integrator=RK4()
     )
-    assert losses[-1] < losses[0] / 2
+    # The flow is x·e^{−0.2} plus a shift that the control is free to choose.
+    shifts = np.linspace(-3, 3, 6001)[:, None]
+    least = np.maximum(1 - (2 * Y - 1) * (X[:, 0] * np.exp(-0.2) + shifts - 1), 0).mean(1).min()
+    assert losses[-1] == pytest.approx(least, abs=1e-3)
     assert_array_equal(trained.durations, start.durations)
     result = reluode.train(
         X, np.where(Y, "b", "a"), start=start, loss=Hinge(), integrator=RK4(), steps=300

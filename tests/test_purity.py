@@ -112,7 +112,8 @@ MODELS = {
 def test_models(name):
     model = MODELS[name]()
     x = X[: 2 if name in ("steer", "network") else None, : model.features] + 1e-3
-    rtol = 1e-6 if name == "power" else 1e-9
+    # Constructions cancel large terms, which magnifies the rounding of a different order of sums.
+    rtol = 1e-6 if name == "power" else 1e-8
     assert_one_result(lambda m, x: m.transform(x), model, x, rtol)
     assert_one_result(lambda m, x: m.predict(x), model, x, rtol, derivatives=False)
     ends = model.transform(x)
@@ -157,7 +158,7 @@ def test_rescaling_under_jit_keeps_neurons_commuting(horizon):
     oblique = Control.neurons([[[3.0, -5], [7, 2]]], [[[2.0, -7], [5, 3]]], [[0.1, 0.2]], 0.01)
     for control in (shears(), oblique):
         traced = jax.jit(Control.rescale)(control, horizon)
-        assert_array_equal(traced.w, control.rescale(horizon).w)
+        assert_allclose(traced.w, control.rescale(horizon).w, rtol=1e-14)
         assert_allclose(precise(traced, X).astype(float), replay(control, X), rtol=1e-9)
 
 

@@ -51,7 +51,9 @@ class PowerFlow(CommutingNeurons):
         def reach(s: Any, c: Any) -> Any:
             """∫ s(τ)ᵏ dτ, which is (s(t) − s)/c, and lies between t·sᵏ and t·s(t)ᵏ."""
             s, k = s.max(0), self.k
-            last = s * (1 - (k - 1) * c * t * math.prod([s] * (k - 1))) ** (arb(-1) / (k - 1))
+            left = 1 - (k - 1) * c * t * math.prod([s] * (k - 1))
+            # Past the blow-up the formula comes back from infinity, but the flow does not.
+            last = s * left ** (arb(-1) / (k - 1)) if left > 0 else arb("nan")
             return t * math.prod([s.union(last)] * k) if c.contains(0) else (last - s) / c
 
         return x + balls.each(reach, x @ a.T + b, (a * w).sum(1)) @ w

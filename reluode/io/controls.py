@@ -131,7 +131,7 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
         known |= {
             "labels": labels,
             "label_column": meta.get("label_column"),
-            "regions": map(regions.from_description, meta.get("regions") or ()),
+            "regions": list(map(regions.from_description, meta.get("regions") or ())),
         }
     if meta["field"] == "narrow":
         known |= {name: arrays[name] for name in NARROW}
