@@ -35,12 +35,12 @@ NARROW = 64
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """
     abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate
-    convert_element_type copy cos custom_jvp_call custom_vmap_call div dot_general dynamic_slice
-    dynamic_update_slice eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le
-    log log1p logistic lt lt_to max min mul ne neg not or pad pow random_bits random_fold_in
-    random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev
-    rsqrt scan select_n shift_right_logical sign sin slice split sqrt square squeeze stack
-    stop_gradient sub tanh tile transpose unstack while
+    convert_element_type copy cos custom_jvp_call custom_vmap_call device_put div dot_general
+    dynamic_slice dynamic_update_slice eq erf_inv exp expm1 floor gather ge gt integer_pow iota
+    is_finite jit le log log1p logistic lt lt_to max min mul ne neg not or pad pow random_bits
+    random_fold_in random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum
+    rem reshape rev rsqrt scan select_n shift_right_logical sign sin slice split sqrt square squeeze
+    stack stop_gradient sub tanh tile transpose unstack while
 """
 PRIMITIVES = frozenset(_PRIMITIVES.split())
 

@@ -51,9 +51,12 @@ def while_loop(
 
 def with_derivative(value: Numbers, like: Numbers) -> Numbers:
     """A rounded value, which is differentiated as the unrounded one."""
-    if not is_traced(like):
-        return value
-    return jax.lax.stop_gradient(value) + (like - jax.lax.stop_gradient(like))
+    return _substitute(value, like) if is_traced(like) else value
+
+
+# Adding like − like would not do, as a fused multiply-add leaves its rounding error behind.
+_substitute = jax.custom_jvp(lambda value, like: value)
+_substitute.defjvp(lambda primals, tangents: (_substitute(*primals), tangents[1]))
 
 
 def round_bits(x: Numbers, bits: Numbers) -> Numbers:

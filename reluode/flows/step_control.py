@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
@@ -28,17 +29,13 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
 
     Its size makes a decay to 0 accurate. Its speed, on the layer's unit time, does the same for a
     departure from a rest point elsewhere. The first `absolute` leaves of the state instead get the
-    usual tolerance, atol + rtol·size.
+    usual tolerance, atol + rtol·size. Only an implicit solver's root finder uses `norm`.
     """
 
     rtol: float
     atol: float
     absolute: int
-
-    @property
-    def norm(self) -> Callable[[PyTree], Scalar]:  # type: ignore[override]
-        """An implicit solver's root finder asks for this."""
-        return _largest
+    norm: Callable[[PyTree], Scalar] = eqx.field(default=_largest, static=True, kw_only=True)
 
     def wrap(self, direction: Any) -> "RelativeControl":
         return self

@@ -43,6 +43,12 @@ class Approximation(Transport, Result):
     def ok(self) -> bool:
         return self.converged
 
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(layers={self.layers}, width={self.control.width}, "
+            f"switches={self.switches}, error={self.error:.2g})"
+        )
+
 
 def distinct_pairs(
     x: Any, y: Any, *, merging: bool = False
