@@ -2,13 +2,24 @@
 
 import functools
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import arrays, precise
+from oracles import arrays, precise, strips
 
 import reluode
-from reluode import Ball, Box, HalfSpace, classify_into, classify_smoothly, interpolate
+from reluode import (
+    Ball,
+    Box,
+    HalfSpace,
+    certify,
+    classify,
+    classify_into,
+    classify_smoothly,
+    interpolate,
+)
 
 
 def grid(*sides):
@@ -28,7 +39,6 @@ SHAPES = {
     "line in space": grid(4) * [0.1, 0.3, -0.7],
     "one-hot": np.eye(3, 5),
 }
-FEW = ("square", "row", "diagonal")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 seeds = pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 
@@ -111,13 +121,94 @@ def test_classifying_into_regions(seed):
         assert np.choose(y, inside).all()
 
 
+IN_STRIPS = {
+    **{m: functools.partial(classify, method=m) for m in ("auto", "runs", "shear", "clusters")},
+    "smooth": functools.partial(classify_smoothly, price=np.inf),
+    "smooth with slack": functools.partial(classify_smoothly, price=1e6),
+}
+PLANE = [name for name, x in SHAPES.items() if x.shape[1] == 2]
+
+
+def in_strips(construction, x, y, **options):
+    ends = precise(construction(x, y, **options).control, x)
+    assert_array_equal(strips(ends[:, 0], y.max() + 1), y)
+
+
+@pytest.mark.parametrize("name", [name for name in IN_STRIPS if "slack" not in name])
+@pytest.mark.parametrize(("seed", "shapes"), [(0, PLANE), slow(1, SHAPES), slow(2, SHAPES)])
+def test_classifying_into_strips(name, seed, shapes):
+    for x, y in labelled(seed, shapes):
+        in_strips(IN_STRIPS[name], x, y, seed=seed)
+
+
+@pytest.mark.parametrize("name", IN_STRIPS)
+@pytest.mark.parametrize(("unit", "offset"), [(1e-11, 0), (1e-8, 1e-2), (100, 1e9), (1, 1e12)])
+def test_a_first_coordinate_far_from_the_scale_of_the_strips(name, unit, offset):
+    x = grid(4, 3) * [unit, 1e4] + [offset, 0]
+    for y in (np.arange(12) // 6, np.arange(12) // 4):
+        in_strips(IN_STRIPS[name], x, y)
+
+
+def test_a_price_is_chosen_for_any_table():
+    for name in ("origin", "pair", "cube", "one-hot"):
+        x, y = SHAPES[name] + 0.3, np.arange(len(SHAPES[name])) % 3
+        result = classify_smoothly(x, y)
+        ends = precise(result.control, x)[:, 0]
+        assert result.train_accuracy == np.mean(strips(ends, y.max() + 1) == y)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_narrow_networks(exact):
+    for x, y in labelled(0):
+        network, state = reluode.classify_narrow(x, y, exact=exact), x.astype(np.longdouble)
+        for matrix, offset in zip([network.first, *network.matrices], network.offsets, strict=True):
+            state = np.maximum(state @ matrix.T + offset, 0)
+        assert_array_equal(strips(state[:, 0], y.max() + 1), y)
+
+
+@pytest.mark.parametrize("power", [None, 2, slow(3)])
+@pytest.mark.parametrize("shapes", [["square"], slow(SHAPES)])
+def test_other_dynamics(power, shapes):
+    for x, y in labelled(0, shapes):
+        result = reluode.classify_power(x, y, power) if power else reluode.classify_momentum(x, y)
+        ends = powers_replayed(result.control, x, power) if power else from_rest(result.control, x)
+        assert_array_equal(strips(ends[:, 0], y.max() + 1), y)
+        assert certify(result, x, y).proved
+
+
+def from_rest(control, x):
+    """A shear's force is constant, and moves a point by τ(T − t − τ/2) times itself."""
+    w, a, b, t = arrays(control)
+    levers = t.sum() - np.cumsum(t) + t / 2
+    return precise(reluode.Control.neurons(w, a, b, t * levers), x)
+
+
+def same(first, second):
+    for p, q in zip(*map(jax.tree.leaves, (first, second)), strict=True):
+        assert_array_equal(p, q)
+
+
+def test_the_order_of_named_columns_changes_nothing():
+    rng = np.random.default_rng(0)
+    x, new = (pd.DataFrame(rng.random((12, 2)) * [1, 50], columns=["u", "v"]) for _ in range(2))
+    y, swapped = np.arange(12) % 2, new[["v", "u"]]
+    same(interpolate(x, new), interpolate(x, swapped))
+    assert_allclose(interpolate(x, swapped).predict(x[["v", "u"]]), new, atol=1e-5)
+    same(*(classify_smoothly(x, y, validation=(table, y)) for table in (new, swapped)))
+    same(classify(x, y, direction=[1, 3]), classify(x, y, direction=pd.Series({"v": 3, "u": 1})))
+    into = classify_into(x, y, {0: Ball([0, 9], 1), 1: Ball([9, 0], 1)})
+    assert (abs(into.transform(x[["v", "u"]])[:, 0] - 9 * y) < 1).all()
+    for model in (into, classify(x, y), reluode.classify_narrow(x, y)):
+        assert_array_equal(model.transform(swapped), model.transform(new.to_numpy()))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("power", [2, 3])
-def test_powers_move_only_the_first_coordinate_after_their_opening(power):
-    """A solver then never rounds the heights, where the steep slopes would magnify it."""
-    x, y = np.random.default_rng((14, 2)).random((14, 2)), np.arange(14) % 3
+def test_powers_do_not_depend_on_the_order_of_rounding(power, classes):
+    x, y = np.random.default_rng((14, 2)).random((14, 2)), np.arange(14) % classes
     result = reluode.classify_power(x, y, power, width=2)
     assert not np.asarray(result.control.w)[1:, :, 1:].any()
-    assert_allclose(powers_replayed(result.control, x, power), result.transform(x), atol=1e-3)
+    assert_allclose(powers_replayed(result.control, x, power), result.transform(x), atol=1e-4)
 
 
 def powers_replayed(control, x, power):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from scipy.linalg.blas import dger
 from threadpoolctl import threadpool_limits
 
@@ -63,9 +63,13 @@ def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Cont
     x, classes, binary = problem.x.copy(), problem.classes, len(problem.labels) <= 2
     base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
     neurons = []  # Each is (v, bits, u, a, b), where w·duration is v·u, and v may have `bits` bits.
-    for gain, sign, pivot in _gather(x[:, 0], base, binary):
-        neurons.append((np.log(gain) * sign, 53, e1, sign * e1, -sign * pivot))
-        x[:, 0] = pivot + gain * (x[:, 0] - pivot)
+    if not binary:  # An inner strip is narrow, so x¹ is first squeezed to fit.
+        low, gain = x[:, 0].min(), 0.2 / max(np.ptp(x[:, 0]), 0.4)
+        neurons.append((np.log(gain), 53, e1, e1, -low))
+        x[:, 0] = low + gain * (x[:, 0] - low)
+    shift = base + 0.5 - (x[:, 0].min() if base else x[:, 0].max())
+    neurons.append((shift, 53, e1, 0 * e1, 1.0))
+    x[:, 0] += shift
     centre, scale = x.mean(0), spreads(x)
     waiting = classes != base
     while waiting.any():
@@ -77,14 +81,13 @@ def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Cont
         h = x @ a
         middle = h[members].mean()
         reach = np.abs(h[~members] - middle).min()
-        if not reach > 1e3 * np.ptp(h[members]):
-            return None
         # On a grid the knots are exactly equidistant, so the three shears cancel outside the hat.
         middle, reach = snap(np.array([middle, 0.9 * reach]), 2 * (abs(middle) + reach))
+        if not reach > 900 * np.ptp(h[members]):
+            return None
         ends = x[members, 0]
-        shift = (
-            k - base if not binary else max(1.5 - ends.min(), 0) if k else min(0.5 - ends.max(), 0)
-        )
+        across = max(1.5 - ends.min(), 0) if k else min(0.5 - ends.max(), 0)
+        shift = across if binary else k - base
         for weight, knot in ((1, middle - reach), (-2, middle), (1, middle + reach)):
             neurons.append((weight * shift / (reach * u[0]), bits, u, a, -knot))
         x[members] += np.outer(1 - np.abs(h[members] - middle) / reach, shift * u / u[0])
@@ -92,20 +95,6 @@ def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Cont
     v, lengths, u, a, b = map(np.array, zip(*neurons, strict=True))
     duration = problem.horizon / len(neurons)
     return pack(round_bits(v / duration, lengths)[:, None] * u, a, b, 1, duration)
-
-
-def _gather(x1: Float[np.ndarray, " N"], base: int, binary: bool) -> list[tuple[float, int, float]]:
-    """Maps x¹ ↦ pivot + gain·(x¹ − pivot), each one neuron, that put all in the base's strip."""
-    low, high = x1.min(), x1.max()
-    room = 4 * max(high - low, abs(low - base), abs(high - base), 1)
-    if binary:  # The strip is unbounded, so a distant pivot makes this nearly a shift.
-        sign, edge = (-1, low) if base else (1, high)
-        pivot = edge - sign * 2 * room
-        return [((base + 0.5 - pivot) / (edge - pivot), sign, pivot)]
-    # Shift the points to one side of the strip's middle, and squeeze them towards it.
-    pivot, middle = low - room, base + 0.3
-    gain = (middle + (high - low) - pivot) / (low - pivot)
-    return [(gain, 1, pivot), (0.4 / max((1 + gain) * (high - low), 0.8), 1, middle)]
 
 
 def _group(

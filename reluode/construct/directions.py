@@ -51,26 +51,17 @@ def project(x: Points, keys: Classes, direction: Vector) -> Projection:
     return Projection(direction, len(changes), condition, tuple(sorted(order[i : i + 2])), *runs)
 
 
-class _Gaussians(NamedTuple):
-    """The classes of standardised points as Gaussians with one covariance.
+class _Gaussians:
+    """The classes of standardised points as Gaussians with one covariance."""
 
-    `within` is each point less the mean of its class. To steady small samples, a `share` of the
-    covariance is replaced by `sphere` times the identity.
-    """
-
-    counts: Classes
-    means: Float[np.ndarray, "classes d"]
-    within: Points
-    share: float
-    sphere: float
-
-    @classmethod
-    def of(cls, z: Points, classes: Classes, count: int) -> "_Gaussians":
-        counts = np.bincount(classes, minlength=count)
+    def __init__(self, z: Points, classes: Classes, count: int) -> None:
+        self.z, self.classes, self.counts = z, classes, np.bincount(classes, minlength=count)
         sums = np.stack([np.bincount(classes, column, count) for column in z.T], 1)
-        means = sums / np.maximum(counts, 1)[:, None]
-        within, share = z - means[classes], min(1.0, SHRINKAGE * z.shape[1] / len(z))
-        return cls(counts, means, within, share, share * np.mean(within**2) + 1e-9)
+        self.means = sums / np.maximum(self.counts, 1)[:, None]
+        self.within = z - self.means[classes]
+        # To steady small samples, this share of the covariance is replaced by a sphere.
+        self.share = min(1.0, SHRINKAGE * z.shape[1] / len(z))
+        self.sphere = self.share * np.mean(self.within**2) + 1e-9
 
     def accuracy(self, v: Vector, cuts: Float[np.ndarray, " changes"], classes: Classes) -> float:
         """The chance that a fresh point falls, along the unit v, in a run of its own class."""
@@ -90,9 +81,8 @@ def fewest_changes(x: Points, classes: Classes, rng: np.random.Generator) -> lis
     scale, centre = spreads(x), x.mean(0)
     affordable = max(int(FIT_BUDGET / d**2), 500)
     rows = rng.permutation(n)[:affordable] if n > affordable else slice(None)
-    z = (x[rows] - centre) / scale
-    model = _Gaussians.of(z, classes[rows], classes.max() + 1)
-    fisher, *harder = _linear_fits(z, classes[rows], model, rng)
+    model = _Gaussians((x[rows] - centre) / scale, classes[rows], classes.max() + 1)
+    fisher, *harder = _linear_fits(model, rng)
     found: list[tuple[tuple[bool, int, float], Vector, Projection]] = []
 
     def consider(candidates: Iterable[Vector]) -> None:
@@ -123,9 +113,8 @@ def fewest_changes(x: Points, classes: Classes, rng: np.random.Generator) -> lis
 
 def discriminant(x: Points, classes: Classes, rng: np.random.Generator) -> Vector:
     """Fisher's direction, which a few wrong labels hardly turn."""
-    z = (x - x.mean(0)) / spreads(x)
-    model = _Gaussians.of(z, classes, classes.max() + 1)
-    return _tilted(next(_linear_fits(z, classes, model, rng))) / spreads(x)
+    model = _Gaussians((x - x.mean(0)) / spreads(x), classes, classes.max() + 1)
+    return _tilted(next(_linear_fits(model, rng))) / spreads(x)
 
 
 def widest_gaps(x: Points, keys: Classes, rng: np.random.Generator) -> list[Projection]:
@@ -158,13 +147,11 @@ def _tilted(v: Vector) -> Vector:
     return np.concatenate([v[:1], [TILT * v[0]], v[2:]])
 
 
-def _linear_fits(
-    z: Points, classes: Classes, model: _Gaussians, rng: np.random.Generator
-) -> Iterator[Vector]:
+def _linear_fits(model: _Gaussians, rng: np.random.Generator) -> Iterator[Vector]:
     """Fisher's unit discriminant, then ordinal support vector fits with ever harder margins."""
-    n, d = z.shape
-    basis = np.linalg.svd(z, full_matrices=False)[2] if d > n else np.eye(d)
-    z, means, within = (rows @ basis.T for rows in (z, model.means, model.within))
+    n, d = model.z.shape
+    basis = np.linalg.svd(model.z, full_matrices=False)[2] if d > n else np.eye(d)
+    z, means, within = (rows @ basis.T for rows in (model.z, model.means, model.within))
     covariance = (1 - model.share) * within.T @ within / n + model.sphere * np.eye(len(basis))
     whiten = np.linalg.inv(np.linalg.cholesky(covariance))
     between = (means - z.mean(0)) @ whiten.T * np.sqrt(model.counts)[:, None]
@@ -174,7 +161,7 @@ def _linear_fits(
     yield basis.T @ v / np.linalg.norm(v)
 
     centres = np.sort(means @ v)
-    rank = np.argsort(np.argsort(means @ v))[classes]
+    rank = np.argsort(np.argsort(means @ v))[model.classes]
     cuts = (centres[1:] + centres[:-1]) / 2
     # Harder margins pay only where hyperplanes come close to sorting the classes.
     if 1 < len(means) <= 32 and np.mean(np.searchsorted(cuts, z @ v) != rank) < 0.35:
@@ -187,12 +174,12 @@ def _ordinal_path(z: Points, rank: Classes, count: int) -> Iterator[Vector]:
     cut = np.eye(count - 1)
     rows = np.block([[z[above], -cut[rank[above] - 1]], [-z[below], cut[rank[below]]]])
     theta = np.zeros(rows.shape[1])
+
+    def loss(theta: Vector) -> float:
+        return np.square(np.maximum(1 - rows @ theta, 0)).sum() + penalty @ theta**2
+
     for ridge in 10.0 ** np.arange(1, -10, -1):
         penalty = ridge * np.where(np.arange(len(theta)) < z.shape[1], 1, 1e-3)
-
-        def loss(theta: Vector, penalty: Vector = penalty) -> float:
-            return np.square(np.maximum(1 - rows @ theta, 0)).sum() + penalty @ theta**2
-
         before = theta
         for _ in range(30):
             active, value = rows[rows @ theta < 1], loss(theta)

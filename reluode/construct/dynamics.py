@@ -25,6 +25,7 @@ from reluode.fields.commutation import scale_parallel
 
 MAX_POINTS = 5000
 MARGIN = 0.3  # A profile of powers aims this far inside each strip.
+HARMLESS = 1e10  # Terms up to this size cancel to about six decimal places.
 
 
 def classify_momentum(
@@ -85,18 +86,19 @@ class _Steps:
         return f"power {self.power}"
 
     def propose(self, problem: Problem) -> Iterator[Candidate]:
-        field = Neurons(f"relu^{self.power}")
         # The powers cancel only after huge excursions. A solver's rounding of an oblique excursion
         # would reach the heights, where steep slopes magnify it, so all motion is along x¹.
-        for by_class in (True, False):
-            for axes, direction in problem.frames(by_class, oblique=False):
-                if (control := _steps(problem, axes, self.power)) is not None:
-                    yield Candidate(control.replace(field=field), direction)
+        frames = (f for by_class in (True, False) for f in problem.frames(by_class, oblique=False))
+        found = [(*steps, v) for axes, v in frames if (steps := _steps(problem, axes, self.power))]
+        # A narrow gap makes the excursions larger, so a direction with more changes may be better.
+        for _, control, direction in sorted(found, key=lambda f: max(f[0], HARMLESS)):
+            yield Candidate(control.replace(field=Neurons(f"relu^{self.power}")), direction)
 
 
-def _steps(problem: Problem, axes: Frame, k: int) -> Control | None:
+def _steps(problem: Problem, axes: Frame, k: int) -> tuple[float, Control] | None:
+    """The size of the largest terms that must cancel, and the layers."""
     x, lifted = problem.x, axes.lift is not None
-    if lifted:
+    if axes.lift is not None:
         # Far from its pivot a power is nearly linear, so one neuron still lifts the frame.
         far = 1e3 * (np.ptp(x[:, 0]) or max(abs(x[0, 0]), 1))
         gain, offset = axes.lift * far / k, 1 - x[:, 0].min() / far
@@ -127,6 +129,6 @@ def _steps(problem: Problem, axes: Frame, k: int) -> Control | None:
     v = np.outer(round_bits(v, 53 - k), [(-1) ** j * math.comb(k, j) for j in range(k + 1)])
     knots = (first[:, None] + spacing[:, None] * np.arange(k + 1)).ravel()
     steps = pack(np.outer(v, axes.u), axes.a, -knots, problem.width, duration)
-    if not lifted:
-        return steps
-    return Control.neurons([gain / duration], [axes.u / far], [offset], duration).concatenate(steps)
+    if lifted:
+        steps = pack(gain[None] / duration, axes.u / far, [offset], 1, duration).concatenate(steps)
+    return duration * np.abs(v).ravel() @ (h[-1] - knots) ** k, steps

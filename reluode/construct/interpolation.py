@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from reluode._base import checks
 from reluode._base.checks import Points
@@ -18,6 +18,7 @@ from reluode._base.scales import half_ranges
 from reluode.construct import directions, profiles
 from reluode.construct.frames import Vector, require_plane, unit
 from reluode.construct.lattice import Lattice
+from reluode.construct.profiles import Table, Values
 from reluode.control import Control
 from reluode.control.packing import pack
 from reluode.models.transport import Approximation, Transport, distinct_pairs
@@ -63,16 +64,21 @@ def interpolate(
     checks.require_positive(allowed.min(), "the tolerance")
 
     least = np.full(d, np.inf)
-    for controls in (_direct, _after_rescaling):
-        found = []
-        for control in controls(x, y, int(width), horizon, rng):
+    # The second phase magnifies the rounding of long moves, so the sources may need rescaling.
+    gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
+    for rescaled in (False, True):
+        time, found = horizon / (1 + rescaled), []
+        opening = [profiles.rescaling(x, gains, y.mean(0), width, time)] if rescaled else []
+        start = profiles.moved(x, *opening)
+        for phases in filter(None, (_build(start, p, width, time) for p in _plans(start, y, rng))):
+            control = Control.concatenate(*opening, *phases)
             misses = largest_misses(Transport(control), x, y)
             least = min(least, misses, key=lambda m: (m / allowed).max())
             if (misses <= allowed).all():
                 # Among equally short controls, prefer what a plain float64 replay serves best.
                 plain = (largest_misses(Transport(control), x, y, replayable=True) / allowed).max()
                 found.append((plain, float(misses.max()), control))
-                if plain <= 1 or control.layers <= math.ceil(n / width) or n > 10**4:
+                if plain <= 1 or len(phases) == 1 or n > 10**4:
                     break
         if found:
             _, error, control = min(found, key=lambda entry: entry[0])
@@ -94,23 +100,6 @@ class Phase(NamedTuple):
     a: Vector
     goal: Points
     lattice: Lattice | None = None
-
-
-def _direct(
-    x: Points, y: Points, width: int, horizon: float, rng: np.random.Generator
-) -> Iterator[Control]:
-    for plan in _plans(x, y, rng):
-        if (control := _build(x, plan, width, horizon)) is not None:
-            yield control
-
-
-def _after_rescaling(
-    x: Points, y: Points, width: int, horizon: float, rng: np.random.Generator
-) -> Iterator[Control]:
-    """The second phase magnifies the rounding of long moves, so first bring the sources near."""
-    gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
-    opening = profiles.rescaling(x, gains, y.mean(0), width, horizon / 2)
-    return map(opening.concatenate, _direct(profiles.moved(x, opening), y, width, horizon / 2, rng))
 
 
 def _scales(y: Points) -> Vector:
@@ -172,14 +161,15 @@ def _plans(x: Points, y: Points, rng: np.random.Generator) -> Iterator[list[Phas
         yield [Phase(first.a, between, first), Phase(second.a, y, second)]
 
 
-def _build(x: Points, plan: list[Phase], width: int, horizon: float) -> Control | None:
+def _build(x: Points, plan: list[Phase], width: int, horizon: float) -> list[Control]:
+    """The layers of each phase, or nothing if heights tie or speeds overflow."""
     duration, parts = horizon / (len(plan) * math.ceil(len(x) / width)), []
     lengths = _lengths(plan[-1].goal, x)
     for a, goal, lattice in plan:
         order = np.argsort(x @ a)
         h, moves = (x @ a)[order], (goal - x)[order]
         if not (np.diff(h) > 0).all():
-            return None
+            return []
         if lattice is None:
             moves[:, a != 0] = 0
         else:  # What the rounded normal cannot deliver is charged to its heaviest coordinate.
@@ -189,14 +179,12 @@ def _build(x: Points, plan: list[Phase], width: int, horizon: float) -> Control 
         knots = np.append(h[0] - max(reach, abs(h[0])), h[:-1])
         w = np.asarray(_speeds(*profiles.padded(h, knots, moves / duration), len(h)))[: len(h)]
         if not np.isfinite(w).all():
-            return None
+            return []
         parts.append(pack(w if lattice is None else lattice.snap(w), a, -knots, width, duration))
         x = profiles.moved(x, parts[-1])
-    return Control.concatenate(*parts)
+    return parts
 
 
 @jax.jit
-def _speeds(
-    h: profiles.Values, knots: profiles.Values, goals: Float[Array, "n d"], count: int
-) -> Float[Array, "n d"]:
+def _speeds(h: Values, knots: Values, goals: Table, count: int) -> Table:
     return jax.vmap(lambda goal: profiles.solve_profile(h, knots, goal, count, 53)[0], 1, 1)(goals)

@@ -1,7 +1,7 @@
 """One classification call, which verifies candidate controls and keeps the shortest."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import equinox as eqx
 
@@ -60,9 +60,7 @@ class Job:
 
     def attempt(self, construction: Construction) -> "Job":
         """Verify the construction's candidates in turn, until one passes."""
-        for candidate in construction.propose(
-            dataclasses.replace(self.problem, fewest=self.fewest)
-        ):
+        for candidate in construction.propose(replace(self.problem, fewest=self.fewest)):
             if not isinstance(candidate, Candidate):
                 raise ReluodeError("propose must yield each control as Candidate(control)")
             if self.offer(construction.name, *candidate):
@@ -82,18 +80,13 @@ class Job:
             control = control.pad(width=self.width)
         if not math.isclose(control.horizon, self.horizon):
             control = control.rescale(self.horizon)
-        model = Classifier(control, problem.labels)
+        total = problem.added_dimensions + added
+        model = Classifier(control, problem.labels, columns=problem.columns, added_dimensions=total)
         margins = least_margins(model, lift(problem.x, added), problem.classes)
         self.worst_row, margin = problem.rows[margins.argmin()], float(margins.min())
         if margin > 0 and control.layers < self.fewest:
             self.best = Classification(
-                control,
-                problem.labels,
-                columns=problem.columns,
-                added_dimensions=problem.added_dimensions + added,
-                method=method,
-                margin=margin,
-                direction=direction,
+                **vars(model), method=method, margin=margin, direction=direction
             )
         return margin > 0
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from reluode._base.checks import Points
-from reluode._base.floats import round_bits
+from reluode._base.floats import Numbers, round_bits, with_derivative
 from reluode._base.special import exprel
 from reluode.construct.frames import Frame, Vector
 from reluode.control import Control
@@ -17,9 +17,10 @@ from reluode.models.transport import Transport
 
 REACH = 2  # First knots lie this many data ranges outside the data, so that new points move too.
 
+Table = Float[Numbers, "N d"]
 Values = Float[Array, " n"]
-Scalar = Float[ArrayLike, ""]
-Count = Int[ArrayLike, ""]
+Scalar = Float[Array, ""] | float
+Count = Int[Array, ""] | int
 
 
 class Draft(NamedTuple):
@@ -32,19 +33,7 @@ class Draft(NamedTuple):
     ok: Bool[Array, ""]
 
 
-class Opening(NamedTuple):
-    """The preliminary layer x ↦ x + gain·σ(x¹ − pivot), in which a·w·t = `exponent`."""
-
-    gain: Float[Array, " d"]
-    pivot: Float[Array, ""]
-    exponent: Float[Array, ""]
-
-    def layer(self, duration: Scalar) -> Control:
-        w = self.gain / (duration * exprel(self.exponent))
-        return pack(w[None], np.eye(1, len(w)), -self.pivot[None], 1, duration)
-
-
-def padded(*arrays: np.ndarray) -> list[np.ndarray]:
+def padded(*arrays: Numbers) -> list[Numbers]:
     """The last row repeated up to a standard size, so that kernels compile for few shapes."""
     n = len(arrays[0])
     size = max(256, 1 << (n - 1).bit_length())
@@ -59,22 +48,18 @@ def extent(values: Values) -> Float[Array, ""]:
     return jnp.where(length > 0, length, jnp.maximum(jnp.abs(values[0]), 1))
 
 
-def heights(x: Float[Array, "N d"], frame: Frame) -> Float[Array, " N"]:
-    return jnp.matmul(x, frame.a, precision="highest")
-
-
-def open_with(
-    x: Float[Array, "N d"], frame: Frame, squeeze: float | None = None
-) -> tuple[Opening | None, Float[Array, "N d"]]:
-    """The one layer that lifts the frame and squeezes x¹ to that range, and the points after it."""
-    if frame.lift is None and squeeze is None:
-        return None, x
-    length = extent(x[:, 0])
-    pivot = x[:, 0].min() - REACH * length
-    exponent = jnp.zeros(()) if squeeze is None else jnp.minimum(jnp.log(squeeze / length), -1)
-    gain = jnp.zeros_like(x[0]) if frame.lift is None else jnp.asarray(frame.lift)
-    gain = gain.at[0].set(jnp.expm1(exponent))
-    return Opening(gain, pivot, exponent), x + gain[None] * (x[:, :1] - pivot)
+def open_with(x: Table, frame: Frame, squeeze: float = 0) -> tuple[Control | None, Values, Values]:
+    """The layer of unit duration, if one is needed, that lifts the frame and squeezes x¹ to that
+    range. With it come the points' heights and first coordinates after that layer."""
+    x, opening = jnp.asarray(x, float), None
+    if frame.lift is not None or squeeze:
+        length, e1 = extent(x[:, 0]), np.eye(1, x.shape[1])
+        pivot = x[:, 0].min() - REACH * length
+        exponent = jnp.minimum(jnp.log(squeeze / length), -1) if squeeze else jnp.zeros(())
+        gain = jnp.expm1(exponent) * e1 + (0 if frame.lift is None else frame.lift[None])
+        opening = pack(gain / exprel(exponent), e1, -pivot[None], 1, 1.0)
+        x = x + gain * (x[:, :1] - pivot)
+    return opening, jnp.matmul(x, frame.a, precision="highest"), x[:, 0]
 
 
 def compact(keep: Bool[Array, " n"], *arrays: Values) -> tuple[Count, list[Values]]:
@@ -83,14 +68,13 @@ def compact(keep: Bool[Array, " n"], *arrays: Values) -> tuple[Count, list[Value
     return keep.sum(), [jnp.zeros_like(x).at[place].set(x, mode="drop") for x in arrays]
 
 
-def layer_duration(count: Count, width: int, horizon: Scalar, opening: Opening | None) -> Scalar:
+def layer_duration(count: Count, width: int, horizon: Scalar, opening: Control | None) -> Scalar:
     return horizon / (jnp.maximum(-(-count // width), 1) + (opening is not None))
 
 
 def shorten(v: Float[Array, "..."], bits: int) -> Float[Array, "..."]:
     """v rounded to the frame's bits, with the derivative of v."""
-    value = jax.lax.stop_gradient(v)
-    return v + (round_bits(value, bits) - value)
+    return with_derivative(round_bits(v, bits), v)
 
 
 def solve_profile(
@@ -112,15 +96,19 @@ def solve_profile(
         knot = jnp.where(short, height - (goal - value) / jnp.where(short, v, 1), knot)
         total = slope + v
         lost = (slope - (total - (total - slope))) + (v - (total - slope))
-        return (value + v * (height - knot), total, tail + lost), (v, knot)
+        return (value + v * (height - knot), total, tail + lost), (v, jax.lax.stop_gradient(knot))
 
     rows = (jnp.diff(h, prepend=h[:1]), h, knots, goals, jnp.arange(len(h)) < count)
-    return jax.lax.scan(substitute, (jnp.zeros_like(goals[0]),) * 3, rows)[1]
+    v, raised = jax.lax.scan(substitute, (jnp.zeros_like(goals[0]),) * 3, rows)[1]
+    return v, with_derivative(raised, knots)
 
 
-def draft(opening: Opening | None, shears: Control, ok: Bool[Array, ""]) -> Draft:
-    """The opening layer, which lasts as long as each of the others, and then the shears."""
-    control = shears if opening is None else opening.layer(shears.durations[0]).concatenate(shears)
+def draft(opening: Control | None, control: Control, ok: Bool[Array, ""]) -> Draft:
+    """The control after its opening layer, which is made to last as long as each of the others."""
+    if opening is not None:
+        time = control.durations[0]
+        first = pack(opening.w[0] / time, opening.a[0], opening.b[0], 1, time)
+        control = first.concatenate(control)
     return Draft(control, ok & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())
 
 

@@ -57,13 +57,6 @@ def classify_into(
     control = interpolate(
         problem.x, goals, width=width, horizon=horizon, tolerance=tolerance, key=problem.key
     ).control
-    model = Classifier(control, problem.labels, regions=owned)
-    margin = float(least_margins(model, problem.x, problem.classes, replayable=False).min())
-    return Classification(
-        control,
-        model.labels,
-        regions=owned,
-        columns=problem.columns,
-        method="regions",
-        margin=margin,
-    )
+    model = Classifier(control, problem.labels, regions=owned, columns=problem.columns)
+    margin = least_margins(model, problem.x, problem.classes, replayable=False).min()
+    return Classification(**vars(model), method="regions", margin=float(margin))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from reluode._base.checks import require_float64
-from reluode._base.floats import snap
+from reluode._base.floats import snap, with_derivative
 from reluode.construct import profiles
 from reluode.construct.frames import Frame
 from reluode.construct.problem import Candidate, Problem
-from reluode.construct.profiles import REACH, Draft, Scalar
+from reluode.construct.profiles import REACH, Draft, Scalar, Table
 from reluode.control.packing import pack
 
 SETTLED = 0.05  # A run that lies this deep in its strip need not move.
@@ -38,23 +38,16 @@ class Runs:
 
 @functools.partial(jax.jit, static_argnames="width")
 def triangle_kernel(
-    x: Float[Array, "N d"],
-    classes: Int[Array, " N"],
-    frame: Frame,
-    horizon: Scalar = 1.0,
-    *,
-    width: int = 1,
+    x: Table, classes: Int[Array, " N"], frame: Frame, horizon: Scalar = 1.0, *, width: int = 1
 ) -> Draft:
     """Two classes: a triangle wave that crosses zero in every gap where the label changes.
 
     It takes one shear a change, and one more unless the run at either end is already in place.
     """
     require_float64("A construction")
-    opening, x = profiles.open_with(x.astype(float), frame)
+    opening, h, x1 = profiles.open_with(x, frame)
     side = 2.0 * classes - 1
-    h, side, depth = jax.lax.sort(
-        (profiles.heights(x, frame), side, side * (x[:, 0] - 1)), num_keys=1
-    )
+    h, side, depth = jax.lax.sort((h, side, side * (x1 - 1)), num_keys=1)
 
     # The lowest run is the frozen one, so turn the heights over if only the highest is in place.
     run = jnp.cumsum(jnp.diff(side, prepend=side[:1]) != 0)
@@ -67,8 +60,7 @@ def triangle_kernel(
     wanted = jnp.append(~settled, jnp.diff(side) != 0)
     crossings = jnp.append(h[0] - REACH * length, (h[:-1] + h[1:]) / 2)
     # On a grid the peaks between crossings are exact, so no error builds up along the wave.
-    fixed = jax.lax.stop_gradient(crossings)
-    crossings += snap(fixed, 2 * jnp.abs(fixed).max()) - fixed
+    crossings = with_derivative(snap(crossings, 2 * jnp.abs(crossings).max()), crossings)
     room = jnp.minimum(h - crossings, crossings - jnp.append(-jnp.inf, h[:-1]))
     room = jnp.where(wanted, room, jnp.inf).min()
     count, (crossings, above) = profiles.compact(wanted, crossings, side)
@@ -79,18 +71,13 @@ def triangle_kernel(
     v = (2 * speed * above).at[0].set(speed * above[0])
     knots = jnp.append(crossings[0], (crossings[:-1] + crossings[1:]) / 2)
     a = jnp.where(turn, -frame.a, frame.a)
-    shears = pack(jnp.outer(v, frame.u), a, -knots, width, duration, count)
+    shears = pack(v[:, None] * frame.u[None], a, -knots, width, duration, count)
     return profiles.draft(opening, shears, room > 0)
 
 
 @functools.partial(jax.jit, static_argnames="width")
 def staircase_kernel(
-    x: Float[Array, "N d"],
-    classes: Int[Array, " N"],
-    frame: Frame,
-    horizon: Scalar = 1.0,
-    *,
-    width: int = 1,
+    x: Table, classes: Int[Array, " N"], frame: Frame, horizon: Scalar = 1.0, *, width: int = 1
 ) -> Draft:
     """Any number of classes: squeeze x¹, then lift each run of equal labels to its strip.
 
@@ -98,9 +85,9 @@ def staircase_kernel(
     The frame must move along x¹ alone: lift it if its direction involves x¹.
     """
     require_float64("A construction")
-    opening, x = profiles.open_with(x.astype(float), frame, SQUEEZED)
-    centre = (x[:, 0].min() + x[:, 0].max()) / 2
-    h, level = jax.lax.sort((profiles.heights(x, frame), classes + 0.5), num_keys=1)
+    opening, h, x1 = profiles.open_with(x, frame, SQUEEZED)
+    centre = (x1.min() + x1.max()) / 2
+    h, level = jax.lax.sort((h, classes + 0.5), num_keys=1)
     gap, change = jnp.diff(h), jnp.diff(level) != 0
     begins, ends = jnp.append(True, change), jnp.append(change, True)
     bottom = jax.lax.cummax(jnp.where(begins, h, -jnp.inf))
@@ -118,5 +105,5 @@ def staircase_kernel(
     knots = jnp.append(corners[0] - length, corners[:-1])
     duration = profiles.layer_duration(count, width, horizon, opening)
     v, knots = profiles.solve_profile(corners, knots, goals / duration, count, frame.bits)
-    shears = pack(jnp.outer(v, frame.u), frame.a, -knots, width, duration, count)
+    shears = pack(v[:, None] * frame.u[None], frame.a, -knots, width, duration, count)
     return profiles.draft(opening, shears, ((gap > 0) | ~change).all() & (frame.a[0] == 0))

@@ -67,8 +67,8 @@ def shear_kernel(
     """
     require_float64("A construction")
     require_choice(knots, "knots", get_args(Knots))
-    opening, x = profiles.open_with(x.astype(float), frame)
-    h, goals = jax.lax.sort((profiles.heights(x, frame), targets - x[:, 0]), num_keys=1)
+    opening, h, x1 = profiles.open_with(x, frame)
+    h, goals = jax.lax.sort((h, targets - x1), num_keys=1)
     fresh = jnp.diff(h, prepend=-jnp.inf) > 0
     consistent = (fresh[1:] | (jnp.diff(goals) == 0)).all()
     # The first knot is 1 below the data, or farther where the heights' rounding would count.
@@ -78,5 +78,5 @@ def shear_kernel(
     beta = jnp.concatenate([first, h[:-1] if knots == "previous" else (h[:-1] + h[1:]) / 2])
     duration = profiles.layer_duration(count, width, horizon, opening)
     v, beta = profiles.solve_profile(h, beta, goals / (duration * frame.u[0]), count, frame.bits)
-    shears = pack(jnp.outer(v, frame.u), frame.a, -beta, width, duration, count)
+    shears = pack(v[:, None] * frame.u[None], frame.a, -beta, width, duration, count)
     return profiles.draft(opening, shears, consistent)

@@ -42,7 +42,7 @@ class SmoothClassification(Classifier, Result):
     price: float = eqx.field(kw_only=True)
     train_accuracy: float = eqx.field(kw_only=True)
     validation_errors: dict[float, float] = eqx.field(kw_only=True)
-    direction: Vector = eqx.field(kw_only=True)
+    direction: Vector | None = eqx.field(kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -82,7 +82,8 @@ def classify_smoothly(
     points, columns, key = checks.as_points(x), column_names(x), seed if key is None else key
     checks.require_size(len(points), "this linear program", MAX_POINTS, "points")
     require_plane(points)
-    (classes, labels), rng, errors = encode(y, len(points)), generator(key), {}
+    (classes, labels), rng = encode(y, len(points)), generator(key)
+    errors: dict[float, float] = {}
     if price == np.inf:
         exact = Job(Problem.of(x, y, key, width, horizon)).attempt(_WithoutSlack(margin)).result()
         control, direction = exact.control, exact.direction
@@ -90,13 +91,14 @@ def classify_smoothly(
         direction = unit(directions.discriminant(points, classes, rng))
         program = _Program.along(direction, points, classes, len(labels), margin)
         if price is None:
-            held = None
-            if validation is not None:
+            if validation is None:
+                folds = list(program.folds(rng))
+            else:
                 new = checks.as_points(select(validation[0], columns), "the validation points")
                 if new.shape[1] != points.shape[1]:
                     raise ReluodeError(f"the validation points need {points.shape[1]} coordinates")
-                held = program.on(new, classes_of(validation[1], len(new), labels))
-            price, errors = _best_price([(program, held)] if held else list(program.folds(rng)))
+                folds = [(program, program.on(new, classes_of(validation[1], len(new), labels)))]
+            price, errors = _best_price(folds)
         control = program.control(price, width).rescale(horizon)
     return SmoothClassification(
         control,
@@ -138,7 +140,7 @@ def _best_price(folds: list[tuple["_Program", "_Program"]]) -> tuple[float, dict
 class _Program:
     """The linear program of the points `x`, as the `opening` layers leave them."""
 
-    opening: tuple[Control, ...]
+    opening: list[Control]
     axes: Frame
     x: Points
     classes: Classes
@@ -153,10 +155,10 @@ class _Program:
         # would swamp a narrow one, and a distant one is shifted so that it costs no slope.
         squeezed = count > 2 or np.ptp(x[:, 0]) > 10
         axes = frame(v, spreads(x), lifted=lifted or squeezed or np.ptp(x[:, 0]) < 1e-3)
-        first = profiles.open_with(*profiles.padded(x), axes, SQUEEZED if squeezed else None)[0]
-        opening = () if first is None else (first.layer(1.0),)
+        first = profiles.open_with(profiles.padded(x)[0], axes, SQUEEZED * squeezed)[0]
+        opening = [] if first is None else [first]
         if abs(centre := profiles.moved(x, *opening)[:, 0].mean()) > 1e3:
-            opening += (profiles.translation((1 - centre) * np.eye(x.shape[1])[0], 1.0),)
+            opening.append(profiles.translation((1 - centre) * np.eye(x.shape[1])[0], 1.0))
         return cls(opening, axes, x, classes, count, margin).on(x, classes)
 
     def on(self, x: Points, classes: Classes) -> "_Program":
