@@ -27,15 +27,6 @@ from reluode.verify.replay import largest_misses
 TRIES = 512  # A normal is the best of at most this many random ones.
 
 
-class Interpolation(Approximation):
-    """`error` bounds the true flow's largest miss in any coordinate."""
-
-    def __repr__(self) -> str:
-        return (
-            f"Interpolation(layers={self.layers}, switches={self.switches}, error={self.error:.2g})"
-        )
-
-
 def interpolate(
     sources: Any,
     targets: Any,
@@ -45,13 +36,13 @@ def interpolate(
     tolerance: float | None = None,
     key: Key | None = None,
     seed: int = 0,
-) -> Interpolation:
+) -> Approximation:
     """A ReLU control that takes each source [N, d] to its target, in at most 2⌈N/width⌉ layers,
     and at most half that if d > N and the data allow it. Sources that are too large or too far
     away for that are first rescaled, in at most ⌈d/width⌉ + 1 more layers.
 
-    `tolerance` defaults to 1e-6 of each coordinate's half range. If float64 cannot meet it, the
-    refusal gives the error that was reached.
+    `error` bounds the true flow's largest miss in any coordinate. `tolerance` defaults to 1e-6 of
+    each coordinate's half range. If float64 cannot meet it, the refusal gives the error reached.
     """
     checks.require_float64("A construction")
     checks.require_count(width, "the width")
@@ -82,7 +73,7 @@ def interpolate(
                     break
         if found:
             _, error, control = min(found, key=lambda entry: entry[0])
-            return Interpolation(control, columns=column_names(sources), error=error)
+            return Approximation(control, columns=column_names(sources), error=error)
     k = (least / allowed).argmax()
     raise ReluodeError(
         f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column {k}: "
