@@ -108,7 +108,7 @@ def scale_parallel(weights: Vectors, normals: Vectors, factor: ArrayLike) -> Flo
     common = xp.maximum(functools.reduce(xp.gcd, xp.moveaxis(odd, -1, 0)), 1)
     spare = 53 - xp.frexp(xp.maximum(odd.max(-1) // common - 1, 0).astype(w.dtype))[1]
     number = round_bits(common * xp.broadcast_to(times, common.shape), spare)
-    kept = xp.where(
-        (delicate & (spare >= 32))[..., None], w / common[..., None] * number[..., None], scaled
-    )
+    # XLA may divide inexactly, but the true quotient is short, so rounding restores it.
+    direction = round_bits(w / common[..., None], 26)
+    kept = xp.where((delicate & (spare >= 32))[..., None], direction * number[..., None], scaled)
     return with_derivative(kept, scaled)
