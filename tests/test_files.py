@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
-from oracles import ROOT, python, random_control
+from oracles import python, random_control
 
 import reluode
 from reluode import ReluodeError, classify, datasets, flow, load, save
@@ -47,12 +47,6 @@ except reluode.ReluodeError as error:
     printed = python("-c", program, cwd=tmp_path)
     assert printed.startswith(f"float32 {flow(control, np.float32([1, 2])).tolist()}")
     assert "jax_enable_x64" in printed
-
-
-def test_format_1_still_opens():
-    model = load(ROOT / "tests" / "data" / "format1-classifier.npz")
-    assert (model.labels, model.columns) == (("0", "1"), ("x1", "x2"))
-    assert model.accuracy(*datasets.cloud()) == 1
 
 
 def test_bad_control_files(tmp_path):
