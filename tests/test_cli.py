@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 from pathlib import Path
 
 import matplotlib.image
@@ -9,6 +11,7 @@ from oracles import cli, cli_json, python
 from sklearn.datasets import load_iris
 from typer.testing import CliRunner
 
+import reluode
 from reluode.cli import app
 from reluode.cli.terminal import report
 
@@ -175,3 +178,77 @@ def test_two_tables_meet_by_name(small):
 def test_json_is_valid_whatever_the_figures(capsys):
     report({"a": np.inf, "b": [[1.0, np.nan]]}, True)
     assert json.loads(capsys.readouterr().out) == {"a": None, "b": [[1.0, None]]}
+
+
+def test_the_label_column_is_saved(small):
+    assert cli_json("certify", "c.npz", "t.csv")["proved"]
+    small.rename(columns={"kind": "sort"}).to_csv("other.csv", index=False)
+    assert "lacks the column of labels" in refusal("certify", "c.npz", "other.csv")
+    assert cli_json("certify", "c.npz", "other.csv", "--label", "sort")["proved"]
+
+
+@pytest.mark.parametrize(
+    "words", ["certify", "gradcheck", "plot --out f.png", "train --out c.npz --start"]
+)
+def test_a_label_that_the_model_lacks_is_named(small, words):
+    small.assign(kind=[0, 1, 7, 1] * 2).to_csv("t.csv", index=False)
+    assert "t.csv, row 4: the label '7' is not one of" in refusal(*words.split(), "c.npz", "t.csv")
+
+
+def test_a_label_is_the_same_number_in_any_spelling(small):
+    small.astype(float).to_csv("t.csv", index=False)
+    assert cli_json("certify", "c.npz", "t.csv")["proved"]
+
+
+def test_printed_words_say_what_was_measured(small):
+    assert "margin in output space" in cli("certify", "c.npz", "t.csv").stdout
+    printed = cli("train", "t.csv", "--start", "c.npz", "--steps", 0, "--out", "c.npz").stdout
+    words = dict(re.split("  +", line) for line in printed.splitlines())
+    assert words["training accuracy"] == "1" and "accuracy" not in words
+    assert words["is flow compares"] == reluode.check_flow(reluode.load("c.npz"), [[0, 0]]).checked
+
+
+def test_rank_takes_the_numbers_as_typed(tmp_path):
+    (tmp_path / "p.csv").write_text("u;v\n9007199254740992;0,5\n9007199254740993;0,5\n")
+    assert cli_json("rank", tmp_path / "p.csv")["verdict"] == "full"
+
+
+def test_points_without_an_image_are_refused(small):
+    blow_up = reluode.Control.affine(reluode.polynomial_fields(["x1^2"]), np.ones((1, 1)))
+    reluode.save("c.npz", blow_up)
+    Path("new.csv").write_text("u\n0.5\n2\n")
+    assert "new.csv, row 3: " in refusal("predict", "c.npz", "new.csv", "--json")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict c.npz t.csv",
+        "certify c.npz t.csv",
+        "classify t.csv --label kind --columns u,v --out new.npz",
+        "interpolate a.csv t.csv --out new.npz",
+        "rank t.csv --columns u,v",
+        *(
+            pytest.param(words, marks=pytest.mark.slow)
+            for words in (
+                "train t.csv --label kind --columns u,v --steps 20 --out new.npz",
+                "train t.csv --start c.npz --steps 2 --out new.npz",
+                "gradcheck c.npz t.csv",
+                "plot c.npz t.csv --kind regions --out new.png",
+                "steer a.csv t.csv --out new.npz",
+            )
+        ),
+    ],
+)
+def test_permuting_named_columns_changes_no_result(small, words):
+    def result(order):
+        small[list(order)].to_csv("t.csv", index=False)
+        figures = cli_json(*words.split()) | {"seconds": None}
+        if "new.npz" in words:
+            with np.load("new.npz") as file:
+                figures["saved"] = {name: file[name].tolist() for name in file}
+        return figures, Path("new.png").read_bytes() if "new.png" in words else None
+
+    (small[["u", "v"]] * [0.9, 1.2]).to_csv("a.csv", index=False)
+    first, *others = map(result, list(itertools.permutations(small.columns))[::5])
+    assert others == [first] * 4

@@ -1,9 +1,9 @@
-"""The `reluode` command. Heavy imports wait inside the commands, so that `--help` is instant."""
+"""The `reluode` command. JAX is imported only once a command runs, so that `--help` is instant."""
 
 import typer
 
 from reluode.cli import classification, demo, figures, geometry, learning
-from reluode.cli.terminal import command
+from reluode.cli.commands import command
 
 app = typer.Typer(
     help="Learning as simultaneous control: one control steers all the data.",
@@ -15,7 +15,7 @@ app = typer.Typer(
 for function in (
     demo.demo,
     classification.classify,
-    classification.interpolate,
+    geometry.interpolate,
     classification.predict,
     classification.certify,
     learning.train,

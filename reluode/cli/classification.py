@@ -1,168 +1,77 @@
-"""The commands `classify`, `interpolate`, `predict` and `certify`."""
+"""The commands `classify`, `predict` and `certify`."""
 
 import csv
-import dataclasses
 import io
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import typer
+from typer import Option
 
 import reluode
-from reluode._base.errors import ReluodeError
-from reluode.cli import options
-from reluode.cli.terminal import report
+from reluode.cli import files, options
+from reluode.cli.options import Data, Label, Out, Reading, Saved
+from reluode.cli.terminal import Report, attributes
+
+# A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
+FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Construction:
+    """The options that `classify` passes on to the library."""
+
+    method: Annotated[
+        Literal["auto", "shear", "runs", "clusters", "search"],
+        Option(help="auto takes the fewest layers."),
+    ] = "auto"
+    width: options.Width = 1
+    horizon: options.Horizon = 1.0
+    angle: Annotated[float | None, Option(help="Heights along (sin φ, cos φ), in degrees.")] = None
+    knots: Annotated[Literal["previous", "midpoint"], Option(help="Of shear.")] = "previous"
+    added_dimensions: options.Added = 0
+    budget: options.Budget = 30.0
+    seed: options.Seed = 0
 
 
 def classify(
-    data: options.Data,
-    out: options.Out,
-    label: options.Label = None,
-    columns: options.Columns = None,
-    method: Annotated[
-        Literal["auto", "shear", "runs", "clusters", "search"],
-        typer.Option(help="auto takes the fewest layers."),
-    ] = "auto",
-    width: options.Width = 1,
-    horizon: options.Horizon = 1.0,
-    angle: Annotated[
-        float | None, typer.Option(help="Heights along (sin φ, cos φ), in degrees.")
-    ] = None,
-    knots: Annotated[
-        Literal["previous", "midpoint"], typer.Option(help="The knot rule of shear.")
-    ] = "previous",
-    added_dimensions: options.Added = 0,
-    budget: Annotated[float, typer.Option(help="The seconds that search may take.")] = 30.0,
-    seed: options.Seed = 0,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
-    encoding: options.Encoding = "utf-8",
-    as_json: options.Json = False,
-) -> None:
+    data: Data, out: Out, settings: Construction, reading: Reading, label: Label = None
+) -> Report:
     """Construct and verify a control that classifies a table."""
-    from reluode.cli import inputs
-
-    inputs.require_control_output(out, data)
-    table = inputs.open_table(data, header, decimal, encoding)
-    x, y, names = inputs.labelled(table, label, columns)
-    with inputs.rows_of(table):
-        result = reluode.classify(
-            x,
-            y,
-            method,
-            width=width,
-            horizon=horizon,
-            angle=angle,
-            knots=knots,
-            added_dimensions=added_dimensions,
-            budget=budget,
-            seed=seed,
-        )
-    reluode.save(out, dataclasses.replace(result, columns=names))
-    figures = ("method", "layers", "switches", "margin", "sup_cost", "l1_cost")
+    files.require_control_output(out, data)
+    with reading.open(data, label) as given:
+        x, y, names = given.labelled()
+        result = reluode.classify(x, y, **vars(settings))
+    reluode.save(out, result.replace(**names))
     sizes = {"points": len(x), "dimension": x.shape[1], "classes": len(result.labels)}
-    report(sizes | {name: getattr(result, name) for name in figures}, as_json)
+    return Report(sizes | attributes(result, "method layers switches margin sup_cost l1_cost"))
 
 
-def interpolate(
-    sources: options.Data,
-    targets: options.Data,
-    out: options.Out,
-    width: options.Width = 1,
-    horizon: options.Horizon = 1.0,
-    tolerance: Annotated[
-        float | None, typer.Option(help="Default: 1e-6 of the targets' size.")
-    ] = None,
-    columns: options.Columns = None,
-    seed: options.Seed = 0,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
-    encoding: options.Encoding = "utf-8",
-    as_json: options.Json = False,
-) -> None:
-    """Construct and verify a control that takes each source to its target."""
-    from reluode.cli import inputs
-
-    inputs.require_control_output(out, sources, targets)
-    table, x, y, names = inputs.paired(sources, targets, columns, header, decimal, encoding)
-    with inputs.rows_of(table):
-        result = reluode.interpolate(
-            x, y, width=width, horizon=horizon, tolerance=tolerance, seed=seed
-        )
-    reluode.save(out, dataclasses.replace(result, columns=names))
-    report(
-        {
-            "points": len(x),
-            "layers": result.layers,
-            "switches": result.switches,
-            "error": result.error,
-        },
-        as_json,
-    )
-
-
-def predict(
-    control: options.Saved,
-    data: options.Data,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
-    encoding: options.Encoding = "utf-8",
-    as_json: options.Json = False,
-) -> None:
+def predict(control: Saved, data: Data, reading: Reading) -> Report:
     """Print each row's label, or its image if the control has no labels. Columns match by name."""
-    from reluode.cli import inputs
-
-    model = inputs.load_map(control)
-    table = inputs.open_table(data, header, decimal, encoding)
-    with inputs.rows_of(table):
-        predicted = model.predict(table.points(inputs.matched(model, table, columns)))
-    lines = table.lines.tolist()
-    if as_json:
-        key = "labels" if predicted.ndim == 1 else "points"
-        report({key: predicted.tolist(), "rows": lines}, True)
-    else:
-        results = predicted.reshape(len(predicted), -1).tolist()
-        rows = {line: list(map(_inert, row)) for line, row in zip(lines, results, strict=True)}
-        # A row of empty cells keeps its place, so that the output can be pasted beside the input.
-        rows |= {line: [""] * len(results[0]) for line in table.empty_lines if line < lines[-1]}
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(rows[line] for line in sorted(rows))
-        typer.echo(text.getvalue().encode(), nl=False)  # Bytes are UTF-8 in any locale.
+    model = files.load_map(control)
+    with reading.open(data) as given:
+        predicted = model.predict(given.points_for(model))
+    lines, results = given.table.lines.tolist(), predicted.reshape(len(predicted), -1).tolist()
+    rows = {line: list(map(_inert, row)) for line, row in zip(lines, results, strict=True)}
+    # A row of empty cells keeps its place, so that the output can be pasted beside the input.
+    rows |= {line: [""] * len(results[0]) for line in given.table.empty_lines if line < lines[-1]}
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows[line] for line in sorted(rows))
+    key = "labels" if predicted.ndim == 1 else "points"
+    return Report({key: predicted.tolist(), "rows": lines}, text=text.getvalue())
 
 
 def _inert(cell: object) -> object:
-    """The cell, behind an apostrophe if a spreadsheet would run it as a formula."""
-    if isinstance(cell, str) and re.fullmatch(
-        r"(?s)\s*([=@].+|[+-](?![\d.,]*([eE][+-]?\d+)?$).+)", cell
-    ):
-        return f"'{cell}"
-    return cell
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.fullmatch(cell) else cell
 
 
-def certify(
-    control: options.Saved,
-    data: options.Data,
-    label: options.Label = None,
-    columns: options.Columns = None,
-    header: options.Header = None,
-    decimal: options.Decimal = None,
-    encoding: options.Encoding = "utf-8",
-    as_json: options.Json = False,
-) -> None:
+def certify(control: Saved, data: Data, reading: Reading, label: Label = None) -> Report:
     """Prove in ball arithmetic that a control classifies a table."""
-    from reluode.cli import inputs
-
-    model = inputs.load_classifier(control)
-    table = inputs.open_table(data, header, decimal, encoding)
-    with inputs.rows_of(table):
-        proof = reluode.certify(model, *inputs.matched_labelled(model, table, label, columns))
-    rows = {
-        f"rows_{kind}": table.lines[list(getattr(proof, kind))].tolist()
-        for kind in ("wrong", "in_doubt")
-    }
-    report({"proved": proof.proved, "margin": proof.margin, "bits": proof.bits} | rows, as_json)
-    if not proof.proved:
-        raise ReluodeError(
-            f"not proved: {len(proof.wrong)} rows are wrong and {len(proof.in_doubt)} in doubt"
-        )
+    model = files.load_classifier(control)
+    with reading.open(data, label) as given:
+        x, y, _ = given.labelled(model)
+        proof = reluode.certify(model, x, y)
+    rows = {"rows_wrong": given.lines(proof.wrong), "rows_in_doubt": given.lines(proof.in_doubt)}
+    cause = f"not proved: {len(proof.wrong)} rows are wrong and {len(proof.in_doubt)} in doubt"
+    return Report(attributes(proof, "proved margin bits") | rows, None if proof.ok else cause)

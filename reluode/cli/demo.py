@@ -6,14 +6,12 @@ from typing import Annotated
 import typer
 
 import reluode
-from reluode.cli import options
-from reluode.cli.terminal import report
+from reluode.cli.terminal import Report
 
 
 def demo(
     out: Annotated[Path, typer.Option(help="Where to save the figure.")] = Path("reluode-demo.png"),
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Classify a bundled data set, prove the result and draw it."""
     plot = reluode.plot
     x, y = reluode.datasets.cloud("train")
@@ -48,4 +46,4 @@ def demo(
         "midpoint_shear_fresh_error": errors[1],
         "figure": str(out),
     }
-    report(figures, as_json)
+    return Report(figures)

@@ -1,191 +1,174 @@
-"""From a command's files and options to points, labels and classifiers."""
+"""Choosing the columns of a table that hold a command's points and labels."""
 
-import contextlib
 import csv
-import operator
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from reluode._base.checks import Points
+from reluode._base.columns import Names, numbered
 from reluode._base.errors import ReluodeError, RowError
+from reluode._base.labels import classes_of
 from reluode.cli.terminal import note
-from reluode.io.archives import holds_control
-from reluode.io.atomic import require_writable
-from reluode.io.controls import load
-from reluode.io.formats import read_table
-from reluode.io.tables import TEXT, Table, parse
-from reluode.models.classifier import Classifier, Labeller, Map
-from reluode.models.transport import Transport
+from reluode.io.tables import Column, Table
+from reluode.models.base import Map
 
-IDENTIFIER = re.compile(r"(?i:(.*[ _.])?id|index|idx|row|no\.?|nr\.?|#)|.*[a-z]I[dD]")
+IDENTIFIER = re.compile(r"(?i:(.*[ _.])?id|index|idx|row|no\.|nr\.?|#)|.*[a-z]I[dD]")
 
 
-def open_table(path: Path, header: bool | None, decimal: str | None, encoding: str) -> Table:
-    table = read_table(path, header=header, decimal=decimal, encoding=encoding)
-    for text in table.notes:
-        note(f"{path}: {text}")
-    return table
+@dataclass(frozen=True)
+class Input:
+    """A table, with what `--columns` and `--label` say about it."""
 
+    table: Table
+    columns: str | None
+    label: str | None
 
-def require_output(out: Path, *inputs: Path | None) -> None:
-    if require_writable(out) in [path.resolve() for path in inputs if path]:
-        raise ReluodeError(f"writing {out} would overwrite an input")
+    def lines(self, rows: Iterable[int]) -> list[int]:
+        return self.table.lines[list(rows)].tolist()
 
+    def coordinates(self, label: int | None = None) -> list[int]:
+        """The coordinate columns of new data: those listed, or all but the label."""
+        table, positions = self.table, self._listed(label)
+        fix = "choose the coordinates with --columns"
+        for j in positions if self.columns is None and len(positions) > 1 else ():
+            cells, column = table.cells[j], f"{table.source}: {table.describe(j)}"
+            name = table.names[j] if table.names else ""
+            if IDENTIFIER.fullmatch(name) and len(set(cells)) == len(cells):
+                raise ReluodeError(f"{column} identifies the rows; {fix}")
+            # Under another name, a count may be a real coordinate, such as a time step.
+            begins = len(cells) > 4 and str(cells[0]) in ("0", "1", "0.0", "1.0")
+            if begins and (np.diff(table.values(j)) == 1).all():
+                note(f"warning: {column} counts the rows; if it is no coordinate, {fix}")
+        return positions
 
-def require_control_output(out: Path, *inputs: Path | None) -> None:
-    """Refuse, before the work starts, to put a control in the place of any other kind of file."""
-    require_output(out, *inputs)
-    if out.exists() and out.stat().st_size and not holds_control(out):
-        raise ReluodeError(f"{out} exists and is not a saved control; remove it, or name another")
-
-
-def load_map(path: Path) -> Any:
-    model = load(path)
-    if not getattr(model, "converged", True):
-        note(f"warning: {path} is a best effort that missed its targets")
-    return model if isinstance(model, Map) else Transport(model)
-
-
-def load_classifier(path: Path) -> Classifier:
-    model = load(path)
-    if not isinstance(model, Classifier):
-        raise ReluodeError(f"{path} does not hold a control with labels")
-    return model
-
-
-def chosen(table: Table, columns: str | None, without: int | None = None) -> list[int]:
-    """The coordinate columns: those listed, or all but the label."""
-    if columns is None:
-        return [j for j in range(len(table.cells)) if j != without]
-    positions = [table.position(name) for name in next(csv.reader([columns]))]
-    if without in positions or len(set(positions)) < len(positions):
-        raise ReluodeError("--columns lists the label, or lists a column twice")
-    return positions
-
-
-def fresh(table: Table, columns: str | None, label: int | None = None) -> list[int]:
-    """The coordinate columns where no model prescribes them. Row numbers are no coordinate."""
-    positions = chosen(table, columns, label)
-    for j in positions if columns is None and len(positions) > 1 else ():
-        cells, fix = table.cells[j], "choose the coordinates with --columns"
-        if table.names and IDENTIFIER.fullmatch(table.names[j]) and len(set(cells)) == len(cells):
-            raise ReluodeError(f"{table.source}: {table.describe(j)} identifies the rows; {fix}")
-        counts = (map(str, range(start, start + len(cells))) for start in (0, 1))
-        if len(cells) > 4 and any(all(map(operator.eq, map(str, cells), c)) for c in counts):
-            note(f"warning: {table.describe(j)} counts the rows; if it is no coordinate, {fix}")
-    return positions
-
-
-def _require_plain_label(table: Table) -> None:
-    """Refuse to take the last column as the label if it is only the last of a one-hot group."""
-    ones = 0
-    for j in range(len(table.cells) - 1, 0, -1):
-        values = (
-            parse(table.cells[j].tolist(), ".") if table.cells[j].dtype == TEXT else table.cells[j]
-        )
-        if not np.isin(values, (0, 1)).all():
-            return
-        ones = ones + values
-        if np.all(ones == 1) and 1 < len(table.cells) - j <= len(values) / 2:
-            raise ReluodeError(
-                f"{table.source}: columns {j + 1} to {len(table.cells)} look like one-hot labels; "
-                "give the labels as one column, or name the label with --label"
+    def labelled(self, model: Map | None = None) -> tuple[Points, Column, dict[str, Any]]:
+        """The points, in the model's coordinates if there is one, their labels, and the columns'
+        names as a classifier keeps them."""
+        table = self.table
+        if model is None:
+            j = self._last_as_label() if self.label is None else table.position(self.label)
+            positions = self.coordinates(j)
+        else:
+            positions, found = self._columns_for(model)
+            if found is None:
+                raise ReluodeError(f"{table.source} lacks the column of labels; name it by --label")
+            j = found
+        x, y = table.points(positions), table.labels(j)
+        count = len(np.unique(y))
+        if model is None and self.label is None and (count == 1 or count > max(5, len(y) / 2)):
+            note(
+                f"warning: the last column has {count} distinct values in {len(y)} rows; "
+                "if it is not the label, name that with --label"
             )
+        columns = self._names(positions) if model is None else model.columns
+        return x, y, {"columns": columns, "label_column": (self._names([j]) or [None])[0]}
 
+    def has_labels(self, model: Map) -> bool:
+        return bool(getattr(model, "labels", ())) and self._columns_for(model)[1] is not None
 
-def names_of(table: Table, positions: list[int]) -> tuple[str, ...] | None:
-    """The columns' names, if each can be found again by its name."""
-    names = tuple(table.names[j] for j in positions) if table.names else ()
-    return names if names and all(names) and len(set(names)) == len(names) else None
+    def paired(self, targets: "Input") -> tuple[Points, Points, Names | None]:
+        """These sources, their targets and their names. The columns correspond by name, or by
+        position if no name says otherwise."""
+        left, right = self.coordinates(), targets.coordinates()
+        names = self._names(left)
+        found = [targets.table.find(name) for name in names or ()]
+        if names and None not in found and len(set(found)) == len(found):
+            right = [targets.table.position(name) for name in names]
+        elif any(j not in (None, k) for j, k in zip(found, right, strict=False)):
+            raise ReluodeError(
+                f"the columns of {self.table.source} and {targets.table.source} match neither by "
+                "name nor by position"
+            )
+        return self.table.points(left), targets.table.points(right), names
 
+    def points_for(self, model: Map) -> Points:
+        """The points in the model's coordinates, without any labels beside them."""
+        last, labels = len(self.table.cells) - 1, getattr(model, "labels", ())
+        label = last if labels and self._has_one_more(model) else None
+        if label is not None:
+            # Without names, the extra column could be an index in front as well as labels behind.
+            try:
+                classes_of(self.table.labels(last), len(self.table.lines), labels)
+            except RowError:
+                label = None
+        return self.table.points(self._matched(model, label))
 
-def labelled(
-    table: Table, label: str | None, columns: str | None
-) -> tuple[np.ndarray, np.ndarray, tuple[str, ...] | None]:
-    """Points, labels and coordinate names of a training table."""
-    j = len(table.cells) - 1 if label is None else table.position(label)
-    if label is None:
-        _require_plain_label(table)
-    positions = fresh(table, columns, j)
-    x, y = table.points(positions), table.labels(j)
-    count = len(np.unique(y))
-    if label is None and (count == 1 or count > max(5, len(y) / 2)):
-        note(
-            f"warning: the last column has {count} distinct values in {len(y)} rows; "
-            "if it is not the label, name that with --label"
-        )
-    return x, y, names_of(table, positions)
+    def _columns_for(self, model: Map) -> tuple[list[int], int | None]:
+        """The model's coordinates, and the column of labels if there is one: that which `--label`
+        or the model names, or if neither names one, the last that is no coordinate."""
+        table, saved = self.table, self.table.names and getattr(model, "label_column", None)
+        if self.label is not None:
+            j: int | None = table.position(self.label)
+        else:
+            j = table.find(saved) if saved else None
+        if j is None and self._has_one_more(model):
+            j = len(table.cells) - 1
+        positions = self._matched(model, j)
+        rest = [k for k in range(len(table.cells)) if k not in positions]
+        # A sole other column may be the labels under a new name.
+        return positions, rest[-1] if j is None and rest and (not saved or len(rest) == 1) else j
 
+    def _listed(self, label: int | None) -> list[int]:
+        if self.columns is None:
+            return [j for j in range(len(self.table.cells)) if j != label]
+        return self._positions(next(csv.reader([self.columns])), label)
 
-def matched(model: Map, table: Table, columns: str | None, label: int | None = None) -> list[int]:
-    """The columns that hold the model's coordinates: by name where both sides have names."""
-    if columns is None and model.columns and table.names:
-        if missing := [name for name in model.columns if table.find(name) is None]:
+    def _positions(self, names: Iterable[str], label: int | None) -> list[int]:
+        positions = [self.table.position(name) for name in names]
+        if label in positions or len(set(positions)) < len(positions):
+            raise ReluodeError("the coordinate columns include the label, or one column twice")
+        return positions
+
+    def _by_name(self, model: Map) -> bool:
+        """Whether both sides name their columns. Names 0, 1, … count only if the other has them."""
+        ours, theirs = self.table.names, model.columns
+        if self.columns is not None or not ours or not theirs:
+            return False
+        return bool(set(ours) & set(theirs)) or not (numbered(ours) or numbered(theirs))
+
+    def _has_one_more(self, model: Map) -> bool:
+        """Whether the columns go by position, and there is one more than the model takes."""
+        by_position = self.columns is None and not self._by_name(model)
+        return by_position and len(self.table.cells) == model.features + 1
+
+    def _matched(self, model: Map, label: int | None) -> list[int]:
+        table, names = self.table, model.columns or ()
+        if not self._by_name(model):
+            positions = self._listed(label)
+        elif missing := [name for name in names if table.find(name) is None]:
             raise ReluodeError(
                 f"{table.source} lacks the columns {', '.join(missing)}; "
                 "if it names them otherwise, list them in order with --columns"
             )
-        return [table.position(name) for name in model.columns]
-    positions = chosen(table, columns, label)
-    unnamed = isinstance(model, Labeller) and columns is None and label is None
-    if unnamed and len(positions) == model.features + 1:
-        # Without names, an extra column could be an index in front as well as a label behind.
-        last = set(map(str, table.labels(positions[-1]).tolist()))
-        if last <= set(map(str, getattr(model, "labels", ()))):
-            return positions[:-1]
-    if len(positions) != model.features:
-        raise ReluodeError(
-            f"the control takes {model.features} coordinates, but {table.source} gives "
-            f"{len(positions)}; choose them with --columns"
-        )
-    return positions
+        else:
+            positions = self._positions(names, label)
+        if len(positions) != model.features:
+            raise ReluodeError(
+                f"the control takes {model.features} coordinates, but {table.source} gives "
+                f"{len(positions)}; choose them with --columns"
+            )
+        return positions
 
+    def _names(self, positions: list[int]) -> Names | None:
+        """The columns' names, if each can be found again by its name."""
+        every = self.table.names or ()
+        names = tuple(every[j] for j in positions) if every else ()
+        return names if names and all(names) and len(set(names)) == len(names) else None
 
-def matched_labelled(
-    model: Labeller, table: Table, label: str | None, columns: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Points and labels for a known model. The label is the last column that is no coordinate."""
-    j = None if label is None else table.position(label)
-    by_name = columns is not None or bool(model.columns and table.names)
-    positions = matched(
-        model, table, columns, j if by_name or j is not None else len(table.cells) - 1
-    )
-    rest = [k for k in range(len(table.cells)) if k not in positions]
-    if j is None and not rest:
-        raise ReluodeError(f"{table.source} has no column of labels")
-    return table.points(positions), table.labels(rest[-1] if j is None else j)
-
-
-def paired(
-    sources: Path,
-    targets: Path,
-    columns: str | None,
-    header: bool | None,
-    decimal: str | None,
-    encoding: str,
-) -> tuple[Table, np.ndarray, np.ndarray, tuple[str, ...] | None]:
-    """The sources' table, both sets of points, and their names. Shared names match columns."""
-    first, second = (open_table(path, header, decimal, encoding) for path in (sources, targets))
-    left, right = fresh(first, columns), fresh(second, columns)
-    names = names_of(first, left)
-    found = [second.find(name) for name in names or ()]
-    if names and None not in found:
-        right = [second.position(name) for name in names]
-    elif any(j not in (None, k) for j, k in zip(found, right, strict=False)):
-        raise ReluodeError(
-            f"the columns of {sources} and {targets} match neither by name nor by position"
-        )
-    return first, first.points(left), second.points(right), names
-
-
-@contextlib.contextmanager
-def rows_of(table: Table) -> Iterator[None]:
-    """Reword refusals so that they count rows as the file does."""
-    try:
-        yield
-    except RowError as error:
-        rows = table.lines[list(error.rows)].tolist()
-        raise ReluodeError(f"{table.source}, {error.naming('row', rows)}") from error
+    def _last_as_label(self) -> int:
+        """The last column, unless it is only the last of a one-hot group."""
+        width, ones = len(self.table.cells), np.zeros(len(self.table.lines))
+        for j in range(width - 1, 0, -1):
+            if not np.isin(values := self.table.values(j), (0, 1)).all():
+                break
+            ones += values
+            if (ones == 1).all() and 1 < width - j <= len(ones) / 2:
+                raise ReluodeError(
+                    f"{self.table.source}: columns {j + 1} to {width} look like one-hot labels; "
+                    "give the labels as one column, or name the label with --label"
+                )
+        return width - 1

@@ -1,30 +1,65 @@
-"""Arguments and options that several commands take."""
+"""Arguments, options and groups of options that several commands take."""
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[
-    Path, Argument(help="A table: delimited text, .xlsx, .parquet, .npy or .npz; - for stdin.")
-]
+import reluode
+from reluode._base.errors import ReluodeError, RowError
+from reluode.cli.terminal import note
+
+if TYPE_CHECKING:
+    from reluode.cli.inputs import Input
+
+Data = Annotated[Path, Argument(help="A table: text, .xlsx, .parquet, .npy, .npz, or - for stdin.")]
 Saved = Annotated[Path, Argument(help="A saved control.")]
 Out = Annotated[Path, Option(help="Where to save the control (.npz).")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Label = Annotated[
-    str | None, Option(help="The label column, by name or number from 1. Default: the last.")
+    str | None,
+    Option(help="The label column, by name or number from 1. Default: as saved, or the last."),
 ]
-Columns = Annotated[
-    str | None, Option(help="The coordinate columns, comma-separated. Default: all the rest.")
-]
-Header = Annotated[
-    bool | None, Option("--header/--no-header", help="Whether a row names the columns.")
-]
-Decimal = Annotated[
-    str | None, Option(help="The decimal mark, '.' or ',', if the file is ambiguous.")
-]
-Encoding = Annotated[str, Option(help="The encoding of text files, such as cp1252 or utf-16.")]
 Width = Annotated[int, Option(help="Neurons in a layer.")]
 Horizon = Annotated[float, Option(help="The total time.")]
 Added = Annotated[int, Option(help="Zero coordinates appended to every point.")]
+Budget = Annotated[float, Option(help="The seconds that a search may take.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of every random choice.")]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options of every command that reads a table."""
+
+    columns: Annotated[
+        str | None, Option(help="The coordinate columns, comma-separated. Default: all the rest.")
+    ] = None
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether a row names the columns.")
+    ] = None
+    decimal: Annotated[
+        str | None, Option(help="The decimal mark, '.' or ',', if the file is ambiguous.")
+    ] = None
+    encoding: Annotated[str, Option(help="That of text files, such as cp1252 or utf-16.")] = "utf-8"
+
+    def read(self, path: Path, label: str | None = None) -> "Input":
+        from reluode.cli.inputs import Input
+
+        table = reluode.read_table(
+            path, header=self.header, decimal=self.decimal, encoding=self.encoding
+        )
+        for text in table.notes:
+            note(f"{path}: {text}")
+        return Input(table, self.columns, label)
+
+    @contextlib.contextmanager
+    def open(self, path: Path, label: str | None = None) -> Iterator["Input"]:
+        """Read a table, and make the refusals within the block count rows as its file does."""
+        given = self.read(path, label)
+        try:
+            yield given
+        except RowError as error:
+            rows = given.lines(error.rows)
+            raise ReluodeError(f"{path}, {error.naming('row', rows)}") from error

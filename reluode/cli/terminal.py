@@ -1,10 +1,9 @@
-"""What every command shares: start-up, refusals and reports."""
+"""What commands print: results on stdout, and notes on stderr."""
 
-import functools
 import json
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import typer
 
@@ -23,52 +22,49 @@ WORDS = {
 }
 
 
-def command(function: Callable[..., None]) -> Callable[..., None]:
-    """Configure JAX first, and turn a refusal into its message and exit status 1."""
+class Report(NamedTuple):
+    """A command's figures, the cause if it missed its goal, and any text to print for them."""
 
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> None:
-        from reluode.runtime import configure
+    figures: Mapping[str, object]
+    failure: str | None = None
+    text: str | None = None
 
-        configure()
-        try:
-            return function(*args, **kwargs)
-        except BrokenPipeError:
-            raise
-        except ReluodeError as error:
-            cause = str(error)
-        except OSError as error:
-            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        except MemoryError:
-            cause = "there is not enough memory for this input"
-        note(f"error: {cause}")
-        raise typer.Exit(1)
+    def show(self, as_json: bool) -> None:
+        if as_json or self.text is None:
+            report(self.figures, as_json)
+        else:
+            typer.echo(self.text.encode(), nl=False)  # As bytes, it is UTF-8 in any locale.
+        if self.failure:
+            raise ReluodeError(self.failure)
 
-    return run
+
+def attributes(result: object, names: str) -> dict[str, object]:
+    """The figures of a result that have these space-separated names, unless they are None."""
+    return {name: value for name in names.split() if (value := getattr(result, name)) is not None}
 
 
 def note(text: str) -> None:
     typer.echo(text, err=True)
 
 
-def report(figures: dict[str, Any], as_json: bool) -> None:
+def report(figures: Mapping[str, object], as_json: bool) -> None:
     """Print one JSON object, or one figure a line."""
     if as_json:
         typer.echo(json.dumps({name: _finite(value) for name, value in figures.items()}))
         return
-    words = [WORDS.get(name, name.replace("_", " ")) for name in figures]
-    for name, value in zip(words, figures.values(), strict=True):
-        typer.echo(f"{name:<{max(map(len, words))}}  {_text(value)}")
+    lines = {WORDS.get(name, name.replace("_", " ")): value for name, value in figures.items()}
+    for words, value in lines.items():
+        typer.echo(f"{words:<{max(map(len, lines))}}  {_text(value)}")
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """The value with None for infinity and NaN, which JSON lacks."""
     if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, list | tuple):
         more = f", … ({len(value)} in all)" if len(value) > 20 else ""
         return ", ".join(map(_text, value[:20])) + more or "none"

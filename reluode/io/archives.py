@@ -9,6 +9,8 @@ import numpy as np
 from reluode._base.checks import MAX_ENTRIES, require_size
 from reluode._base.errors import ReluodeError
 
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, RuntimeError)
+
 
 def read_archive(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     try:
@@ -18,14 +20,7 @@ def read_archive(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             return {m.filename[:-4]: np.lib.format.read_array(archive.open(m)) for m in members}
     except ReluodeError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        ValueError,
-        MemoryError,
-        RuntimeError,
-    ) as error:
+    except DAMAGE as error:
         raise ReluodeError(
             f"{path} is truncated, or is not a plain .npz archive ({error})"
         ) from error

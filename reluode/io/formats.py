@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from reluode._base.checks import require_size
 from reluode._base.errors import ReluodeError
-from reluode.io.archives import holds_control, read_archive
+from reluode.io.archives import DAMAGE, holds_control, read_archive
 from reluode.io.layout import MAX_CELLS, find_table
 from reluode.io.tables import TEXT, Table
 from reluode.io.text import delimiter_of, read_lines, split, tidy
@@ -61,7 +60,7 @@ def _blaming(path: Path) -> Iterator[None]:
         ) from error
     except ReluodeError as error:
         raise ReluodeError(f"{path}: {error}") from error
-    except (ValueError, KeyError, EOFError, SyntaxError, zipfile.BadZipFile) as error:
+    except (*DAMAGE, KeyError, SyntaxError) as error:
         raise ReluodeError(f"{path} is damaged, or is no {path.suffix} file ({error})") from error
 
 

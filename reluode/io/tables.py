@@ -10,8 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from reluode._base.checks import Points
+from reluode._base.columns import Names, places_of
 from reluode._base.errors import ReluodeError
-from reluode.io.text import tidy
+
+Column = Shaped[np.ndarray, " N"]
 
 TEXT = np.dtypes.StringDType()
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf"}
@@ -29,8 +32,8 @@ class Table:
     """
 
     source: str
-    cells: tuple[Shaped[np.ndarray, " N"], ...]
-    names: tuple[str, ...] | None
+    cells: tuple[Column, ...]
+    names: Names | None
     lines: Int[np.ndarray, " N"]
     notes: tuple[str, ...] = ()
     empty_lines: tuple[int, ...] = ()
@@ -39,13 +42,11 @@ class Table:
 
     def find(self, name: str | int) -> int | None:
         """The index of the column of this name. Case and spacing matter only to break a tie."""
-        for key in (str, lambda text: tidy(str(text)).strip().removeprefix("# ").casefold()):
-            found = [j for j, own in enumerate(self.names or ()) if key(own) == key(name)]
-            if len(found) > 1:
-                raise ReluodeError(f"{self.source} has more than one column named {name!r}")
-            if found:
-                return found[0]
-        return None
+        names = [own.removeprefix("# ") for own in self.names or ()]
+        found = places_of(str(name).removeprefix("# "), names)  # `np.savetxt` adds this prefix.
+        if len(found) > 1:
+            raise ReluodeError(f"{self.source} has more than one column named {name!r}")
+        return found[0] if found else None
 
     def position(self, column: str | int) -> int:
         """The index of a column given by name, or by number counted from 1."""
@@ -64,7 +65,7 @@ class Table:
     def _refuse(self, row: int, j: int, cause: str) -> ReluodeError:
         return ReluodeError(f"{self.source}, row {self.lines[row]}, {self.describe(j)}: {cause}")
 
-    def points(self, positions: Sequence[int] | None = None) -> Float[np.ndarray, "N d"]:
+    def points(self, positions: Sequence[int] | None = None) -> Points:
         """The columns at these indices, all by default, as finite float64 numbers."""
         positions = range(len(self.cells)) if positions is None else positions
         if not len(positions):
@@ -73,6 +74,18 @@ class Table:
         x = np.stack([self._numbers(j, decimal) for j in positions], 1)
         self._require_no_summary(x)
         return x
+
+    def unrounded(self, positions: Sequence[int]) -> Shaped[np.ndarray, "N d"]:
+        """The same numbers for exact arithmetic: integers stay whole, and text stays text."""
+        self.points(positions)  # This refuses the cells that are no numbers.
+        cells = np.array([self.cells[j].tolist() for j in positions], object).T
+        plain = str.maketrans(",−", ".-")
+        return np.frompyfunc(lambda c: c.translate(plain) if isinstance(c, str) else c, 1, 1)(cells)
+
+    def values(self, j: int, decimal: str = ".") -> Float[np.ndarray, " N"]:
+        """The column at this index as numbers, with NaN for each cell that is none."""
+        cells = self.cells[j]
+        return parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
 
     def _decimal_mark(self, positions: Sequence[int]) -> str:
         """The mark that the numbers prove; 1,234 and 1.234 alone prove nothing."""
@@ -92,12 +105,11 @@ class Table:
         return self.usual_decimal or "."
 
     def _numbers(self, j: int, decimal: str) -> Float[np.ndarray, " N"]:
-        cells = self.cells[j]
-        values = parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
+        values = self.values(j, decimal)
         if (finite := np.isfinite(values)).all():
             return values
         row = int(finite.argmin())
-        cell = str(cells[row])
+        cell = str(self.cells[j][row])
         cause = f"{cell[:60]!r} is not a finite number" if cell else "the cell is empty"
         if re.fullmatch(r"[+\-−]?\d[\d' \u202f]*[.,' \u202f][\d.,]+", cell):
             cause += f" with the decimal mark {decimal!r} and no thousands separator"
@@ -106,7 +118,7 @@ class Table:
         raise self._refuse(row, j, cause)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _require_no_summary(self, x: Float[np.ndarray, "N d"]) -> None:
+    def _require_no_summary(self, x: Points) -> None:
         """Refuse a last row that has a caption of its own and sums up the other rows."""
         # Among a few rows, such as the corners of a square, one is often the others' sum.
         adds_up = len(x) > 5 and x[-1].all() and np.allclose(x[:-1].sum(0), x[-1], 1e-4, 0)
@@ -117,7 +129,7 @@ class Table:
                 cause = f"{last!r} looks like a summary of the rows above"
                 raise self._refuse(-1, j, f"{cause}; delete the row, or move it up if it is data")
 
-    def labels(self, j: int) -> Shaped[np.ndarray, " N"]:
+    def labels(self, j: int) -> Column:
         """The column at this index, spelled as in the file."""
         cells = self.cells[j]
         if cells.dtype != TEXT:
