@@ -116,7 +116,7 @@ def test_named_columns_may_come_in_any_order():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))]
 )
 def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
     rng = np.random.default_rng(seed)
@@ -129,6 +129,16 @@ def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
     assert result.converged or seed % 6  # One unit, however odd, is always within reach.
 
 
+@pytest.mark.parametrize("narrow", [1e-6, 1e-9, 1e-12, 1e-13])
+def test_a_narrow_coordinate_is_met_or_the_result_says_that_it_is_not(narrow):
+    x, y = pairing(2) * [1, narrow]
+    result = steer(five_fields(2), x, y, key=0, attempts=1)
+    misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
+    assert result.converged or narrow < 1e-6
+    assert not result.converged or misses[1] < 1e-3 * np.ptp(y[:, 1])
+
+
+@pytest.mark.slow
 def test_targets_that_no_obstacle_rules_out_can_still_be_missed():
     # No flow of these fields crosses the line x² = 0, where both of them are horizontal.
     result = steer(polynomial_fields(["1, 0", "0, y^3"]), [[0, 1]], [[1, -1]], key=0, attempts=1)

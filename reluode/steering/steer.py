@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, Float
 from threadpoolctl import threadpool_limits
 
 from reluode._base import checks, keys
@@ -60,8 +60,8 @@ def steer(
     """Steer all the sources [N, m] to their targets with one control of horizon 1.
 
     With the "displacement" readout the targets are λ(X − x), and the gain λ is solved for too.
-    `tolerance` defaults to 1e-7 of each target coordinate's half range, and no less than 1e-11 of
-    the widest. The search stops after `budget` seconds or so many fresh `attempts`; check
+    `tolerance` defaults to 1e-7 of each target coordinate's half range, or up to 1e-3 of a very
+    narrow one's. The search stops after `budget` seconds or so many fresh `attempts`; check
     `converged`, since it then returns its best control. `key` is a JAX key or a seed.
     """
     started = time.monotonic()
@@ -73,9 +73,7 @@ def steer(
     x, y, _ = distinct_pairs(sources, targets, merging=not direct)
     checks.require_size(x.size, "the stacked state", MAX_STATE)
     system = as_fields(fields, x.shape[1])
-    # Fields mix the coordinates, so the widest one's rounding reaches them all.
-    allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
-    allowed = allowed if tolerance is None else np.full(system.m, tolerance)
+    allowed = _default_tolerance(y) if tolerance is None else np.full(system.m, tolerance)
     checks.require_positive(allowed.min(), "the tolerance")
     if direct and (reason := obstacle(system, x, y, allowed)):
         raise ReluodeError(f"the targets cannot be reached: {reason}")
@@ -94,3 +92,11 @@ def steer(
         stretch=stretch,
         seconds=time.monotonic() - started,
     )
+
+
+def _default_tolerance(y: checks.Points) -> Float[np.ndarray, " m"]:
+    """Fields mix the coordinates, so the widest one's rounding reaches them all. That may cost a
+    narrow coordinate all but three digits, or all of them if it is itself only rounding."""
+    half = half_ranges(y)
+    limit = np.where(half > 1e-14 * half.max(), 1e-3 * half, np.inf)
+    return np.clip(1e-11 * half.max(), 1e-7 * half, limit)
