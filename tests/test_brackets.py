@@ -199,15 +199,25 @@ def test_first_variation_at_a_rest_point_and_in_any_units(size):
     assert_allclose(bound, np.exp(2 * np.pi + 10), rtol=1e-8)
 
 
-def test_commutator_at_a_rest_point_and_in_any_units():
+def linear_square():
+    """Two linear fields, and the matrix of their commutator for time 3."""
     a, b = np.array([[0.0, -1], [1, 0]]), np.array([[1.0, 1], [0, -1]])
     u, v = polynomial_fields(["-y, x", "x + y, -y"])
-    matrix = np.linalg.multi_dot([scipy.linalg.expm(3 * m) for m in (-b, -a, b, a)])
+    return u, v, np.linalg.multi_dot([scipy.linalg.expm(3 * m) for m in (-b, -a, b, a)])
+
+
+def test_commutator_at_a_rest_point_and_in_any_units():
+    u, v, matrix = linear_square()
     for size in (1e-15, 1e-9, 1, 1e12):
         x = size * POINTS[0]
         assert_allclose(lie.commutator(u, v, x, 3.0), matrix @ x, rtol=1e-10)
         assert lie.commutator_order(u, v, x)[0] == pytest.approx(3, abs=0.05)
     assert lie.commutator_order(u, v, np.zeros(2))[0] == np.inf
+
+
+@pytest.mark.slow
+def test_the_commutator_has_the_right_derivative_at_a_rest_point():
+    u, v, matrix = linear_square()
     assert_allclose(jax.jacfwd(lambda x: lie.commutator(u, v, x, 3.0))(np.zeros(2)), matrix, 1e-9)
 
 

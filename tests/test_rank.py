@@ -175,11 +175,12 @@ def test_points_that_only_floats_merge_are_not_proved_to_coincide():
     assert not hormander_rank(five_fields(2), [["0.1", "1"], [f"0.1{'0' * 20}1", "1"]]).proved
 
 
-def test_results_pickle_even_with_very_long_brackets():
-    rank = hormander_rank(polynomial_fields(["1", "x^3"]), np.arange(1100))
-    assert len(rank.growth) > 500
+@pytest.mark.parametrize("n", [10, pytest.param(1100, marks=pytest.mark.slow)])
+def test_results_pickle_even_with_very_long_brackets(n):
+    rank = hormander_rank(polynomial_fields(["1", "x^3"]), np.arange(n))
+    assert len(rank.growth) > n / 2
     copy = pickle.loads(pickle.dumps(rank))
-    assert copy.words == rank.words and jax.jit(lambda r: r.rank * r.ok)(copy) == 1100
+    assert copy.words == rank.words and jax.jit(lambda r: r.rank * r.ok)(copy) == n
     assert pickle.loads(pickle.dumps(lie.generates_polynomials(five_fields(2), 1))).ok
 
 
@@ -245,3 +246,12 @@ def test_command(tmp_path):
         "[V2, V1]",
     ]
     assert cli("rank", tmp_path / "p.csv", "--fields", "six").exit_code == 1
+
+
+def test_the_command_proves_only_what_holds_for_the_file(tmp_path):
+    (tmp_path / "f.txt").write_text("x1, 0\nx2, 0\n0, x1\n0, x2\n")
+    (tmp_path / "p.csv").write_text("a,b\n0.1,0.3\n0.3,0.9\n")
+    figures = cli_json("rank", tmp_path / "p.csv", "--fields", tmp_path / "f.txt")
+    assert (figures["rank"], figures["proved"]) == (2, False)
+    (tmp_path / "p.csv").write_text(f"a,b\n{2**53},1\n{2**53 + 1},1\n")
+    assert cli_json("rank", tmp_path / "p.csv")["verdict"] == "full"
