@@ -73,6 +73,13 @@ def test_durations_are_trained_on_request_and_stay_positive():
     assert_allclose(control.durations, h * np.exp(-30 * h * slope), rtol=1e-10)
 
 
+@pytest.mark.slow
+def test_a_line_search_on_a_float32_control_with_float64_data():
+    start = jax.tree.map(jnp.float32, START)
+    control, losses = optimise(start, X, Y, optimiser=optax.lbfgs(), steps=5)
+    assert control.w.dtype == np.float32 and (np.diff(losses) < 0).all()
+
+
 def test_a_schedule_free_optimiser_returns_its_averaged_iterate():
     optimiser = optax.chain(optax.clip(10.0), optax.contrib.schedule_free_sgd(0.1))
     params, state, _ = by_hand(optimiser, 10)

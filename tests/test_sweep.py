@@ -66,11 +66,12 @@ def test_an_interrupted_sweep_resumes_exactly(tmp_path):
         sweep(X, Y, checkpoint=tmp_path / "c.npz", activation="tanh", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimiser",
     [
         optax.noisy_sgd(0.05, key=0),
-        pytest.param(optax.adam(0.05, mu_dtype=jnp.bfloat16), marks=pytest.mark.slow),
+        optax.adam(0.05, mu_dtype=jnp.bfloat16),
     ],
     ids=["keys", "bfloat16"],
 )

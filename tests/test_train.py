@@ -192,6 +192,7 @@ def test_a_warm_start_keeps_its_regions():
     ).all()
 
 
+@pytest.mark.slow
 def test_columns_are_matched_by_name():
     x = pd.DataFrame(MOONS, columns=["a", "b"])
     options = {"loss": "squared", "steps": 25}
@@ -228,6 +229,7 @@ def test_a_schedule_free_optimiser_is_scored_and_returned_at_its_average():
     assert result.history.validation_loss[-1] == pytest.approx(result.loss, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_under_the_checks_of_jax():
     with jax.debug_nans(True), jax.numpy_rank_promotion("raise"):
         grid = sweep(X * 100, Y, grid={"steps": [10, 40]}, key=0, layers=2, width=4, l2=0.01)

@@ -36,9 +36,9 @@ def optimise(
     """The control after so many steps of an optax optimiser, and the objective before each step.
 
     It is pure: jit it, and vmap it over controls, data and learning rates. The gradient is that of
-    `adjoint_grad`, and the data are taken as they are. With a `batch_size`, each step draws that
-    many rows by `key`. With `durations`, the layers' durations are trained too, through their
-    logarithms, so that they stay positive. `devices` share the points.
+    `adjoint_grad`, in the control's dtype and the data's own units. With a `batch_size`, each step
+    draws that many rows by `key`. With `durations`, the layers' durations are trained too, through
+    their logarithms, so that they stay positive. `devices` share the points.
     """
     checks.require_count(steps, "steps", 0)
     if batch_size is not None:
@@ -79,8 +79,7 @@ def _optimise(
     objective: Objective,
     key: PRNGKeyArray,
 ) -> tuple[Control, Float[Array, " steps"]]:
-    # Under a caller's trace the data may still be NumPy arrays, which a traced row cannot index.
-    batch = jax.tree.map(jnp.asarray, batch)
+    batch = Batch(jnp.asarray(batch.x, start.amplitudes.dtype), jnp.asarray(batch.y), None)
 
     def control_of(params: PyTree) -> Control:
         control = start.replace(params={name: params[name] for name in start.params})
@@ -93,7 +92,7 @@ def _optimise(
         rows = minibatch(batch, batch_size, jax.random.fold_in(key, step)) if batch_size else batch
         value, grad = value_and_grad(integrator, mesh, control, rows, objective)
         grads = grad.params | {"durations": grad.durations * control.durations}
-        return value, {name: grads[name].astype(params[name].dtype) for name in params}
+        return value, {name: grads[name] for name in params}
 
     params = start.params | ({"durations": jnp.zeros_like(start.durations)} if durations else {})
     state, values = descend(optimiser, gradient, begin(optimiser, params), steps)
