@@ -213,6 +213,11 @@ def test_rank_takes_the_numbers_as_typed(tmp_path):
     assert cli_json("rank", tmp_path / "p.csv")["verdict"] == "full"
 
 
+def test_a_limit_is_stated_in_exact_counts(tmp_path):
+    np.save(tmp_path / "p.npy", np.random.default_rng(0).random((1667, 3)))
+    assert re.search("5,001 .* limit is 5,000", refusal("rank", tmp_path / "p.npy"))
+
+
 def test_points_without_an_image_are_refused(small):
     blow_up = reluode.Control.affine(reluode.polynomial_fields(["x1^2"]), np.ones((1, 1)))
     reluode.save("c.npz", blow_up)

@@ -100,6 +100,14 @@ def test_numpy_files(tmp_path):
         assert (read.points([0, 1]).tolist(), read.labels(2).tolist()) == (POINTS, labels)
 
 
+def test_bytes_in_an_archive_are_utf8(tmp_path):
+    np.savez(tmp_path / "t.npz", y=[label.encode() for label in LABELS])
+    assert read_table(tmp_path / "t.npz").labels(0).tolist() == LABELS
+    np.savez(tmp_path / "t.npz", y=[label.encode("cp1252") for label in LABELS])
+    with pytest.raises(ReluodeError, match="utf-8"):
+        read_table(tmp_path / "t.npz")
+
+
 @pytest.mark.parametrize(
     ("text", "line"),
     [

@@ -119,7 +119,9 @@ def _from_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Table:
     for name, array in sorted(arrays.items(), key=lambda item: item[1].size == len(item[1])):
         if array.dtype.kind not in "biufUST":
             raise ReluodeError(f"{path} holds values of type {array.dtype}, not numbers or text")
-        columns = np.array(array, TEXT if array.dtype.kind in "US" else None)
+        with _blaming(path):
+            decoded = np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+        columns = np.array(decoded, TEXT if decoded.dtype.kind == "U" else None)
         cells.extend(columns.reshape(len(array), -1).T)
         names.extend([name] if array.size == len(array) else [""] * array.shape[1])
     named = tuple(names) if all(names) else None

@@ -114,7 +114,8 @@ class Table:
         if re.fullmatch(r"[+\-−]?\d[\d' \u202f]*[.,' \u202f][\d.,]+", cell):
             cause += f" with the decimal mark {decimal!r} and no thousands separator"
         elif not finite.any():
-            cause += "; name the label with --label, or choose the coordinates with --columns"
+            cause += "; if this column is no coordinate, choose the others with --columns"
+            cause += ", and if it holds labels, name it with --label"
         raise self._refuse(row, j, cause)
 
     @np.errstate(over="ignore", invalid="ignore")
