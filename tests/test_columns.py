@@ -68,6 +68,11 @@ def test_a_label_is_matched_by_its_value():
         model.accuracy(X, Y + 0.5)
 
 
+def test_accents_match_however_they_are_encoded():
+    composed, decomposed = (np.where(Y > 0, text, "x") for text in ("\xe9", "e\u0301"))
+    assert classify(X, decomposed).accuracy(X, composed) == 1
+
+
 def test_a_limit_gives_the_counts_in_their_unit():
     with pytest.raises(ReluodeError, match="5,001 points; the limit is 5,000 points"):
         reluode.classify_momentum(np.random.default_rng(0).random((5001, 2)), np.arange(5001) % 2)

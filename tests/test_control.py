@@ -41,6 +41,12 @@ def test_counts_and_costs():
     assert control.replace(scheme="euler").prune().layers == 3
 
 
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_costs_in_any_units(unit):
+    control = Control.neurons([[3 * unit, 4 * unit]], [[0, 0]], [1])
+    assert_allclose([control.l1_cost, control.prune().sup_cost], 5 * unit, rtol=1e-15)
+
+
 def test_costs_have_finite_gradients_at_rest():
     rest = Control.neurons(np.zeros((3, 2)), np.ones((3, 2)), np.zeros(3))
     gradient = jax.grad(lambda c: c.sup_cost + c.l1_cost + c.l2_cost)(rest)

@@ -111,5 +111,8 @@ def accurate_cumsum(*terms: Numbers) -> tuple[Numbers, Numbers]:
 def safe_norm(x: Numbers, axis: int) -> Numbers:
     """The Euclidean norm, with gradient 0 instead of NaN at the origin."""
     xp, x = backend(x)
-    square = (x * x).sum(axis)
-    return xp.where(square == 0, 0, xp.sqrt(xp.where(square == 0, 1, square)))
+    # Dividing by a power of two is exact, and keeps the squares from overflowing.
+    size = round_bits(xp.abs(x if xp is np else jax.lax.stop_gradient(x)).max(axis) / 2, 1)
+    size = xp.where((size > 0) & (size < xp.inf), size, 1)
+    square = ((x / xp.expand_dims(size, axis)) ** 2).sum(axis)
+    return size * xp.where(square == 0, 0, xp.sqrt(xp.where(square == 0, 1, square)))

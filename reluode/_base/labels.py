@@ -4,6 +4,7 @@ Class k owns k < x¹ < k + 1, and the outer two strips are unbounded. A single c
 the first of two, so that its margin stays finite.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -58,6 +59,11 @@ def encode(y: Any, count: int) -> tuple[Classes, tuple[Label, ...]]:
     return np.argsort(order)[classes], tuple(labels[order].tolist())
 
 
+def _spelling(label: Label) -> str:
+    """One spelling for text that looks the same, however its accents are encoded."""
+    return unicodedata.normalize("NFC", str(label))
+
+
 def _number(label: Label) -> Decimal | None:
     try:
         value = Decimal(int(label) if isinstance(label, bool) else str(label).strip())
@@ -69,11 +75,14 @@ def _number(label: Label) -> Decimal | None:
 def classes_of(y: Any, count: int, labels: Sequence[Label]) -> Classes:
     """Each point's class among known labels. Files spell labels, so "1" and 1.0 both match 1."""
     seen, inverse = np.unique(as_labels(y, count), return_inverse=True)
-    spelled = {str(label): k for k, label in enumerate(labels)}
+    spelled = {spell(label): k for spell in (_spelling, str) for k, label in enumerate(labels)}
     numbers: dict[Decimal | None, int] = {None: -1}
     for k, value in enumerate(map(_number, labels)):
         numbers[value] = -1 if value in numbers else k  # Two labels of one value decide nothing.
-    found = [spelled.get(str(v), numbers.get(_number(v), -1)) for v in seen.tolist()]
+    found = [
+        spelled.get(str(v), spelled.get(_spelling(v), numbers.get(_number(v), -1)))
+        for v in seen.tolist()
+    ]
     classes = np.array(found)[inverse]
     if (classes < 0).any():
         row = (classes < 0).argmax()

@@ -339,7 +339,7 @@ class Control(Module):
         """
         self.field.require_driftless("drop layers")
         lengths, w = self._speeds()
-        kept = lengths * np.hypot.reduce(w, -1, initial=0) > tolerance
+        kept = lengths * safe_norm(w, -1) > tolerance
         if not kept.any():
             idle = {self.field.amplitude: np.zeros_like(self.amplitudes[:1])}
             return self._like(self[:1].params | idle, lengths.sum(keepdims=True))

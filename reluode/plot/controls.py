@@ -97,8 +97,10 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
     scene = Scene.of(model, x, y, MAX_PATHS)
     control, states = scene.control, scene.states
     chain = list(ridges.runs(control.params, control.durations)) if control.is_ridge_flow else []
-    if not chain:
-        raise ReluodeError("only a closed-form ReLU control that moves has a displacement profile")
+    if not chain or not chain[-1].a.any():
+        raise ReluodeError(
+            "a profile needs a closed-form ReLU control whose last layer has heights"
+        )
     for run in chain[:-1]:
         states = ridges.displace(ridges.ridge(run), states)
     last = ridges.ridge(chain[-1])
