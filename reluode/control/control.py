@@ -17,7 +17,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced, safe_norm
 from reluode._base.keys import Key, as_key
 from reluode._base.results import Module
-from reluode.fields import RELU, ActivationLike, Field, Momentum, Neurons, Params
+from reluode.fields import ActivationLike, Field, Momentum, Neurons, Params
 from reluode.fields.systems import VectorFields
 
 Scheme = Literal["ode", "euler"]
@@ -105,7 +105,7 @@ class Control(Module):
         cls, fields: VectorFields, u: Any, durations: Any = None, *, scheme: Scheme = "ode"
     ) -> "Control":
         """x′ = Σ_i uⁱ V_i(x), from u [K, q]."""
-        if not isinstance(fields, VectorFields):
+        if not isinstance(fields, Field):
             raise ReluodeError("wrap a list of functions as VectorFields(functions, m)")
         return cls.of(fields, {"u": u}, durations, scheme=scheme)
 
@@ -249,7 +249,8 @@ class Control(Module):
     @property
     def is_ridge_flow(self) -> bool:
         """Whether it is a closed-form flow of ReLU neurons, and so a chain of ridge maps."""
-        return self.scheme == "ode" and self.field == RELU and not self.closed_form_failure()
+        form = self.field.closed_form if self.scheme == "ode" else None
+        return form is not None and form.ridge_maps and not self.closed_form_failure()
 
     def replace(self, **changes: Any) -> "Control":
         """A copy with other `params`, `durations`, `field` or `scheme`. New durations are free."""

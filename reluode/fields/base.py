@@ -27,6 +27,9 @@ class ClosedForm(ABC):
     condition: ClassVar[str] = ""
     """What is wrong with a layer for which the formula fails."""
 
+    ridge_maps: ClassVar[bool] = False
+    """Whether the flow is a chain of the piecewise-linear maps that `ridges` evaluates."""
+
     def constrained(self, params: Params) -> tuple[str, ...]:
         """The parameters whose values decide if the formula holds, for layers of this shape."""
         return ()

@@ -52,6 +52,8 @@ class CommutingNeurons(ClosedForm):
 
 @dataclass(frozen=True)
 class ReluFlow(CommutingNeurons):
+    ridge_maps: ClassVar[bool] = True
+
     def prepare(self, params: Params, durations: Durations) -> Params:
         z = super().prepare(params, durations)["exponent"]
         # A gain that overflows must not reach frozen points, or their gradients, as 0·∞.

@@ -16,7 +16,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend
 from reluode._base.scales import Units
 from reluode.control import Control
-from reluode.fields import RELU, Activation, Params
+from reluode.fields import Activation, Params
 from reluode.flows.integrator import Integrator, scan_layers
 
 MODERATE = 4  # A network bridges units within this factor of each other by itself.
@@ -50,7 +50,9 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     if not len(moved):
         return None
     eps, duration = float(np.finfo(like.w.dtype).eps), float(np.max(like.durations))
-    height, bias, reach, rise = _linear_part(like.field.sigma, like.w.dtype)
+    sigma = like.field.sigma
+    assert sigma is not None
+    height, bias, reach, rise = _linear_part(sigma, like.w.dtype)
     axes = np.eye(like.dimension)[moved]
     logarithm = np.log(target.scale / source.scale)[moved, None]
     count = math.ceil(4 * np.abs(logarithm).max() / -math.log(eps))
@@ -68,7 +70,7 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     stages += shift(target.centre if count else target.centre - source.centre)
 
     # A pair must act at once, except that each ReLU keeps to its own side of 0.
-    width = 1 if like.field == RELU and like.width == 1 else max(like.width // 2 * 2, 2)
+    width = 1 if sigma.power == 1 and like.width == 1 else max(like.width // 2 * 2, 2)
     neurons = [np.c_[w, a, np.full(len(w), b)] for w, a, b in stages]
     rows = np.vstack([np.pad(v, [(0, -len(v) % width), (0, 0)]) for v in neurons])
     layers = rows.reshape(-1, width, rows.shape[1]).astype(like.w.dtype)
