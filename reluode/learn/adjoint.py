@@ -16,6 +16,7 @@ from reluode._backend.memory import chunk_size, parallel_parts
 from reluode.control import Control
 from reluode.fields import Params, State
 from reluode.flows import Integrator, trainable
+from reluode.learn import fused_gradient
 from reluode.learn.loops import scan_to
 from reluode.learn.objective import Batch, Objective, as_gradient
 
@@ -93,15 +94,19 @@ def value_and_grad(
     batch: Batch,
     objective: Objective,
     depth: Array | None = None,
+    fuse: bool = True,
 ) -> Gradient:
     """The kernel of `adjoint_grad`, for weighted points. Layers from `depth` on, which may be
-    traced, must be padding, and cost nothing: one program then serves every depth."""
+    traced, must be padding, and cost nothing: one program then serves every depth. With `fuse`,
+    a GPU kernel may do the work."""
     dtype = jnp.result_type(batch.x, *jax.tree.leaves(control))
     control, objective = jax.tree.map(lambda v: jnp.asarray(v, dtype), (control, objective))
     steps, stepper = integrator.single_steps(control.free_durations())
     pieces = len(steps.durations) // len(control.durations)
     last = None if depth is None else depth * pieces
     of_chunk = functools.partial(_by_hand if stepper.has_adjoint else _by_autodiff, stepper, last)
+    if fuse and mesh is None and depth is None:
+        of_chunk = functools.partial(fused_gradient.fastest, stepper, of_chunk)
     value, gradient = over_chunks(of_chunk, steps, batch, objective, mesh)
     to_params, to_h = gradient.params, gradient.durations
     if pieces > 1:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from reluode._backend.devices import SPLIT, WHOLE, sharded
-from reluode.learn import engine
+from reluode.learn import engine, fused_training
 from reluode.learn.engine import ROUND, Count, Outcome, Plan, State, Task
 from reluode.learn.members import Members, Shared
 
@@ -44,9 +44,9 @@ def advance(
 ) -> tuple[State, Float[Array, "batches size ROUNDS ROUND+2"]]:
     """Take so many rounds from the one numbered `first`, and return their records.
 
-    Round 0 takes no step, and so evaluates the start. All the optimiser's steps happen in this
-    program, so a fused kernel for whole training needs to replace this function alone.
+    Round 0 takes no step, and so evaluates the start.
     """
+    steps = fused_training.take_steps if plan.kernel == "training" else engine.take_steps
 
     def of_batch(whole: PyTree, members: Members, states: State, depth: Count | None) -> PyTree:
         shared, first, rounds = whole
@@ -58,7 +58,9 @@ def advance(
             k, states, records = carry
             left = members.hyper.steps.max() - ROUND * (first + k - 1)
             count = jnp.where(first + k > 0, jnp.minimum(left, ROUND), 0)
-            of_member = functools.partial(engine.advance, plan, count=count, depth=depth)
+            of_member = functools.partial(
+                engine.advance, plan, count=count, depth=depth, take_steps=steps
+            )
             states, record = _over_members(of_member, shared, members, states)
             return k + 1, states, jax.lax.dynamic_update_index_in_dim(records, record, k, 1)
 

@@ -33,6 +33,9 @@ class Descent(NamedTuple):
         return self.params
 
 
+Review = Callable[[Descent, Descent, Scalar], Descent]
+
+
 def _parts(state: optax.OptState, kind: type[Part]) -> list[Part]:
     leaves = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
     return [part for part in leaves if isinstance(part, kind)]
@@ -68,7 +71,7 @@ def descend(
     state: Descent,
     steps: int,
     *,
-    review: Callable[[Descent, Descent, Scalar], Descent] | None = None,
+    review: Review | None = None,
     stop: Int[Array, ""] | None = None,
 ) -> tuple[Descent, Float[Array, " steps"]]:
     """The state after so many steps, and the objective before each.
@@ -76,9 +79,17 @@ def descend(
     `review(before, after, objective)` chooses the state that follows each step, so it can reject
     the step or take notes. A traced `stop` ends the loop sooner, and leaves zeros for the rest.
     """
+    step = stepper(optimiser, value_and_grad, review)
+    return scan_to(lambda state, _: step(state), state, jnp.arange(steps), stop)
+
+
+def stepper(
+    optimiser: optax.GradientTransformation, value_and_grad: ValueAndGrad, review: Review | None
+) -> Callable[[Descent], tuple[Descent, Scalar]]:
+    """One step of `descend`, which gives the next state and the objective before it."""
     update = optax.with_extra_args_support(optimiser).update
 
-    def step(state: Descent, _: Array) -> tuple[Descent, Scalar]:
+    def step(state: Descent) -> tuple[Descent, Scalar]:
         # A line search differentiates the objective, and this rule gives it the hand gradient.
         @jax.custom_jvp
         def objective(params: PyTree) -> Scalar:
@@ -97,4 +108,4 @@ def descend(
         moved = Descent(params, inner, state.step + 1, state.notes)
         return moved if review is None else review(state, moved, value), value
 
-    return scan_to(step, state, jnp.arange(steps), stop)
+    return step

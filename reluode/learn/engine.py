@@ -7,14 +7,14 @@ ended stays as it is, so members of different lengths can share a `vmap`.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from reluode._base.floats import Numbers
 from reluode._base.labels import strip_of
@@ -44,7 +44,7 @@ Count = Int[Array, ""]
 @dataclass(frozen=True)
 class Plan:
     """What a compiled program is specific to, besides shapes. `classes` is 0 without labels, and
-    the devices of `mesh` share the points."""
+    the devices of `mesh` share the points. `kernel` is the GPU kernel that may be used."""
 
     integrator: Integrator
     loss: Loss
@@ -57,6 +57,7 @@ class Plan:
     warm: bool
     scales_steps: bool
     mesh: Mesh | None = None
+    kernel: Literal["gradient", "training"] | None = None
 
 
 class Hyperparameters(NamedTuple):
@@ -132,7 +133,7 @@ def begin(plan: Plan, task: Task) -> State:
         scales = step_scales(task.start, x, plan.integrator, data.spread, data.tolerance)
         params = jax.tree.map(jnp.divide, params, scales)
     count, value = jnp.zeros((), jnp.int32), jnp.zeros_like(task.hyper.learning_rate)
-    loop = descent.begin(_optimiser(plan, task), params, Health(count, value, value))
+    loop = descent.begin(optimiser_of(plan, task.hyper), params, Health(count, value, value))
     tracks = plan.keeps_best or task.hyper.patience is not None
     best = Best(params, value + jnp.finfo(value.dtype).max, count) if tracks else None
     # With weak types in its first state, `advance` would be compiled twice.
@@ -142,44 +143,49 @@ def begin(plan: Plan, task: Task) -> State:
     )
 
 
-def advance(
+def take_steps(
     plan: Plan, task: Task, state: State, count: Count, depth: Count | None
+) -> tuple[Descent, Float[Array, " ROUND"]]:
+    """The loop after `count` ≤ ROUND steps, and the objective before each."""
+    training = standard(plan, task.data, task.data.training)
+    return descent.descend(
+        optimiser_of(plan, task.hyper),
+        lambda params, k: _cost(plan, task, state, depth, params, sample(plan, task, training, k)),
+        state.loop,
+        ROUND,
+        review=functools.partial(review, task.hyper.steps),
+        stop=count,
+    )
+
+
+def review(steps: Count, before: Descent, after: Descent, value: Scalar) -> Descent:
+    """Keep a step only if the member is still running, and the step has not diverged."""
+    status, first, _ = before.notes
+    first = jnp.where(before.step == 0, value, first)
+    active = (status == RUNNING) & (before.step < steps)
+    sound = value <= RUNAWAY * jnp.maximum(first, 1)
+    sound &= jnp.isfinite(optax.tree.sum(after.params))
+    after = after._replace(notes=Health(status, first, value))
+    kept = optax.tree.where(active & sound, after, before)
+    return _with_status(kept, active & ~sound, DIVERGED)
+
+
+def advance(
+    plan: Plan,
+    task: Task,
+    state: State,
+    count: Count,
+    depth: Count | None,
+    take_steps: Callable[..., tuple[Descent, Array]] = take_steps,
 ) -> tuple[State, Float[Array, " ROUND+2"]]:
     """Take `count` ≤ ROUND steps, and evaluate. Layers from `depth` on must be padding.
 
     The record holds the objective before each step, and then the validation `Score`.
     """
     hyper, data = task.hyper, task.data
-    training = _standard(plan, data, data.training)
-    validation = data.validation and _standard(plan, data, data.validation)
-    objective = Objective(plan.loss, hyper.running, hyper.l2, hyper.l1)
-
-    def cost(params: Params, batch: Batch) -> tuple[Scalar, Params]:
-        control = _control(task, state, params)
-        value, grad = value_and_grad(plan.integrator, plan.mesh, control, batch, objective, depth)
-        result = value, _control(task, state, grad.params).params
-        if plan.scales_steps and isinstance(plan.loss, Squared):
-            return jax.tree.map(lambda v: v / (data.tolerance**2).mean(), result)
-        return result
-
-    def review(before: Descent, after: Descent, value: Scalar) -> Descent:
-        status, first, _ = before.notes
-        first = jnp.where(before.step == 0, value, first)
-        active = (status == RUNNING) & (before.step < hyper.steps)
-        sound = value <= RUNAWAY * jnp.maximum(first, 1)
-        sound &= jnp.isfinite(optax.tree.sum(after.params))
-        after = after._replace(notes=Health(status, first, value))
-        kept = optax.tree.where(active & sound, after, before)
-        return _with_status(kept, active & ~sound, DIVERGED)
-
-    loop, values = descent.descend(
-        _optimiser(plan, task),
-        lambda params, step: cost(params, _sample(plan, task, training, step)),
-        state.loop,
-        ROUND,
-        review=review,
-        stop=count,
-    )
+    training = standard(plan, data, data.training)
+    validation = data.validation and standard(plan, data, data.validation)
+    loop, values = take_steps(plan, task, state, count, depth)
     params, best = loop.solution, state.best
     control = _control(task, state, params)
     through = functools.partial(scan_layers, plan.integrator, False)
@@ -190,7 +196,9 @@ def advance(
         reached = right >= hyper.target_accuracy * len(training.x) - 1e-3
         loop = _with_status(loop, reached, REACHED)
     if best is not None:
-        value = cost(params, training)[0] if hyper.patience is None else score.loss
+        value = score.loss
+        if hyper.patience is None:
+            value = _cost(plan, task, state, depth, params, training)[0]
         better = (value < best.score) | (loop.notes.status == REACHED)
         better &= state.loop.notes.status == RUNNING
         best = optax.tree.where(better, Best(params, value, loop.step), best)
@@ -224,6 +232,34 @@ def conclude(plan: Plan, task: Task, state: State) -> Outcome:
     return Outcome(control, status, step, state.loop.step, training, validation)
 
 
+def _cost(
+    plan: Plan, task: Task, state: State, depth: Count | None, params: Params, batch: Batch
+) -> tuple[Scalar, Params]:
+    control, objective = _control(task, state, params), objective_of(plan, task.hyper)
+    value, grad = value_and_grad(
+        plan.integrator, plan.mesh, control, batch, objective, depth, plan.kernel == "gradient"
+    )
+    return in_unit(cost_unit(plan, task.data), (value, _control(task, state, grad.params).params))
+
+
+def objective_of(plan: Plan, hyper: Hyperparameters) -> Objective:
+    return Objective(plan.loss, hyper.running, hyper.l2, hyper.l1)
+
+
+def cost_unit(plan: Plan, data: Arrays) -> Scalar | None:
+    """What the optimiser's objective is measured in, if not in the loss's own unit."""
+    squared = plan.scales_steps and isinstance(plan.loss, Squared)
+    return (data.tolerance**2).mean() if squared else None
+
+
+def in_unit(unit: Scalar | None, costs: PyTree) -> PyTree:
+    return costs if unit is None else jax.tree.map(lambda v: v / unit, costs)
+
+
+def scaled(params: PyTree, scales: PyTree) -> PyTree:
+    return params if scales is None else jax.tree.map(jnp.multiply, params, scales)
+
+
 def _with_status(loop: Descent, condition: Array, status: int) -> Descent:
     """The loop, ended with this status if it is running and the condition holds."""
     old = loop.notes.status
@@ -232,14 +268,13 @@ def _with_status(loop: Descent, condition: Array, status: int) -> Descent:
 
 
 def _control(task: Task, state: State, params: Params) -> Control:
-    scaled = params if state.scales is None else jax.tree.map(jnp.multiply, params, state.scales)
-    return task.start.replace(params=scaled)
+    return task.start.replace(params=scaled(params, state.scales))
 
 
-def _optimiser(plan: Plan, task: Task) -> optax.GradientTransformation:
-    rate = plan.schedule or task.hyper.learning_rate
+def optimiser_of(plan: Plan, hyper: Hyperparameters) -> optax.GradientTransformation:
+    rate = plan.schedule or hyper.learning_rate
     if plan.optimiser is None:
-        return descent.clipped_adam(rate, task.hyper.steps)
+        return descent.clipped_adam(rate, hyper.steps)
     return plan.optimiser(rate) if callable(plan.optimiser) else plan.optimiser
 
 
@@ -259,12 +294,12 @@ def _identity(task: Task) -> Params:
     return {"w": jnp.zeros_like(a), "a": a * real[..., None], "b": b * real}
 
 
-def _standard(plan: Plan, data: Arrays, batch: Batch) -> Batch:
+def standard(plan: Plan, data: Arrays, batch: Batch) -> Batch:
     y = data.target.standard(batch.y) if isinstance(plan.loss, Squared) else batch.y
     return Batch(data.source.standard(batch.x), y, None)
 
 
-def _sample(plan: Plan, task: Task, batch: Batch, step: Count) -> Batch:
+def sample(plan: Plan, task: Task, batch: Batch, step: Count) -> Batch:
     """This step's points. They depend on the step alone, so resuming repeats them exactly."""
     if plan.batch_size is None and task.hyper.noise is None:
         return batch

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from operator import methodcaller
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float, Int, PyTree
 
-from reluode._backend import devices
+from reluode._backend import devices, mosaic
 from reluode._backend.kernels import compiled, is_small
-from reluode.learn import batches
+from reluode.learn import batches, fused_training
 from reluode.learn.adjoint import points_in_a_pass
 from reluode.learn.checkpoint import Checkpoint
 from reluode.learn.engine import ROUND, RUNNING, Outcome, State
@@ -20,6 +21,8 @@ from reluode.learn.members import Group
 
 CACHE_BYTES = 2**22  # On a CPU, a batch that needs more than this falls out of the cache.
 DEVICE_BYTES = 2**31  # This bounds both a batch on an accelerator and the states kept there.
+# An accelerator that nobody watches is given this many rounds before the host waits for any.
+QUEUED_ROUNDS = 10 * batches.ROUNDS
 
 Progress = Callable[[int, int, float], None]
 Records = Float[np.ndarray, "members rounds ROUND+2"]
@@ -40,7 +43,12 @@ def execute(
     crowded = sum(map(_state_bytes, groups)) > DEVICE_BYTES
     lanes = -(-threads // len(groups)), 1 if alone or mesh is None else mesh.size
     teams = [[_Job(g, slots, mesh, alone, crowded) for slots in _slots(g, *lanes)] for g in groups]
-    jobs, done = [job for team in teams for job in team], 1
+    jobs, done = [job for team in teams for job in team], 0
+    queued = jax.default_backend() != "cpu" and not (progress or path)
+    if not queued:
+        # Round 0 runs here, before any thread does, so that the program is compiled only once.
+        for job in jobs:
+            job.accept(*job.advance(0, done := 1))
     for index, team in enumerate(teams):
         if saved := checkpoint.restore(index, team[0].states):
             done = max(done, saved[1].shape[1])
@@ -57,6 +65,7 @@ def execute(
             while active := [job for job in jobs if job.running]:
                 # A call cannot be interrupted, so the first ones are short.
                 rounds = 1 if progress or path else min(4 * done, batches.ROUNDS)
+                rounds = QUEUED_ROUNDS if queued else rounds
                 spread = pool.map if threads > 1 and len(active) > 1 else map
                 # The jobs change once all have answered, so an interruption finds them in step.
                 answers = list(spread(methodcaller("advance", done, rounds), active))
@@ -97,8 +106,33 @@ class _Job:
         self.records: list[np.ndarray] = []
         # Random numbers compile ten times faster as one kernel, so every start counts as small.
         self.states = compiled(batches.begin, *self.static, small=mesh is None)(*self.inputs)
-        # Round 0 runs here, before any thread does, so that the program is compiled only once.
-        self.accept(*self.advance(0, 1))
+        if mesh is None and mosaic.device():
+            whole = self._suits_kernel(group)
+            self.static = (
+                dataclasses.replace(plan, kernel="training" if whole else "gradient"),
+                None,
+            )
+        self.running, self.objective = True, np.inf
+        if crowded:
+            self.states = devices.fetch(self.states)
+
+    def _suits_kernel(self, group: Group) -> bool:
+        """Whether the training kernel is faster, and takes these members' first steps rightly."""
+        if not fused_training.wins(group, self.slots.shape[1]):
+            return False
+        shared, members = self.inputs
+        inputs = shared, members, self.states, self.depths
+
+        def example() -> PyTree:
+            # Over many steps or large ones, rounding would carry two correct programs apart.
+            steps, rate = members.hyper.steps, jnp.minimum(members.hyper.learning_rate, 0.02)
+            hyper = members.hyper._replace(steps=jnp.full_like(steps, 3), learning_rate=rate)
+            return shared, members._replace(hyper=hyper), *inputs[2:], np.int32(1), np.int32(1)
+
+        plans = dataclasses.replace(group.plan, kernel="training"), group.plan
+        kernel, portable = (compiled(batches.advance, plan, None, small=False) for plan in plans)
+        key = group.plan, jax.tree.structure(inputs), *map(jax.typeof, jax.tree.leaves(inputs))
+        return mosaic.trusted("training", key, kernel, portable, example, axes=2)
 
     def _place(self, tree: PyTree) -> PyTree:
         return devices.place(tree, self.mesh, self.spec)
@@ -108,11 +142,13 @@ class _Job:
 
     def advance(self, first: int, rounds: int) -> tuple[State, np.ndarray]:
         program = compiled(batches.advance, *self.static, small=self.small)
-        states, records = program(
-            *self.inputs, self.states, self.depths, np.int32(first), np.int32(rounds)
-        )
         needed = min(rounds, -(-self.steps // ROUND) + 1 - first)
-        records = devices.fetch(records)[:, :, :needed].copy()
+        states, parts = self.states, []
+        for begun in range(0, needed, batches.ROUNDS):
+            span = np.int32(first + begun), np.int32(min(needed - begun, batches.ROUNDS))
+            states, part = program(*self.inputs, states, self.depths, *span)
+            parts.append(part)
+        records = np.concatenate(devices.fetch(parts), 2)[:, :, :needed].copy()
         return devices.fetch(states) if self.crowded else states, records
 
     def accept(self, states: State, records: np.ndarray) -> None:
