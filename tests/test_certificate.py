@@ -105,3 +105,10 @@ def test_threads_leave_flints_precision_alone():
         proofs = list(pool.map(lambda bits: certify(control, X, Y, max_bits=bits), [30, 900] * 16))
     assert flint.ctx.prec == before
     assert all((proof.lower == proofs[k % 2].lower).all() for k, proof in enumerate(proofs))
+
+
+def test_no_proof_is_about_a_rounded_integer():
+    control = Control.neurons([[2.0, 0]], [[0, 1.0]], [-(2.0**53)])
+    assert certify(control, np.array([[0, 2**53]]), [0]).proved
+    with pytest.raises(ReluodeError, match="row 0: float64 cannot hold"):
+        certify(control, np.array([[0, 2**53 + 1]]), [0])

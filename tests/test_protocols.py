@@ -90,3 +90,18 @@ def test_all_three_train_together():
         X, np.where(Y, "b", "a"), start=start, loss=Hinge(), integrator=RK4(), steps=300
     )
     assert result.accuracy(X, np.where(Y, "b", "a")) == result.train_accuracy > 0.9
+
+
+def test_optimise_returns_the_map_that_it_trained():
+    start = Control.random(0, 3, 1, 2)
+    for integrator in (reluode.Exact(), reluode.Euler(4)):
+        options = {"optimiser": optax.sgd(0.0), "steps": 1, "integrator": integrator}
+        trained, losses = reluode.optimise(start, X, Y, Hinge(), **options)
+        assert_allclose(Objective(Hinge())(trained, X, Y), losses[0], rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_steps_that_are_too_long_for_the_ode_are_no_flow():
+    start = Control.of(Damped(), {"u": jnp.zeros((1, 2))}, 2.5)
+    result = reluode.train(X, Y, start=start, integrator=RK4(), steps=25)
+    assert not result.flow_check.is_flow and "trained through" in result.flow_check.checked

@@ -205,3 +205,27 @@ def test_the_core_runs_under_jaxs_strict_settings():
             control, integrator = FLOWS[name]()
             assert np.isfinite(jax.jit(flow, static_argnums=2)(control, X, integrator)).all()
         adjoint_grad(random_control(0), X, Y, Objective(Logistic(3), 0.1, 0.1))
+
+
+def test_a_float64_control_is_never_silently_rounded():
+    model = classify(*datasets.random_labels(0, 50))
+    on_host, x = jax.device_get(model), np.asarray(datasets.random_labels(0, 50)[0])
+    saved, ends = pickle.dumps(model), model.transform(x)
+    with jax.enable_x64(False):
+        assert_allclose(np.asarray(flow(on_host, x)), ends, atol=1e-6)
+        for call in (lambda: pickle.loads(saved), jax.jit(lambda: on_host.predict(x))):
+            with pytest.raises(ReluodeError, match="jax_enable_x64"):
+                call()
+
+
+def test_gradients_print_and_misuse_is_named():
+    model = classify(X, Y)
+    assert "Classification" in repr(eqx.filter(model, eqx.is_array))
+    batch = jax.vmap(lambda h: Control.random(0, 2, 2, 2, horizon=h))(jnp.array([1.0, 3]))
+    assert_allclose(batch.horizon, [1, 3])
+    for call in (lambda: batch[1], lambda: reluode.certify(batch, X, Y)):
+        with pytest.raises(ReluodeError, match="batch of controls"):
+            call()
+    with pytest.raises(ReluodeError, match=r"pass its \.control"):
+        adjoint_grad(model, X, Y)
+    assert not jax.jit(model.replace(labels=(False, True)).predict)(np.array([np.nan, 0]))

@@ -255,3 +255,9 @@ def test_the_command_proves_only_what_holds_for_the_file(tmp_path):
     assert (figures["rank"], figures["proved"]) == (2, False)
     (tmp_path / "p.csv").write_text(f"a,b\n{2**53},1\n{2**53 + 1},1\n")
     assert cli_json("rank", tmp_path / "p.csv")["verdict"] == "full"
+
+
+def test_a_float32_file_is_read_as_typed(tmp_path):
+    np.save(tmp_path / "p.npy", np.float32([[0.1, 0.3], [0.3, 0.9]]))
+    (tmp_path / "f.txt").write_text("x1, 0\nx2, 0\n0, x1\n0, x2\n")
+    assert not cli_json("rank", tmp_path / "p.npy", "--fields", tmp_path / "f.txt")["proved"]

@@ -157,3 +157,10 @@ def test_other_solvers(solver):
 def test_refusals(options, cause):
     with pytest.raises(ReluodeError, match=cause):
         Diffrax(**options)
+
+
+@pytest.mark.parametrize("band", [1 / 16, 1 / 1024])
+def test_no_step_skips_a_band_where_neurons_do_not_cancel(band):
+    w = [[1.0, 0], [0, 1 / band**2], [0, -2 / band**2], [0, 1 / band**2]]
+    control = Control.neurons([w], [[[0, 0], *[[1, 0]] * 3]], [[1, band - 0.5, -0.5, -0.5 - band]])
+    assert_allclose(flow(control, np.c_[np.linspace(-0.3, 0.3, 7), np.ones(7)])[:, 1], 2, rtol=1e-4)

@@ -14,6 +14,19 @@ class Module(eqx.Module):
 
     __hash__ = object.__hash__
 
+    def __init_subclass__(cls) -> None:
+        """A summary formats the leaves, which in a gradient or a filtered tree are no numbers."""
+        super().__init_subclass__()
+        if summary := vars(cls).get("__repr__"):
+
+            def text(self: Module) -> str:
+                try:
+                    return summary(self)
+                except (TypeError, ValueError):
+                    return eqx.tree_pformat(self)
+
+            cls.__repr__ = text  # type: ignore[method-assign, assignment]
+
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -24,4 +37,5 @@ class Result(Module):
     @property
     @abc.abstractmethod
     def ok(self) -> bool:
-        """Whether the work met its goal."""
+        """Whether the work met its goal. Like every figure of a result, it records that work, and
+        says nothing about a copy whose arrays have been edited since."""

@@ -1,5 +1,6 @@
 """The piecewise-constant control that constructions, training, steering and files share."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -12,7 +13,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from reluode._base.checks import require_choice, require_count, require_positive, require_size
+from reluode._backend.kernels import at_top_level
+from reluode._base.checks import (
+    require_choice,
+    require_count,
+    require_float64,
+    require_positive,
+    require_size,
+)
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced, safe_norm
 from reluode._base.keys import Key, as_key
@@ -123,21 +131,25 @@ class Control(Module):
         dtype: DTypeLike = float,
     ) -> "Control":
         """Neurons to train from, for data of about unit size: nearly the identity map, with
-        random hyperplanes. Its durations are held. The key can be traced."""
+        random hyperplanes. Its durations are held, unless the horizon is traced."""
         for name, count in {"layers": layers, "width": width, "dimension": dimension}.items():
             require_count(count, name)
         require_size(layers * width * dimension, "the control")
-        require_positive(horizon, "the horizon")
         draws = jax.random.normal(as_key(key), (layers, width, 2 * dimension + 1), dtype)
         w, a, b = draws[..., :dimension], draws[..., dimension:-1], draws[..., -1]
         w, a = 0.1 * w / math.sqrt(width), a / math.sqrt(dimension)
-        control = cls.neurons(w, a, b, activation=activation, scheme=scheme)
-        return control.replace(free=None, held=Held((horizon / layers,) * layers, 3))
+        control = cls.neurons(w, a, b, horizon / layers, activation=activation, scheme=scheme)
+        if is_traced(horizon):
+            return control
+        require_positive(horizon, "the horizon")
+        return control.replace(free=None, held=Held((float(horizon) / layers,) * layers, 3))
 
     @property
     def durations(self) -> Float[Array, " K"]:
         if self.held is None:
             return self.free  # type: ignore[return-value]
+        if not hasattr(self.amplitudes, "shape"):
+            raise ReluodeError("held durations are no leaf; use control.replace(durations=)")
         shape, values = self.amplitudes.shape, np.array(self.held.values, self.amplitudes.dtype)
         return np.broadcast_to(values, shape[: len(shape) - self.held.rank + 1])  # type: ignore[return-value]
 
@@ -272,6 +284,7 @@ class Control(Module):
 
     def __getitem__(self, layers: slice | ArrayLike | list[int]) -> "Control":
         """The control made of one layer, or of a slice, a mask or a list of them."""
+        require_control(self)
         if isinstance(layers, slice):
             return self._map(lambda _, array: array[layers])
         xp, chosen = backend(layers)
@@ -359,6 +372,15 @@ class Control(Module):
         regrouped = regroup(self, width)
         return self._like(regrouped.params, regrouped.durations)
 
+    def __getstate__(self) -> tuple[bool, dict[str, Any]]:
+        arrays = jax.tree.leaves(self)
+        return any(isinstance(v, jax.Array) and v.dtype == np.float64 for v in arrays), vars(self)
+
+    def __setstate__(self, state: tuple[bool, dict[str, Any]]) -> None:
+        if state[0]:  # Without x64, JAX has silently rounded the arrays by now.
+            require_float64("Unpickling a float64 control")
+        vars(self).update(state[1])
+
     def __repr__(self) -> str:
         arrays = isinstance(self.amplitudes, jax.Array | np.ndarray) and not is_traced(self)
         if not arrays or np.ndim(self.durations) != 1:
@@ -367,6 +389,26 @@ class Control(Module):
             f"Control({self.field}, {self.scheme}, layers={self.layers}, width={self.width}, "
             f"dimension={self.dimension}, horizon={self.horizon:.6g})"
         )
+
+
+def require_control(control: object) -> None:
+    if not isinstance(control, Control):
+        hint = "; pass its .control" if hasattr(control, "control") else ""
+        raise ReluodeError(f"this takes a Control, not a {type(control).__name__}{hint}")
+    if control.durations.ndim != 1:
+        raise ReluodeError(
+            "this is a batch of controls; map over it with jax.vmap, or take one of them by "
+            "jax.tree.map(lambda v: v[i], batch)"
+        )
+
+
+def own_precision(control: Control) -> contextlib.AbstractContextManager[object]:
+    """A scope in which a float64 control stays float64, even if JAX's default is float32."""
+    if control.amplitudes.dtype != np.float64 or jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    if not at_top_level():
+        require_float64("Tracing a float64 control")
+    return jax.enable_x64()
 
 
 def _scalar(value: Numbers) -> Numbers:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import is_traced
-from reluode.control import Control
+from reluode.control import Control, own_precision
 from reluode.fields import RELU
 from reluode.flows import shortcuts
 from reluode.flows.euler import Euler
@@ -38,7 +38,8 @@ def flow(
             raise ReluodeError(f"flow takes a control or a model, not {type(control).__name__}")
         return control.flow(x, integrator, trajectory=trajectory)
     integrator = default_integrator(control) if integrator is None else _required(integrator)
-    return integrator.flow(control, as_states(control, x), trajectory)
+    with own_precision(control):
+        return integrator.flow(control, as_states(control, x), trajectory)
 
 
 def default_integrator(control: Control) -> Integrator:

@@ -157,9 +157,9 @@ def _displace(ridge: ridges.Ridge, x: Points) -> Points:
 
 def flow_and_log_det(control: Control, x: Any) -> tuple[Points, Float[Array, "..."]]:
     """The closed-form flow, and the logarithm of its Jacobian determinant at each point."""
+    x = as_states(control, x)
     if control.scheme == "euler" or control.field != RELU:
         raise ReluodeError("the closed-form log-determinant is that of the ODE of ReLU neurons")
-    x = as_states(control, x)
     control, valid = _vetted(control)
     end, log_det = _scan_log_det(control, x)
     return _where_valid(valid, end), _where_valid(valid, log_det)

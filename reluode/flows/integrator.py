@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import as_array
-from reluode.control.control import Control, Scheme
+from reluode.control.control import Control, Scheme, require_control
 from reluode.fields import Field, Params, State
 from reluode.fields.base import Pullback, Scalar
 
@@ -66,8 +66,7 @@ class Integrator(ABC):
 
 
 def as_states(control: Control, x: Any) -> Points:
-    if control.durations.ndim != 1:
-        raise ReluodeError("this is a batch of controls; map over it with jax.vmap")
+    require_control(control)
     x = as_array(x)
     if x.shape[-1:] != (control.dimension,):
         raise ReluodeError(

@@ -21,6 +21,9 @@ if TYPE_CHECKING:  # diffrax is slow to import, and most work needs no solver.
 
 Velocity = Callable[[PyTree, PyTree], PyTree]
 
+# A step covers at most this share of a layer, so that the field is sampled all along the path.
+LONGEST = 0.25
+
 
 @dataclass(frozen=True)
 class Diffrax(Integrator):
@@ -75,17 +78,30 @@ class Diffrax(Integrator):
     ) -> tuple[State, Array]:
         # Each layer is its own problem, so no step straddles a switch. It runs on unit time,
         # which makes the duration an argument that every adjoint can differentiate, even at 0.
-        def velocity(state: tuple[Array, Array], args: tuple[Params, Array]) -> PyTree:
+        def velocity(state: tuple[Array, ...], args: tuple[Params, Array]) -> PyTree:
             point, (layer, target), h = state[0][:, None], args, args[0]["duration"]
             rate = cost and jnp.abs(h) * cost(point, target[..., None])[0]
-            return h * field(layer, point)[:, 0], rate
+            return (
+                h * field(layer, point)[:, 0],
+                rate,
+                watch(*jax.lax.stop_gradient((layer, point))),
+            )
 
-        # A neuron with w = 0 does not shape the steps, but it has a derivative all the same.
-        varied = layer | {field.amplitude: _generic(layer[field.amplitude])}
+        def varied(layer: Params) -> Params:
+            return layer | {field.amplitude: _generic(layer[field.amplitude])}
+
+        # Neurons can cancel outside a thin band, which a long step would cross unawares. With
+        # other amplitudes they do not, so the integral of that velocity is controlled as well.
+        def watch(layer: Params, point: State) -> Array | None:
+            return layer["duration"] * field(varied(layer), point).sum() if watched else None
+
+        watched = field.sigma is not None and len(layer["w"]) > 1 and self.steps is None
 
         def one(point: Array, target: Array | None) -> PyTree:
-            start = point, cost and jnp.zeros((), x.dtype)
-            return self.solve(velocity, start, (layer, target), (varied, target))
+            zero = jnp.zeros((), x.dtype)
+            start = point, cost and zero, zero if watched else None
+            # A neuron with w = 0 does not move the point, but it has a derivative all the same.
+            return self.solve(velocity, start, (layer, target), (varied(layer), target))[:2]
 
         # A point that has failed would spoil the gradients of the rest, so a live one stands in
         # for it. If there is none, no time passes.
@@ -149,7 +165,12 @@ class Diffrax(Integrator):
             rtol = max(1e-10 if dtype == jnp.float64 else 1e-5, affordable)
             rtol = rtol if self.rtol is None else self.rtol
             absolute = 0 if self.atol is None else len(leaves) - probes
-            controller = RelativeControl(rtol, rtol if self.atol is None else self.atol, absolute)
+            controller = RelativeControl(
+                rtol,
+                rtol if self.atol is None else self.atol,
+                absolute,
+                max(self.first_step or 0, LONGEST),
+            )
         # A first step that overflows is rejected, but would still put NaN into a gradient.
         first = self.first_step or (1e-3 if probes else 0.1)
         solution = diffrax.diffeqsolve(

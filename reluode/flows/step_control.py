@@ -35,6 +35,7 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
     rtol: float
     atol: float
     absolute: int
+    longest: float
     norm: Callable[[PyTree], Scalar] = eqx.field(default=_largest, static=True, kw_only=True)
 
     def wrap(self, direction: Any) -> "RelativeControl":
@@ -79,7 +80,7 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
         keep = finite & ((ratio <= 1) | shortest)
         factor = jnp.where(finite, jnp.clip(0.9 * ratio ** (-1 / order), 0.2, 10), 0.2)
         begin = jnp.where(keep, t1, t0)
-        end = begin + jnp.maximum(h * factor.astype(h.dtype), least)
+        end = begin + jnp.clip(h * factor.astype(h.dtype), least, self.longest)
         outcomes = diffrax.RESULTS
         result = outcomes.where(shortest & ~finite, outcomes.nonfinite, outcomes.successful)
         return keep, begin, end, False, (rejections + ~(ratio <= 1), start), result

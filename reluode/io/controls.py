@@ -10,7 +10,7 @@ import numpy as np
 
 from reluode._base.checks import require_choice, require_count, require_float64
 from reluode._base.errors import ReluodeError
-from reluode.control.control import Control, Scheme
+from reluode.control.control import Control, Scheme, require_control
 from reluode.fields import Field
 from reluode.fields.families import from_description
 from reluode.io.archives import read_archive
@@ -60,8 +60,7 @@ def _contents(model: Control | Map) -> tuple[dict[str, Any], Meta]:
     control = model.control if isinstance(model, Model) else model
     if not isinstance(control, Control):
         raise ReluodeError(f"save takes a path and then a control or a result, not {type(model)}")
-    if control.durations.ndim != 1:
-        raise ReluodeError("this is a batch of controls; save them one at a time")
+    require_control(control)
     arrays = {**control.params, "durations": control.durations}
     solved = "diffrax" if control.scheme == "ode" and control.closed_form_failure() else "exact"
     return arrays, control.field.describe() | {

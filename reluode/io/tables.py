@@ -78,7 +78,7 @@ class Table:
     def unrounded(self, positions: Sequence[int]) -> Shaped[np.ndarray, "N d"]:
         """The same numbers for exact arithmetic: integers stay whole, and text stays text."""
         self.points(positions)  # This refuses the cells that are no numbers.
-        cells = np.array([self.cells[j].tolist() for j in positions], object).T
+        cells = np.array([_entries(self.cells[j]) for j in positions], object).T
         plain = str.maketrans(",−", ".-")
         return np.frompyfunc(lambda c: c.translate(plain) if isinstance(c, str) else c, 1, 1)(cells)
 
@@ -170,3 +170,8 @@ def _number(cell: str) -> float:
         return float(cell)
     except ValueError:
         return np.nan
+
+
+def _entries(column: Column) -> list[object]:
+    """Python's own values, except that a float keeps its type, and so its shortest decimal."""
+    return list(column) if column.dtype.kind == "f" else column.tolist()

@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from reluode._base.floats import Numbers, backend
 from reluode._base.labels import strip_of
 from reluode._base.results import Result
-from reluode.control import Control
+from reluode.control import Control, own_precision
 from reluode.fields import Params
-from reluode.flows import Euler, flow
+from reluode.flows import Diffrax, Euler, Exact, Integrator, flow
 from reluode.models.base import Model
 from reluode.models.regions import Region
 from reluode.models.transport import Transport
@@ -49,23 +49,34 @@ class FlowCheck(Result):
     is_flow = ok
 
 
-def check_flow(control: Control | Model, x: ArrayLike, classes: Classes = 2) -> FlowCheck:
+def check_flow(
+    control: Control | Model,
+    x: ArrayLike,
+    classes: Classes = 2,
+    integrator: Integrator | None = None,
+) -> FlowCheck:
     """Check the map of a control or a model at the points x [N, d], or at a sample of very many.
 
     `classes` is the number of strips, 1 if there are no labels, or the regions of the labels.
-    A model brings its own.
+    A model brings its own. An ODE is compared with the `integrator` that stood in for it, if any.
     """
     model = control if isinstance(control, Model) else Transport(control)
     if model is control:
         classes = getattr(model, "regions", None) or len(getattr(model, "labels", ())) or 1
     states = np.asarray(model.states(x), model.control.durations.dtype)
     displacement = getattr(model, "gain", None) is not None
-    check = measure_flow(model.control, states.reshape(-1, states.shape[-1]), classes, displacement)
+    states = states.reshape(-1, states.shape[-1])
+    with own_precision(model.control):
+        check = measure_flow(model.control, states, classes, displacement, integrator)
     return jax.tree.map(lambda figure: figure.item(), check)
 
 
 def measure_flow(
-    control: Control, x: Points, classes: Classes = 2, displacement: bool = False
+    control: Control,
+    x: Points,
+    classes: Classes = 2,
+    displacement: bool = False,
+    integrator: Integrator | None = None,
 ) -> FlowCheck:
     """The pure core of `check_flow`, which can be jitted, and vmapped over controls and points.
 
@@ -78,6 +89,9 @@ def measure_flow(
     if control.scheme == "euler":
         checked = f"folds, and each Euler step against {REFINEMENT} shorter ones"
         refined, folded = flow(control, x, Euler(REFINEMENT)), _folded(control, x)
+    elif integrator is not None and integrator not in (Exact(), Diffrax()):
+        checked = "the ODE against the integrator that it was trained through"
+        refined, folded = flow(control, x, integrator), jnp.zeros(len(x), bool)
     else:
         # An ODE cannot fold, but it can blow up, and its solver can fail or be inaccurate.
         checked = "each layer of the ODE against its two halves"

@@ -228,6 +228,9 @@ def conclude(plan: Plan, task: Task, state: State) -> Outcome:
     )
     # A member that ends far above where it began has diverged, even if it stayed finite.
     blown = (latest > 10 * jnp.maximum(first, 1)) & (not plan.keeps_best)
+    if not plan.integrator.has_adjoint and plan.classes:
+        # Steps that are too long can train a map that the ODE itself is nowhere near.
+        blown |= (training.loss > 10 * jnp.maximum(first, 1)) & (state.loop.step > 0)
     status = jnp.where(blown | ~jnp.isfinite(training.loss), DIVERGED, status)
     return Outcome(control, status, step, state.loop.step, training, validation)
 

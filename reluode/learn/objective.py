@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Shaped
 from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import as_array
-from reluode.control import Control
+from reluode.control import Control, require_control
 from reluode.fields import Params, State
 from reluode.flows import Integrator, flow, trainable
 from reluode.flows.integrator import points_last
@@ -62,6 +62,7 @@ class Objective:
 
     def batch(self, control: Control, x: Any, y: Any) -> Batch:
         """The data with equal weights, checked as far as a trace allows."""
+        require_control(control)
         x, y = as_array(x), as_array(aligned(x, y) if hasattr(y, "columns") else y)
         if x.shape[1:] != (control.dimension,) or y.shape[:1] != x.shape[:1] or not x.size:
             raise ReluodeError(

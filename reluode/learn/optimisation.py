@@ -38,12 +38,13 @@ def optimise(
     It is pure: jit it, and vmap it over controls, data and learning rates. The gradient is that of
     `adjoint_grad`, in the control's dtype and the data's own units. With a `batch_size`, each step
     draws that many rows by `key`. With `durations`, the layers' durations are trained too, through
-    their logarithms, so that they stay positive. `devices` share the points.
+    their logarithms, so that they stay positive. `devices` share the points. The result stands
+    for the map of the `integrator`, so `Euler(n)` gives each of its steps a layer.
     """
     checks.require_count(steps, "steps", 0)
     if batch_size is not None:
         checks.require_count(batch_size, "batch_size")
-    objective = objective or Objective()
+    objective = objective if isinstance(objective, Objective) else Objective(objective)
     batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
     key = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations
@@ -96,4 +97,5 @@ def _optimise(
 
     params = start.params | ({"durations": jnp.zeros_like(start.durations)} if durations else {})
     state, values = descend(optimiser, gradient, begin(optimiser, params), steps)
-    return control_of(state.solution), values
+    trained = integrator.single_steps(control_of(state.solution))[0]
+    return trained.replace(scheme=integrator.scheme), values

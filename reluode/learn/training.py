@@ -12,7 +12,7 @@ from reluode._base.columns import Names
 from reluode._base.floats import Numbers
 from reluode._base.results import Module, Result
 from reluode.control import Control
-from reluode.flows import flow
+from reluode.flows import Integrator, flow
 from reluode.learn.data import Layout
 from reluode.learn.diagnosis import Classes, FlowCheck, check_flow, measure_flow
 from reluode.learn.engine import ROUND, STATUSES, Outcome, Score
@@ -40,7 +40,7 @@ class Training(Classifier, Result):
 
     `status` is "finished", "stopped early", "reached target" or "diverged". `step` is the one
     whose control this is. The first `unit_layers` layers only change units. `points` are the
-    initial states that it was trained on.
+    initial states that it was trained on, and `integrator` is what it was trained through.
     """
 
     status: str = eqx.field(static=True, kw_only=True)
@@ -52,6 +52,7 @@ class Training(Classifier, Result):
     history: History = eqx.field(kw_only=True)
     unit_layers: int = eqx.field(static=True, kw_only=True)
     target_columns: Names | None = eqx.field(static=True, kw_only=True)
+    integrator: Integrator = eqx.field(static=True, kw_only=True)
     points: Float[np.ndarray, "N d"] = eqx.field(kw_only=True)
 
     @property
@@ -63,7 +64,7 @@ class Training(Classifier, Result):
         """Whether the trained layers are a flow, on the training points."""
         with jax.enable_x64(self.points.dtype == np.float64):
             layers = _trained_layers(self.control, self.points, self.unit_layers)
-            return check_flow(*layers, self.regions or len(self.labels))
+            return check_flow(*layers, self.regions or len(self.labels), self.integrator)
 
     def __repr__(self) -> str:
         figures = [f"{n}={getattr(self, n):.4g}" for n in SCORES if not np.isnan(getattr(self, n))]
@@ -92,6 +93,7 @@ class Trained(Module):
     layouts: tuple[Layout, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
     held: int = eqx.field(static=True)
+    integrator: Integrator = eqx.field(static=True)
 
     @classmethod
     def of(cls, group: Group, outcomes: Outcome, records: Records) -> "Trained":
@@ -115,6 +117,7 @@ class Trained(Module):
             tuple(d.layout for d in dict.fromkeys(v.dataset for v in group.variants)),
             unit_layers,
             0 if data.validation is None else data.validation.x.shape[1],
+            group.plan.integrator,
         )
 
     def figures(self, rows: slice | int = slice(None)) -> dict[str, np.ndarray]:
@@ -135,9 +138,8 @@ class Trained(Module):
         """The loss and the accuracy, which are NaN without points or without labels."""
         loss, right = (np.asarray(v, float) for v in score)
         unknown = np.full(loss.shape, np.nan)
-        return loss if count else unknown, right / count if count and self.layouts[
-            0
-        ].labels else unknown
+        accuracy = right / count if count and self.layouts[0].labels else unknown
+        return loss if count else unknown, accuracy
 
     def member(self, row: int) -> Training:
         (opening, trained), steps = self.kept[row].tolist(), self.outcomes.steps[row]
@@ -158,6 +160,7 @@ class Trained(Module):
             **{name: figure.item() for name, figure in self.figures(row).items()},
             history=history,
             unit_layers=opening,
+            integrator=self.integrator,
             points=self.points[self.dataset[row]],
         )
 
@@ -166,15 +169,21 @@ class Trained(Module):
         classes = self.layouts[0].regions or len(self.layouts[0].labels)
         with jax.enable_x64(self.points.dtype == np.float64):
             arrays = self.outcomes.control, self.dataset, self.points
-            return jax.device_get(_flow_checks(self.unit_layers, classes, *arrays))
+            return jax.device_get(_flow_checks(self.unit_layers, classes, self.integrator, *arrays))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _flow_checks(
-    unit_layers: int, classes: Classes, controls: Control, dataset: Array, points: Array
+    unit_layers: int,
+    classes: Classes,
+    integrator: Integrator,
+    controls: Control,
+    dataset: Array,
+    points: Array,
 ) -> FlowCheck:
     def check(member: tuple[Control, Array]) -> FlowCheck:
-        return measure_flow(*_trained_layers(member[0], points[member[1]], unit_layers), classes)
+        layers = _trained_layers(member[0], points[member[1]], unit_layers)
+        return measure_flow(*layers, classes, integrator=integrator)
 
     entries = points[0].size * (points.shape[2] + controls.width)
     size = np.clip(FLOW_CHECK_ENTRIES // entries, 1, len(dataset))

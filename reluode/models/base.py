@@ -1,13 +1,11 @@
 """What every model is: a map of the user's coordinates, as a pytree."""
 
-import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -132,8 +130,4 @@ class Model(Map):
             # This compiles nothing, and is the arithmetic by which constructions are verified.
             rows = states.reshape(-1, control.dimension)
             return ridges.replay(control.params, control.durations, rows).reshape(states.shape)
-        # Data that float32 cannot resolve stay float64 even where JAX's default is float32.
-        with (
-            jax.enable_x64() if control.amplitudes.dtype == np.float64 else contextlib.nullcontext()
-        ):
-            return np.asarray(flow(control, states))
+        return np.asarray(flow(control, states))

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -55,7 +56,7 @@ class Labeller(Map):
     def predict(self, x: Any) -> Numbers:
         """The labels of new points, of the type that the training labels had.
 
-        Under a trace they must be numbers, and the class −1 gives NaN or the least integer.
+        Under a trace they must be numbers, and the class −1 gives NaN, the least integer or False.
         """
         classes, labels = self.classes(x), np.array(self.labels)
         if not is_traced(classes):
@@ -63,8 +64,11 @@ class Labeller(Map):
             return labels[classes if isinstance(x, jax.Array) else np.atleast_1d(classes)]
         if labels.dtype.kind not in "biuf":
             raise ReluodeError("JAX cannot trace labels that are text; use classes in its place")
-        xp = jax.numpy
-        return xp.take(xp.asarray(labels), xp.where(classes < 0, len(labels), classes), mode="fill")
+        known = jnp.asarray(labels)
+        # The class −1 reads the entry that is appended here.
+        integer = jnp.issubdtype(known.dtype, jnp.integer)
+        lost = jnp.iinfo(known.dtype).min if integer else np.nan if known.dtype != bool else False
+        return jnp.append(known, jnp.asarray(lost, known.dtype))[classes]
 
     def accuracy(self, x: Any, y: Any) -> float:
         predicted = np.ravel(self.classes(x))

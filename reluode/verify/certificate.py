@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points, as_points, require_count
-from reluode._base.errors import ReluodeError
+from reluode._base.columns import select
+from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import EPS
 from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
 from reluode._base.results import Result
@@ -62,6 +63,7 @@ def certify(model: Classifier | Control, x: Any, y: Any, *, max_bits: int = 8192
     if not isinstance(model, Classifier) or not model.labels:
         raise ReluodeError(f"certify takes a control, or a classifier made of one, not {model!r}")
     states = as_points(np.atleast_2d(model.states(x)))
+    _require_unrounded(np.asarray(select(x, model.columns)))
     classes = classes_of(y, len(states), model.labels)
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = (_in_regions if model.regions else _in_strips)(model, classes, lower, upper)
@@ -73,6 +75,16 @@ def certify(model: Classifier | Control, x: Any, y: Any, *, max_bits: int = 8192
         lower=lower,
         upper=upper,
     )
+
+
+def _require_unrounded(x: np.ndarray) -> None:
+    """A proof about a rounded integer would be about another point."""
+    if (
+        x.dtype.kind in "iu"
+        and (rounded := x.astype(float).astype(object) != x.astype(object)).any()
+    ):
+        row = np.argwhere(np.atleast_2d(rounded))[0, 0]
+        raise RowError([row], "float64 cannot hold this integer; convert the points to floats")
 
 
 def _class_numbers(y: Any, count: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import numpy as np
 from reluode._base import balls
 from reluode._base.checks import Points, require_size
 from reluode._base.errors import ReluodeError
-from reluode.control import Control
+from reluode.control import Control, require_control
 
 # This many operations on balls take about ten minutes.
 MAX_OPERATIONS = 2e9
@@ -15,6 +15,7 @@ CHUNK = 4096
 
 def enclose_flow(control: Control, x: Points, max_bits: int) -> tuple[Points, Points, int]:
     """Float64 boxes that contain the final states, and the precision that it took."""
+    require_control(control)
     lower, upper = np.empty(x.shape), np.empty(x.shape)
     todo, bits = np.arange(len(x)), min(192, max_bits)
     while True:
