@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from reluode import Control, Euler, Exact, Objective, adjoint_grad, optimise, sweep, train
 from reluode._backend import fused, mosaic
 from reluode.fields.activations import NAMED
-from reluode.learn import batches, members
+from reluode.learn import batches, fused_training, members
 from reluode.learn.losses import Logistic, Squared
 
 pytestmark = [
@@ -38,9 +38,9 @@ def launches(monkeypatch):
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     names, launch = [], mosaic.launch
 
-    def listed(body, *args):
+    def listed(body, *args, **options):
         names.append(body.__qualname__.split(".")[0])
-        return launch(body, *args)
+        return launch(body, *args, **options)
 
     monkeypatch.setattr(mosaic, "launch", listed)
     monkeypatch.setattr(mosaic, "_verdicts", {})
@@ -194,8 +194,10 @@ def test_members_of_several_depths_share_the_kernel(launches, unchecked):
         "steps": 3,
         "activation": "sigmoid",
     }
+    options["grid"]["target_accuracy"] = [0.1, 1]
     found, expected = sweep(x, y, **options), portably(sweep, x, y, **options)
     assert set(launches) == {"descend"}
+    assert list(found.table.status) == ["reached target", "finished"] * 2
     for ours, theirs in zip(found.results, expected.results, strict=True):
         assert_same_training(ours, theirs, 1e-11)
 
@@ -224,7 +226,7 @@ def test_a_checkpoint_passes_between_the_two_paths(launches, unchecked, tmp_path
 def spoil(monkeypatch, fault):
     """Replace the kernels by ones with this fault, which need no interpreter."""
 
-    def launch(body, programs, inputs, outputs, shared=()):
+    def launch(body, programs, inputs, outputs, shared, bits):
         if fault == "refused":
             raise NotImplementedError("no such operation")
         if fault == "mistyped":
@@ -313,20 +315,22 @@ def test_the_kernel_is_left_out_where_it_would_lose_or_cannot_run(for_cuda):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "settings"),
+    ("dtype", "kernel", "settings"),
     [
-        ("float32", {"layers": 8, "width": 32, "batch_size": 256}),
-        ("float64", {"layers": 3, "integrator": Exact(), "optimiser": optax.adam, "l1": 0.1}),
+        ("float32", "training", {"batch_size": 256}),
+        ("float64", "training", {"layers": 20, "width": 8, "optimiser": optax.adam, "l1": 0.1}),
+        ("float32", "training", {"integrator": Exact(), "batch_size": 256, "running": 0.1}),
+        ("float64", "training", {"integrator": Exact(), "layers": 8, "l2": 0.1}),
+        ("float32", "gradient", {**TINY, "optimiser": optax.sgd}),
     ],
-    ids=["defaults", "closed form"],
+    ids=["defaults", "adam", "tape in global memory", "closed form", "another optimiser"],
 )
-def test_training_lowers_for_cuda(dtype, settings, for_cuda, monkeypatch):
-    if dtype == "float64":
-        monkeypatch.setattr(mosaic, "SHARED_BYTES", 0)
+def test_a_sweep_lowers_for_cuda(dtype, kernel, settings, for_cuda):
     data = points(300 if dtype == "float32" else 72, dtype=dtype)
     (group,) = members.groups_of({"data": data, **settings}, {"key": [0, 1]})
-    plan = dataclasses.replace(group.plan, kernel="training")
+    plan = dataclasses.replace(group.plan, kernel=kernel)
     inputs = group.shared, jax.tree.map(lambda v: v[None], group.members)
     states = jax.eval_shape(functools.partial(batches.begin, plan, None), *inputs)
+    assert fused_training.wins(group, 2, states) == (kernel == "training")
     advance = functools.partial(batches.advance, plan, None)
     assert "mosaic_gpu" in lowered(advance, *inputs, states, None, np.int32(0), np.int32(1))

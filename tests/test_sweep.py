@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from reluode import ReluodeError, datasets, sweep, train
-from reluode._backend import devices
+from reluode._backend import devices, mosaic
 from reluode.learn import execution, training
 
 X, Y = datasets.cloud()
@@ -125,11 +125,13 @@ def test_neither_calls_nor_data_nor_models_grow_with_the_members(monkeypatch):
     monkeypatch.setattr(execution, "compiled", counting)
     monkeypatch.setattr(devices, "idle_cores", lambda _: 1)
     monkeypatch.setattr(training, "Training", None)
+    monkeypatch.setattr(mosaic, "device", lambda: None)
     grid = {"key": range(300), "learning_rate": [0.01, 0.02]}
     result = sweep(X, Y, grid=grid, steps=100, **TINY)
     assert result.table.loss.nunique() == 600 and result.table.loss.idxmin() == result.best("loss")
-    # The four calls make the starts, evaluate them, train, and conclude.
-    assert calls == [(1, *X.shape)] * 4
+    # The four calls make the starts, evaluate them, train, and conclude. An accelerator
+    # evaluates and trains in one.
+    assert calls == [(1, *X.shape)] * (4 if jax.default_backend() == "cpu" else 3)
 
 
 def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):

@@ -137,7 +137,7 @@ def gradient(
         shape.array(blocks, shape.depth, shape.dimension, lanes),
     )
     inputs = theta.reshape(layers, shape.rows), durations, table, running[None]
-    costs, sums, _ = mosaic.launch(body, blocks, inputs, outputs)
+    costs, sums, _ = mosaic.launch(body, blocks, inputs, outputs, (), bits=not shape.euler)
     sums = sums.sum(0).reshape(shape.depth, shape.groups, -1)
     return costs.sum(), sums[..., :-1], sums[..., -1].sum(1)
 
@@ -178,14 +178,11 @@ def descend(
     spilled = needed > mosaic.SHARED_BYTES  # The tape then goes to global memory.
 
     def body(_: Array, inputs: PyTree, outputs: PyTree, *shared: PyTree) -> None:
-        (start, constants, durations, tables, running, count), (end, values, *spill) = (
-            inputs,
-            outputs,
-        )
-        theta, sums, tile, tape = [*shared, *spill]
+        start, constants, durations, tables, running, count = inputs
+        end, values = outputs[:2]
+        theta, sums, tile, tape = shared + outputs[2:]
         sums[...] = jnp.zeros(shape.size, shape.dtype)
-        for row in range(shape.rows, TILE):
-            tile[row] = jnp.zeros(lanes, shape.dtype)
+        tile[...] = jnp.zeros(tile.shape, shape.dtype)
 
         def emit(index: Array, to_theta: Entries, _: Array) -> None:
             for row, part in enumerate(to_theta):
@@ -216,7 +213,8 @@ def descend(
     inputs = jax.tree.map(jnp.atleast_1d, inputs)
     ends = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), inputs[0])
     outputs = ends, shape.array(steps), *[tape] * spilled
-    end, values, *_ = mosaic.launch(body, 1, inputs, outputs, shared + [tape] * (not spilled))
+    shared += [] if spilled else [tape]
+    end, values, *_ = mosaic.launch(body, 1, inputs, outputs, shared, bits=not shape.euler)
     end = jax.tree.map(lambda new, old: new.reshape(old.shape), end, state)
     return end, jnp.where(jnp.arange(steps) < count, values, 0)
 

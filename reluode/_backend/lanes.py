@@ -66,8 +66,7 @@ def on_lanes(function: Callable[..., PyTree], *args: PyTree, joined: bool = Fals
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(
         *jax.tree.unflatten(structure, types)
     )
-    apply = functools.partial(_apply, max(np.shape(v.flat[0]) for v in leaves), joined)
-    results = (v if v.ndim else v[()] for v in _evaluate(traced, leaves, apply))
+    results = (v if v.ndim else v[()] for v in _evaluate(traced, leaves, joined))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -85,9 +84,7 @@ def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
             yield from _primitives(inner)
 
 
-def _evaluate(
-    traced: ClosedJaxpr, args: Sequence[Entries], apply: Callable[..., PyTree]
-) -> list[Entries]:
+def _evaluate(traced: ClosedJaxpr, args: Sequence[Entries], joined: bool) -> list[Entries]:
     def constant(value: PyTree, aval: PyTree) -> Entries:
         return entries(list(np.asarray(value, aval.dtype).ravel()), aval.shape)
 
@@ -100,24 +97,21 @@ def _evaluate(
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, [read(atom) for atom in equation.invars]
         if name in _CALLS:
-            results = _evaluate(equation.params[_CALLS[name]], operands, apply)
+            results = _evaluate(equation.params[_CALLS[name]], operands, joined)
         else:
-            result = apply(equation, operands)
+            result = _apply(equation, operands, joined)
             results = result if equation.primitive.multiple_results else [result]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(
-    lanes: tuple[int, ...], joined: bool, equation: JaxprEqn, operands: list[Entries]
-) -> PyTree:
+def _apply(equation: JaxprEqn, operands: list[Entries], joined: bool) -> PyTree:
     name, params = equation.primitive.name, equation.params
     shape = getattr(equation.outvars[0].aval, "shape", ())
     if name in ELEMENTWISE:
         function = functools.partial(_REWRITTEN.get(name, equation.primitive.bind), **params)
         columns = zip(*(np.broadcast_to(v, shape).flat for v in operands), strict=True)
-        least = lanes if name == "bitcast_convert_type" else ()  # It fails to compile for a scalar.
-        return entries([_entry(function, column, least) for column in columns], shape)
+        return entries([_entry(function, column) for column in columns], shape)
     if name in _REDUCTIONS:
         rows = _as_rows(operands[0], params["axes"])
         totals = [functools.reduce(_REDUCTIONS[name], row) for row in rows]
@@ -129,12 +123,12 @@ def _apply(
     return _rearranged(name, operands, params, shape)
 
 
-def _entry(function: Callable[..., Array], operands: Sequence[Array], least: tuple) -> PyTree:
+def _entry(function: Callable[..., Array], operands: Sequence[Array]) -> PyTree:
     """Mosaic GPU neither broadcasts the operands of a `select` nor squares a constant."""
     if all(isinstance(v, np.generic) for v in operands):
         with jax.core.eval_context():
             return np.asarray(function(*operands))[()]
-    shape = max(least, *map(np.shape, operands))
+    shape = max(map(np.shape, operands))
     return function(*(v if v.shape == shape else jax.lax.broadcast(v, shape) for v in operands))
 
 

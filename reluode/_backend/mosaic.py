@@ -73,9 +73,13 @@ def launch(
     programs: int,
     inputs: PyTree,
     outputs: PyTree,
-    shared: Sequence[jax.ShapeDtypeStruct] = (),
+    shared: Sequence[jax.ShapeDtypeStruct],
+    bits: bool,
 ) -> PyTree:
-    """Run `body(program, inputs, outputs, *shared)` on references, and return the outputs."""
+    """Run `body(program, inputs, outputs, *shared)` on references, and return the outputs.
+
+    A body that reads the `bits` of a scalar needs the lane semantics, as the default cannot.
+    """
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     arrays, structure = jax.tree.flatten((inputs, outputs))
@@ -90,6 +94,9 @@ def launch(
         "scratch_types": tuple(plgpu.SMEM(v.shape, v.dtype) for v in shared),
         "interpret": vars(plgpu)["InterpretGPUParams"]() if interpreted else None,
     }
+    if bits:
+        semantics = plgpu.LoweringSemantics.Lane
+        options["compiler_params"] = plgpu.CompilerParams(lowering_semantics=semantics)
     run = plgpu.kernel(kernel, grid=(programs,), grid_names=("program",), **options)
     return jax.tree.unflatten(jax.tree.structure(outputs), run(*arrays[:count]))
 

@@ -118,7 +118,7 @@ class _Job:
 
     def _suits_kernel(self, group: Group) -> bool:
         """Whether the training kernel is faster, and takes these members' first steps rightly."""
-        if not fused_training.wins(group, self.slots.shape[1]):
+        if not fused_training.wins(group, self.slots.shape[1], self.states):
             return False
         shared, members = self.inputs
         inputs = shared, members, self.states, self.depths

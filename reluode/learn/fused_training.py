@@ -9,6 +9,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from reluode._backend import fused
@@ -20,7 +21,7 @@ from reluode.learn.engine import ROUND, Count, Hyperparameters, Plan, State, Tas
 from reluode.learn.members import Group
 
 
-def wins(group: Group, members: int) -> bool:
+def wins(group: Group, members: int, states: State) -> bool:
     """Whether the kernel covers this group, and is faster for a batch of so many members."""
     plan, first = group.plan, group.variants[0]
     hyper: Hyperparameters = jax.tree.map(lambda v: v[0], first.hyper)
@@ -30,25 +31,30 @@ def wins(group: Group, members: int) -> bool:
         shape is not None
         and fused.training_wins(shape, points, members)
         and plan.integrator.single_steps(first.start)[1] == plan.integrator
-        and _is_adam(plan, hyper)
+        and _is_adam(states.loop.optimiser, shape.dtype)
+        and _suits_one_vector(plan, hyper)
     )
 
 
-def _is_adam(plan: Plan, hyper: Hyperparameters) -> bool:
-    """Whether the optimiser is the default, or keeps Adam's state and treats each number alone."""
+def _is_adam(state: optax.OptState, dtype: DTypeLike) -> bool:
+    """Whether the optimiser keeps only Adam's moments, in this dtype, and counts of steps."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: type(part) is not tuple)
+    kinds = set(map(type, parts)) - {optax.EmptyState, optax.ScaleByScheduleState}
+    plain = all(v.dtype in (jnp.int32, dtype) for v in jax.tree.leaves(state))
+    return kinds == {optax.ScaleByAdamState} and plain
+
+
+def _suits_one_vector(plan: Plan, hyper: Hyperparameters) -> bool:
+    """Whether the optimiser treats each number alone, with operations that a kernel has."""
     optimiser = engine.optimiser_of(plan, hyper)
     if plan.optimiser is None:  # Its clipping sums over all the numbers, which the kernel can do.
         optimiser = optax.adam(plan.schedule or 1.0)
     vector = jax.ShapeDtypeStruct((2,), hyper.learning_rate.dtype)
     try:
-        state = jax.eval_shape(optimiser.init, vector)
-        traced = jax.make_jaxpr(optimiser.update)(vector, state, vector)
+        traced = jax.make_jaxpr(lambda v: optimiser.update(v, optimiser.init(v), v))(vector)
     except Exception:  # It needs the parameters by name, or further arguments.
         return False
-    parts = jax.tree.leaves(state, is_leaf=lambda part: type(part) is not tuple)
-    kinds = set(map(type, parts)) - {optax.EmptyState, optax.ScaleByScheduleState}
-    plain = {v.dtype.name for v in jax.tree.leaves(state)} == {"int32", vector.dtype.name}
-    return kinds == {optax.ScaleByAdamState} and plain and is_elementwise(traced)
+    return is_elementwise(traced)
 
 
 def take_steps(
