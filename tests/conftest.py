@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -26,3 +27,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_programs():
+    """A whole run's compiled programs would take gigabytes, and fill Linux's table of maps."""
+    yield
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps") as maps:
+        if sum(1 for _ in maps) > 25_000:
+            jax.clear_caches()

@@ -91,6 +91,7 @@ def test_small_logistic_losses_do_not_cancel():
     assert_allclose(Objective()(rest, [[1 + 23 / 4]], [1]), np.log1p(np.exp(-23)), rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_continuous_adjoint_is_the_limit_of_the_discrete_one():
     control, (x, y) = random_control(1, width=3, activation="tanh"), problem(Logistic())
     objective = Objective(running=0.5, l2=0.1)

@@ -176,6 +176,7 @@ def test_every_family_saves_and_loads(tmp_path):
         reluode.load(tmp_path / "c.npz")
 
 
+@pytest.mark.slow
 def test_first_variation_and_its_bound():
     a = np.array([[0.0, 1], [-2, 0]])
     linear = lie.first_variation(Control.affine(five_fields(2), [[1, -2, 0, 0, 0]]), POINTS[0])

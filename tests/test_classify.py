@@ -88,6 +88,7 @@ def test_separable_tables_take_at_most_two_layers():
     assert classified(*tables.load_breast_cancer(return_X_y=True)).layers <= 2
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.integers(0, 10**6),
@@ -155,6 +156,7 @@ def test_data_frames_are_matched_by_name():
     assert result.predict(CLOUD[0]).tolist() == [LABELS[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "classes"),
     [(construct.shear_kernel, 3), (construct.triangle_kernel, 2), (construct.staircase_kernel, 3)],

@@ -200,6 +200,7 @@ def test_a_label_is_the_same_number_in_any_spelling(small):
     assert cli_json("certify", "c.npz", "t.csv")["proved"]
 
 
+@pytest.mark.slow
 def test_printed_words_say_what_was_measured(small):
     assert "margin in output space" in cli("certify", "c.npz", "t.csv").stdout
     printed = cli("train", "t.csv", "--start", "c.npz", "--steps", 0, "--out", "c.npz").stdout

@@ -176,6 +176,7 @@ def test_runs_of_equal_labels_take_one_narrow_layer():
     ).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power", [2, 3])
 def test_powers_against_diffrax_with_blow_up(power):
     rng = np.random.default_rng(power)
@@ -232,6 +233,7 @@ def test_other_dynamics_classify(power, classes, tmp_path):
     round_trip(result, x, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_autonomous_field_steers_approximately(tmp_path):
     x, y = uniform(2, 5, 3)
     result = reluode.steer_autonomous(x, y, 24, key=0, steps=1000)

@@ -77,6 +77,7 @@ def test_concatenation_widens_and_checks():
             narrow.concatenate(other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"scheme": "euler"}, {"activation": "tanh"}])
 def test_padding_changes_no_value_gradient_or_count(options):
     control = random_control(2, **options)

@@ -35,6 +35,7 @@ def test_one_device_a_mesh_and_sharded_points(alone):
         assert result[name]["train"] == result[name]["gradient"] == places
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(alone):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -78,6 +78,7 @@ def test_linear_system_with_a_stepped_input():
     assert_allclose(flow(control, [0.0]), [0.1476096256], atol=2e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [49, 72, 100])
 @pytest.mark.parametrize("integrator", [Exact(), Euler(3), Diffrax()])
 def test_every_step_reads_its_own_layer(layers, integrator):
@@ -87,6 +88,7 @@ def test_every_step_reads_its_own_layer(layers, integrator):
     assert_allclose(path[:, 0], np.append(0, np.cumsum(speeds)) / layers, rtol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("integrator", "width"), [(Exact(), 1), (Euler(2), 3), (Diffrax(), 2)])
 def test_transformations(integrator, width):
     options = {"width": width, "activation": "relu" if width == 1 else "tanh"}
@@ -113,6 +115,7 @@ def test_transformations(integrator, width):
     assert_allclose(both, [flow(c, X, integrator) for c in (control, tangent)], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.BacksolveAdjoint()]
 )

@@ -74,6 +74,7 @@ def test_an_error_at_run_time_is_not_taken_for_the_compilers(caplog):
     assert "XLA refused" not in caplog.text
 
 
+@pytest.mark.slow
 def test_inside_transformations_and_without_jit():
     control, x, y = problem(9, 2, 3, 2)
     gradient = functools.partial(adjoint_grad, control, x, y)

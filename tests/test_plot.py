@@ -59,6 +59,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_command_draws_every_kind_of_result(name, tmp_path):
     model, table = MODELS[name]()

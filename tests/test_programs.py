@@ -25,11 +25,13 @@ def run_script(name, tmp_path, monkeypatch):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_script(name, tmp_path, monkeypatch):
     run_script(name, tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_turnpike(tmp_path, monkeypatch):
     """With a running cost, the error is small from t = 2 on, whatever the horizon. With the final
     cost alone, it is still large at that time, and falls only towards the end."""

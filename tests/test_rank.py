@@ -50,6 +50,7 @@ def test_two_fields_have_full_rank(m):
     assert hormander_rank(reluode.two_fields(m), points(20, m)).verdict == "full"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["exact", "numerical"])
 def test_growth_and_words_agree_with_nested_jacfwd(method):
     fields, x = five_fields(2), points(7)

@@ -14,6 +14,7 @@ X = np.random.default_rng([36, 5]).random((36, 5))
 Y = np.arange(36) % 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("offset", "classes"), [(0, 2), (1e4, 2), (0, 3)])
 def test_search_beats_auto_and_is_certified(offset, classes):
     x, y = X + offset, np.arange(36) % classes

@@ -61,6 +61,7 @@ def saturating_case(k, centre, z, units, dtype="float64"):
     return np.array(saturating_by_library(*(np.array(v, dtype) for v in (k, centre, z, units))))
 
 
+@pytest.mark.slow
 def test_the_gradient_at_a_rest_point():
     assert_allclose(saturating_case(10, 0, 0, [1, 1]), [0, np.exp(-10), np.exp(-10), 0], rtol=1e-8)
 
@@ -102,6 +103,7 @@ def turned(u, x):
     return along(x), jax.jacfwd(along)(x)
 
 
+@pytest.mark.slow
 @dtypes
 @pytest.mark.parametrize("size", [0, 1e-12, 1e-9, 1e-5, 1, 1e12])
 def test_linear_flows_in_any_units(size, dtype):

@@ -187,6 +187,7 @@ def test_random_neural_fields_with_the_displacement_readout(tmp_path):
     assert load(tmp_path / "c.npz").gain == result.gain
 
 
+@pytest.mark.slow
 def test_a_deficient_system_of_the_users_own_reaches_its_orbit():
     fields = [lambda z: jnp.array([1.0, 0]), lambda z: jnp.array([0, jnp.sin(z[0])])]
     x, y = pairing(1)

@@ -134,6 +134,7 @@ def test_neither_calls_nor_data_nor_models_grow_with_the_members(monkeypatch):
     assert calls == [(1, *X.shape)] * (4 if jax.default_backend() == "cpu" else 3)
 
 
+@pytest.mark.slow
 def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
     def losses():
         return sweep(X, Y, grid={"key": range(5)}, steps=30, **TINY).table.loss

@@ -41,6 +41,7 @@ def test_defaults_on_toy_data(law):
     assert result.accuracy(*law(jax.random.key(2), 5000)) >= 0.99
 
 
+@pytest.mark.slow
 def test_defaults_on_digits_in_float32():
     x, y = load_digits(return_X_y=True)
     x, new, y, truth = train_test_split(x.astype("float32"), y, random_state=1)
@@ -78,6 +79,7 @@ def test_point_targets_with_lbfgs_and_an_added_dimension():
     assert (np.diff(result.history.objective) <= 1e-12).all()
 
 
+@pytest.mark.slow
 def test_through_a_solver():
     result = train(X[:24], Y[:24], **SMALL | {"integrator": Diffrax(steps=2), "activation": "tanh"})
     assert (result.control.scheme, result.train_accuracy, result.flow_check.is_flow) == (
@@ -88,6 +90,7 @@ def test_through_a_solver():
     assert result.accuracy(X[:24], Y[:24]) == 1
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_control():
     x, y = datasets.random_labels(jax.random.key(0), 80)
     result = train(x, y, key=0, validation=0.25, patience=100, batch_size=16)
@@ -97,6 +100,7 @@ def test_early_stopping_keeps_the_best_control():
     assert train(X, Y, key=0, target_accuracy=1).step < 200
 
 
+@pytest.mark.slow
 def test_warm_start_from_a_construction():
     x, y = datasets.two_gaussians(jax.random.key(0), 30, deviation=1)
     built = classify(x, y, "shear")
@@ -245,6 +249,7 @@ def test_a_result_pickles_and_is_a_pytree():
     assert_allclose(jax.jit(lambda model: model.transform(MOONS))(copy), result.transform(MOONS))
 
 
+@pytest.mark.slow
 def test_command(tmp_path):
     wine, out = load_wine(as_frame=True).frame, tmp_path / "c.npz"
     wine.to_csv(tmp_path / "wine.csv")
