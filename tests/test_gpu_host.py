@@ -1,5 +1,7 @@
 """What the host does for a GPU. These tests need neither a GPU nor the interpreter."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +81,7 @@ def test_where_the_training_kernel_is_chosen(dtype, count, settings, wins, monke
     options = {"data": (np.asarray(X, dtype), Y), "key": 0, "layers": 20, "width": 8} | settings
     (group,) = members.groups_of(options, {})
     batch = jax.tree.map(lambda v: v[None], group.members)
-    states = jax.eval_shape(lambda: batches.begin(group.plan, None, group.shared, batch))
+    states = jax.eval_shape(functools.partial(batches.begin, group.plan, None), group.shared, batch)
     assert fused_training.wins(group, count, states) == wins
 
 
