@@ -1,23 +1,47 @@
-"""One loss and gradient of the Euler network, beside scan, diffrax, torchdiffeq and NumPy."""
+"""One loss and gradient of the Euler network, beside the fastest of six ways to use `jax.grad`.
 
-import importlib.util
-import itertools
+reluode is timed twice: called directly, and inside the caller's own `jax.jit`.
+"""
+
 import statistics
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpy_adjoint
 import peers
 from harness import Row, interleave, isolated, timed
 
 import reluode
 
-SHAPES = [(72, 2, 8, 20), (4096, 2, 8, 20), (131072, 2, 8, 20), (4096, 64, 64, 16)]
+Shape = tuple[int, int, int, int]  # These are the points, the dimension, the width and the depth.
+
+CPU_SHAPES = [
+    (72, 2, 8, 20),
+    (4096, 2, 8, 20),
+    (131072, 2, 8, 20),
+    (1000, 3, 32, 10),
+    (2000, 8, 24, 16),
+    (20000, 13, 32, 8),
+    (4096, 48, 96, 8),
+    (4096, 64, 64, 16),
+]
+# No constant of the library was chosen by timing these.
+UNTUNED_SHAPES = [(9000, 5, 14, 12), (700, 21, 40, 6), (30000, 32, 20, 5)]
+GPU_SHAPES = [
+    (72, 2, 8, 20),
+    (4096, 2, 8, 20),
+    (2**17, 2, 8, 20),
+    (2**22, 2, 8, 20),
+    (20000, 13, 32, 8),
+    (4096, 64, 64, 16),
+    (65536, 64, 256, 8),
+]
+KINDS = [("float32", "relu"), ("float64", "tanh")]
+# In float32, rounding puts a few points on the other side of a ReLU's kink.
+TOLERANCE = {"float32": 5e-3, "float64": 1e-11}
 H = 0.1
 
 
-def problem(shape: tuple, dtype: str, activation: str) -> tuple:
+def problem(shape: Shape, dtype: str, activation: str) -> tuple:
     (n, d, width, depth), rng = shape, np.random.default_rng(shape)
     w, a = rng.normal(size=(2, depth, width, d))
     arrays = (
@@ -27,65 +51,56 @@ def problem(shape: tuple, dtype: str, activation: str) -> tuple:
         rng.normal(size=(n, d)),
         rng.integers(2, size=n),
     )
-    *theta, x, y = (v.astype(dtype) for v in arrays)
-    return reluode.Control.neurons(*theta, H, activation=activation, scheme="euler"), theta, x, y
+    *theta, x, y = jax.device_put([v.astype(dtype) for v in arrays])
+    control = reluode.Control.neurons(*theta, H, activation=activation, scheme="euler")
+    return jax.device_put(control), tuple(theta), x, y
 
 
-def compare(shape: tuple, dtype: str, activation: str) -> Row:
+def compare(shape: Shape, dtype: str, activation: str) -> Row:
     control, theta, x, y = problem(shape, dtype, activation)
-    on_device = jax.device_put((tuple(theta), x, y))
-    scan, solver = (peers.jax_gradient(f, H, activation) for f in (peers.by_scan, peers.by_diffrax))
-    adjoint_grad = reluode.adjoint_grad
-    functions = {
-        "reluode": lambda: adjoint_grad(control, *on_device[1:]),
-        "scan": lambda: scan(*on_device),
-        "diffrax": lambda: solver(*on_device),
-        "numpy": lambda: numpy_adjoint.value_and_grad(theta, H, x, y, activation),
+
+    def objective(theta: peers.Theta, x: jax.Array, y: jax.Array) -> jax.Array:
+        network = control.replace(params=dict(zip("wab", theta, strict=True)))
+        return reluode.Objective()(network, x, y)
+
+    networks = peers.SCANS | {"diffrax": peers.by_diffrax}
+    losses = {name: peers.loss(network, H, activation) for name, network in networks.items()}
+    inside = jax.jit(reluode.adjoint_grad)
+    calls = {
+        "reluode": lambda: reluode.adjoint_grad(control, x, y),
+        "in_jit": lambda: inside(control, x, y),
     }
-    if importlib.util.find_spec("torchdiffeq"):
-        import torch
-
-        tensors, data = (
-            [torch.tensor(v, requires_grad=True) for v in theta],
-            [torch.tensor(v) for v in (x, y)],
-        )
-
-        def by_torch() -> tuple:
-            loss = peers.torch_loss(tensors, H, *data, activation)
-            return loss.item(), [g.numpy() for g in torch.autograd.grad(loss, tensors)]
-
-        functions["torchdiffeq"] = by_torch
-    times = interleave(functions, 3 if shape[0] > 10**5 else 5)
-    ours = times.pop("reluode")
-    for peer in times.values():
-        for mine, theirs in zip(
-            (ours.value[1].w, ours.value[1].a, ours.value[1].b), peer.value[1], strict=True
-        ):
-            assert np.linalg.norm(mine - theirs) <= (
-                5e-3 if dtype == "float32" else 1e-11
-            ) * np.linalg.norm(theirs)
+    for name, loss in (losses | {"objective": objective}).items():
+        gradient = jax.jit(jax.value_and_grad(loss))
+        calls[name] = lambda gradient=gradient: gradient(theta, x, y)
+    times = interleave(calls, 5, contenders=("reluode", "in_jit"))
+    ours, in_jit = times.pop("reluode"), times.pop("in_jit")
+    for value, gradient in (ours.value, in_jit.value):
+        for peer in times.values():
+            mine = value, gradient.w, gradient.a, gradient.b
+            for got, expected in zip(mine, jax.tree.leaves(peer.value), strict=True):
+                error = np.linalg.norm(np.subtract(got, expected))
+                assert error <= TOLERANCE[dtype] * np.linalg.norm(expected)
     fastest = min(times, key=lambda name: times[name].seconds)
-    row = {
+    return {
         "case": f"{shape} {dtype} {activation}",
-        "first_s": ours.first,
-        "reluode_s": ours.seconds,
-    }
-    row |= {f"{name}_s": timing.seconds for name, timing in times.items()}
-    row |= {
-        "diffrax_first_s": times["diffrax"].first,
-        "fastest_peer": fastest,
         "speedup": times[fastest].seconds / ours.seconds,
+        "speedup_in_jit": times[fastest].seconds / in_jit.seconds,
+        "fastest_peer": fastest,
+        "reluode_s": ours.seconds,
+        "in_jit_s": in_jit.seconds,
+        **{f"{name}_s": timing.seconds for name, timing in times.items()},
+        "first_s": ours.first,
+        "in_jit_first_s": in_jit.first,
+        "peer_first_s": times[fastest].first,
     }
-    if shape[1] >= 64:  # six products of N × d × P a layer, against the best large matmul
-        square, product = np.ones((1536, 1536), dtype), jax.jit(jnp.matmul)
-        big = jnp.asarray(square)
-        best = min(
-            t.seconds
-            for t in interleave(
-                {"jax": lambda: product(big, big), "numpy": lambda: square @ square}, 3
-            ).values()
-        )
-        row["share_of_matmul_ceiling"] = (6 * np.prod(shape) / ours.seconds) / (1536**3 / best)
+
+
+def summary(case: str, rows: list[Row]) -> Row:
+    row: Row = {"case": case}
+    for key in ("speedup", "speedup_in_jit"):
+        ratios = [row[key] for row in rows]
+        row |= {key: statistics.geometric_mean(ratios), f"least_{key}": min(ratios)}
     return row
 
 
@@ -98,14 +113,17 @@ def large(n: int) -> Row:
 def run(quick: bool) -> list[Row]:
     if quick:
         return [compare((16, 2, 4, 3), "float64", "relu")]
-    rows = [
-        compare(*case)
-        for case in itertools.product(SHAPES, ("float32", "float64"), ("relu", "tanh"))
-    ]
-    speedups = [row["speedup"] for row in rows]
-    summary = {
-        "case": "all",
-        "geometric_mean": statistics.geometric_mean(speedups),
-        "least": min(speedups),
+    cpu = jax.default_backend() == "cpu"
+    shapes = sorted(CPU_SHAPES + UNTUNED_SHAPES, key=lambda s: s[1]) if cpu else GPU_SHAPES
+    cases = [(shape, compare(shape, *kind)) for shape in shapes for kind in KINDS]
+    groups = {
+        "all": shapes,
+        "d ≤ 4": [shape for shape in shapes if shape[1] <= 4],
+        "untuned": UNTUNED_SHAPES,
     }
-    return [*rows, summary, isolated(large, 10**6)]
+    rows = [row for _, row in cases]
+    for name, members in groups.items():
+        if chosen := [row for shape, row in cases if shape in members]:
+            rows.append(summary(f"geometric mean, {name}", chosen))
+    # A second process would find a GPU's memory taken by this one.
+    return [*rows, isolated(large, 10**6)] if cpu else rows

@@ -20,8 +20,10 @@ Row = dict[str, Any]
 
 
 class Timing(NamedTuple):
-    first: float  # the first call, which compiles
-    seconds: float  # the median of the later calls
+    """The time of the first call, which compiles, the median of the later ones, and the result."""
+
+    first: float
+    seconds: float
     value: Any
 
 
@@ -31,14 +33,24 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, value
 
 
-def interleave(functions: dict[str, Callable[[], Any]], rounds: int = 7) -> dict[str, Timing]:
-    """Time the functions in turn, round after round, so that drift hits them all alike."""
+def interleave(
+    functions: dict[str, Callable[[], Any]], rounds: int = 7, contenders: tuple[str, ...] = ()
+) -> dict[str, Timing]:
+    """Time the functions in turn, round after round, so that drift hits them all alike.
+
+    If `contenders` are named, the others are their peers. A peer that has never come within a
+    factor of 2 of the fastest one after two rounds is timed no further.
+    """
     first = {name: timed(function) for name, function in functions.items()}
     samples: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in range(rounds):
+    for done in range(rounds):
+        if contenders and done == 2:
+            best = {name: min(samples[name]) for name in functions if name not in contenders}
+            slow = [name for name in best if best[name] > 2 * min(best.values())]
+            functions = {name: functions[name] for name in functions if name not in slow}
         for name, function in functions.items():
             burst = [timed(function)[0]]
-            while sum(burst) < 0.05:  # short calls are repeated, as they would be in use
+            while sum(burst) < 0.05:  # Short calls are repeated, as they would be in use.
                 burst.append(timed(function)[0])
             samples[name].append(statistics.median(burst))
     return {name: Timing(t, statistics.median(samples[name]), v) for name, (t, v) in first.items()}
@@ -47,7 +59,7 @@ def interleave(functions: dict[str, Callable[[], Any]], rounds: int = 7) -> dict
 def _measured(function: Callable[..., Row], *args: Any) -> Row:
     jax.config.update("jax_enable_x64", True)
     row = function(*args)
-    try:  # on Linux, ru_maxrss would include the parent's peak
+    try:  # On Linux, ru_maxrss would include the parent's peak.
         with open("/proc/self/status") as status:
             peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
     except FileNotFoundError:

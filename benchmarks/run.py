@@ -23,7 +23,7 @@ NAMES = [
     "bracket_rank",
     "gradient",
     "spirals",
-    "wide_sweep",
+    "sweeps",
     "steering",
     "steering_peers",
     "steering_frontier",
@@ -39,9 +39,6 @@ PACKAGES = {
     "diffrax",
     "optax",
     "optimistix",
-    "torch",
-    "torchdiffeq",
-    "sympy",
     "python-flint",
 }
 
@@ -89,7 +86,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"no benchmark {', '.join(unknown)}; there are {', '.join(NAMES)}")
-    jax.config.update("jax_enable_x64", True)  # and no compilation cache: compiling is measured
+    jax.config.update("jax_enable_x64", True)  # There is no cache, as compiling is measured.
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.names or NAMES:
         rows = importlib.import_module(name).run(args.quick)

@@ -40,7 +40,7 @@ def peer(seed: int, n: int, theta: tuple, rate: float, limit: float) -> Row:
     @jax.jit
     def step(theta: tuple, state: tuple) -> tuple:
         def loss(theta: tuple) -> tuple:
-            x1 = peers.by_diffrax(theta, 0.25, x, "relu")[:, 0]
+            x1 = peers.by_diffrax(theta, 0.25, x, "relu")
             return peers.logistic(x1, y.astype("float32")), ((x1 > 1) == y).all()
 
         gradient, done = jax.grad(loss, has_aux=True)(theta)
