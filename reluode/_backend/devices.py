@@ -15,6 +15,7 @@ from reluode._backend.kernels import at_top_level
 
 AXIS = "shards"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+_SETTINGS: PyTree = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
 
 
 def mesh_of(devices: Sequence[jax.Device] | None) -> Mesh | None:
@@ -83,14 +84,26 @@ def idle_cores(mesh: Mesh | None) -> int:
 
 def thread_pool(threads: int) -> ThreadPoolExecutor:
     """Threads with the caller's settings, which a `with` statement sets for one thread only."""
-    options: PyTree = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
-    values = [option.value for option in options]
+    return _pool(threads, *(option.value for option in _SETTINGS))
 
+
+def side_by_side(function: Callable[[int], PyTree], count: int) -> list[PyTree]:
+    """`function(k)` for each k below `count`, each on a thread. The threads are kept for the next
+    call, since starting one takes as long as a small gradient."""
+    pool = _kept_pool(count - 1, *(option.value for option in _SETTINGS))
+    others = [pool.submit(function, k) for k in range(1, count)]
+    return [function(0), *(other.result() for other in others)]
+
+
+def _pool(threads: int, *values: Hashable) -> ThreadPoolExecutor:
     def inherit() -> None:
-        for option, value in zip(options, values, strict=True):
+        for option, value in zip(_SETTINGS, values, strict=True):
             option(value).__enter__()
 
     return ThreadPoolExecutor(threads, initializer=inherit)
+
+
+_kept_pool = functools.lru_cache(4)(_pool)
 
 
 def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec) -> PyTree:

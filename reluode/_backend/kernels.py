@@ -8,8 +8,8 @@ loops. Here a caller asks for that.
 import functools
 import logging
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ SELF_CONTAINED = WIDE | {
 NAIVE_PRODUCT = 2**12
 # One core does a layer of up to this many neurons best.
 NARROW = 64
+# Up to this many layers compile within about a second when they are written out.
+SHALLOW = 20
 
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """
@@ -56,6 +58,22 @@ def at_top_level() -> bool:
 def is_small(dimension: int, width: int) -> bool:
     """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
     return dimension <= THIN and width <= NARROW
+
+
+class LoopForm(NamedTuple):
+    """How the adjoint goes through the layers. Each turn of a loop takes `unroll` of them. If the
+    parameters' gradients are `deferred`, they are all summed at once after the loops."""
+
+    unroll: int
+    deferred: bool
+
+
+def loop_form(depth: int, dimension: int, width: int) -> LoopForm:
+    """An accelerator pays for each launch and each turn of a loop. A wide network pays, on any
+    device, for copying its activations to a tape and back, unless it has no loop at all."""
+    if not is_small(dimension, width):
+        return LoopForm(depth if depth <= SHALLOW else 1, False)
+    return LoopForm(1, False) if jax.default_backend() == "cpu" else LoopForm(4, True)
 
 
 def compiled(function: Callable[..., T], *static: Hashable, small: bool) -> Callable[..., T]:
@@ -85,29 +103,37 @@ class _Tuned(Generic[T]):
 
     def __init__(self, function: functools.partial[T], small: bool) -> None:
         self.name = getattr(function.func, "__name__", "a program")
-        # The mark goes on a second result, since XLA fails on a kernel with one large result.
-        self.plain = jax.jit(lambda *args: (function(*args), _mark(args) if small else 0))
+        self.plain = with_mark(function) if small else jax.jit(lambda *args: (function(*args), 0))
         options = SELF_CONTAINED if small else WIDE
         self.program = jax.jit(self._marked if small else self.plain, compiler_options=options)
 
     def _marked(self, *args: PyTree) -> tuple[T, Array]:
-        result, mark = self.plain(*args)
-        if fits_one_kernel(self.plain.trace(*args).jaxpr.jaxpr):
-            mark = set_xla_metadata(mark, xla_cpu_small_call=True, inlineable=False)
-        return result, mark
+        fits = fits_one_kernel(self.plain.trace(*args).jaxpr.jaxpr)
+        return as_one_kernel(self.plain, *args) if fits else self.plain(*args)
 
     def __call__(self, *args: PyTree) -> T:
         try:
             return self.program(*args)[0]
         except jax.errors.JaxRuntimeError as error:
             # The options are to blame only if the program compiles without them and not with.
-            if _compiles(self.program, args) or not _compiles(self.plain, args):
+            if compiles(self.program, args) or not compiles(self.plain, args):
                 raise
             LOG.warning(
                 "XLA refused the options for %s, which will be slower: %s", self.name, error
             )
             self.program = self.plain
             return self.plain(*args)[0]
+
+
+def with_mark(function: Callable[..., T]) -> jax.stages.Wrapped:
+    """The function with a second result to mark, as XLA fails on a kernel with one large result."""
+    return jax.jit(lambda *args: (function(*args), _mark(args)))
+
+
+def as_one_kernel(program: jax.stages.Wrapped, *args: PyTree) -> tuple[PyTree, Array]:
+    """Call a program made by `with_mark`, and ask XLA to emit the whole call as one kernel."""
+    result, mark = program(*args)
+    return result, set_xla_metadata(mark, xla_cpu_small_call=True, inlineable=False)
 
 
 def _mark(args: tuple[PyTree, ...]) -> Array:
@@ -120,7 +146,7 @@ def _mark(args: tuple[PyTree, ...]) -> Array:
     return sum((v.ravel()[0].astype(jnp.float32) == 0 for v in plain if v.size), jnp.int32(0))
 
 
-def _compiles(program: jax.stages.Wrapped, args: tuple[PyTree, ...]) -> bool:
+def compiles(program: jax.stages.Wrapped, args: Sequence[PyTree]) -> bool:
     try:
         program.lower(*args).compile()
     except jax.errors.JaxRuntimeError:

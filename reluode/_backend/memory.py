@@ -2,22 +2,38 @@
 
 import jax
 
-# A CPU takes this many points in a pass, so that a layer's activations stay in its cache.
-CPU_CHUNK = 1024
+from reluode._backend.kernels import is_small
+
 # One pass may store this many bytes of states and activations.
 TAPE_BYTES = 2**29
-# Starting a thread pays once it has this many points times parameters to work through.
-THREAD_WORK = 2**21
+# A CPU takes this many points through a small network, whose layers then stay in the first cache.
+SMALL_CHUNK = 512
+# A core that works alone is fastest with a tape of this size, which its own cache holds.
+CORE_BYTES = 5 * 2**18
+# XLA shares only large operations among the cores. But a program that needs over 32 MB gets fresh
+# pages from the system at every call, and runs at half the speed or less.
+SHARED_BYTES = 10 * 2**20
+# With fewer points than this, a matrix product spends its time on setting up.
+FEWEST_POINTS = 256
+# A chunk is a multiple of this many points, so that it fills whole vectors.
+VECTOR = 16
+# A thread pays once it has this many points times parameters to work through.
+THREAD_WORK = 2**19
 
 
-def chunk_size(n: int, depth: int, dimension: int, width: int, itemsize: int) -> int:
+def chunk_size(
+    n: int, depth: int, dimension: int, width: int, itemsize: int, one_core: bool = False
+) -> int:
     """The points in one pass through a network: equal chunks, as large as memory allows."""
-    most = max(TAPE_BYTES // (depth * (dimension + 2 * width) * itemsize), 16)
+    most = max(TAPE_BYTES // (depth * (dimension + 2 * width) * itemsize), VECTOR)
     if jax.default_backend() == "cpu":
-        most = min(most, CPU_CHUNK if width + dimension < 64 else CPU_CHUNK // 2)
-    return -(-n // -(-n // most))
+        tape = CORE_BYTES if one_core else SHARED_BYTES
+        fit = max(tape // (depth * (dimension + width) * itemsize), FEWEST_POINTS)
+        most = min(most, SMALL_CHUNK if is_small(dimension, width) else fit)
+    chunks = -(-n // most)
+    return n if chunks == 1 else -(-n // (chunks * VECTOR)) * VECTOR
 
 
 def parallel_parts(n: int, parameters: int) -> int:
     """The most threads that n points would keep usefully busy."""
-    return min(n // CPU_CHUNK, n * parameters // THREAD_WORK)
+    return min(n // FEWEST_POINTS, n * parameters // THREAD_WORK)

@@ -1,5 +1,6 @@
 """Matrix products in the forms that XLA runs fastest, at full precision on every device."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -18,6 +19,9 @@ def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array
         return sum(rest, first)
     if len(matrix) <= THIN:
         return jnp.stack([jnp.matmul(row, x, precision="highest") for row in matrix])
+    if x.dtype == jnp.float64 and x.shape[1] >= MANY_POINTS // 2 and jax.default_backend() == "cpu":
+        # XLA would fold a transposition into the product, and take a routine half as fast for it.
+        matrix = jax.lax.optimization_barrier(matrix)
     return jnp.matmul(matrix, x, precision="highest")
 
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from reluode._backend import devices as spread
-from reluode._backend.kernels import at_top_level, compiled, is_small
+from reluode._backend.embedding import embedded
+from reluode._backend.kernels import at_top_level, compiled, is_small, loop_form
 from reluode._backend.memory import chunk_size, parallel_parts
 from reluode.control import Control
 from reluode.fields import Params, State
@@ -54,6 +55,8 @@ def _adjoint_grad(
     parts = parallel_parts(len(batch.x), control.amplitudes.size)
     parts = parts and min(parts, spread.idle_cores(mesh))
     small = mesh is None and is_small(control.dimension, control.width)
+    if small and not at_top_level():
+        return _embedded(integrator, control, batch, objective)
     if parts < 2 or not at_top_level():
         return compiled(value_and_grad, integrator, mesh, small=small)(control, batch, objective)
     # XLA runs a chain of small kernels on one core, so each core takes a part of the points.
@@ -62,8 +65,14 @@ def _adjoint_grad(
     def part(k: int) -> Gradient:
         return jax.block_until_ready(program(control, batch, objective, k))
 
-    with spread.thread_pool(parts) as pool:
-        return _mean(list(pool.map(part, range(parts))))
+    return _mean(spread.side_by_side(part, parts))
+
+
+@jax.jit(static_argnums=0)
+def _embedded(
+    integrator: Integrator, control: Control, batch: Batch, objective: Objective
+) -> Gradient:
+    return embedded(lambda: value_and_grad(integrator, None, control, batch, objective))
 
 
 def _part(
@@ -79,7 +88,7 @@ def _part(
     start = jnp.minimum(k * size, n - size)
     x, y = (jax.lax.dynamic_slice_in_dim(v, start, size) for v in (batch.x, batch.y))
     weights = jnp.where(start + jnp.arange(size) >= k * size, parts / n, 0)
-    return value_and_grad(integrator, None, control, Batch(x, y, weights), objective)
+    return value_and_grad(integrator, None, control, Batch(x, y, weights), objective, one_core=True)
 
 
 @jax.jit
@@ -95,10 +104,11 @@ def value_and_grad(
     objective: Objective,
     depth: Array | None = None,
     fuse: bool = True,
+    one_core: bool = False,
 ) -> Gradient:
     """The kernel of `adjoint_grad`, for weighted points. Layers from `depth` on, which may be
     traced, must be padding, and cost nothing: one program then serves every depth. With `fuse`,
-    a GPU kernel may do the work."""
+    a GPU kernel may do the work. `one_core` says that the other cores have work of their own."""
     dtype = jnp.result_type(batch.x, *jax.tree.leaves(control))
     control, objective = jax.tree.map(lambda v: jnp.asarray(v, dtype), (control, objective))
     steps, stepper = integrator.single_steps(control.free_durations())
@@ -107,7 +117,7 @@ def value_and_grad(
     of_chunk = functools.partial(_by_hand if stepper.has_adjoint else _by_autodiff, stepper, last)
     if fuse and mesh is None and depth is None:
         of_chunk = functools.partial(fused_gradient.fastest, stepper, of_chunk)
-    value, gradient = over_chunks(of_chunk, steps, batch, objective, mesh)
+    value, gradient = over_chunks(of_chunk, steps, batch, objective, mesh, one_core)
     to_params, to_h = gradient.params, gradient.durations
     if pieces > 1:
         to_params, to_h = jax.tree.map(
@@ -119,9 +129,9 @@ def value_and_grad(
     return jax.tree.map(jnp.add, result, objective.penalty(control))
 
 
-def points_in_a_pass(control: Control, n: int) -> int:
-    itemsize = control.amplitudes.dtype.itemsize
-    return chunk_size(n, len(control.durations), control.dimension, control.width, itemsize)
+def points_in_a_pass(control: Control, n: int, one_core: bool = False) -> int:
+    shape = len(control.durations), control.dimension, control.width
+    return chunk_size(n, *shape, control.amplitudes.dtype.itemsize, one_core)
 
 
 def over_chunks(
@@ -130,10 +140,11 @@ def over_chunks(
     batch: Batch,
     objective: Objective,
     mesh: Mesh | None,
+    one_core: bool = False,
 ) -> PyTree:
     """The sum of a function over chunks of the points, which each device takes one at a time."""
     n, shards, dtype = len(batch.x), 1 if mesh is None else mesh.size, control.durations.dtype
-    size = points_in_a_pass(control, -(-n // shards))
+    size = points_in_a_pass(control, -(-n // shards), one_core)
     extra = -n % (size * shards)
 
     def chunked(values: Array, mode: str) -> Array:
@@ -181,27 +192,43 @@ def _by_hand(
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
     y, weights, along = jnp.moveaxis(batch.y, 0, -1), batch.weights, objective.running_loss
     layers = control.params, control.durations
+    unroll, deferred = loop_form(len(control.durations), control.dimension, control.width)
+    deferred &= depth is None
+    # In a loop a layer's results are one row, since small kernels cost more than their work.
+    looped = not deferred and (depth is not None or unroll < len(control.durations))
+    packed = (lambda *parts: ravel_pytree(parts)[0]) if looped else (lambda *parts: parts)
     assert weights is not None
 
     def advance(x: State, layer: tuple[Params, Array]) -> tuple[State, PyTree]:
         moved, saved = integrator.forward(control.field, *layer, x)
-        return moved, (saved, None if objective.running is None else x)
+        return moved, (None, x) if deferred else (saved, None if objective.running is None else x)
 
-    def retreat(p: State, step: PyTree) -> tuple[State, Array]:
+    def retreat(p: State, step: PyTree) -> tuple[State, PyTree]:
         (params, h), (saved, x) = step
+        if deferred:  # A thin layer is cheaper to compute again than to store.
+            saved = integrator.forward(control.field, params, h, x)[1]
         p, to_params, to_h = integrator.backward(control.field, params, h, saved, p)
         if objective.running is None:
-            return p, ravel_pytree((to_params, to_h, jnp.zeros_like(h)))[0]
+            return p, packed(to_params, to_h, jnp.zeros_like(h))
         cost = objective.running * (weights * along.values(x, y)).sum()
         cost, length = jnp.where(h < 0, -cost, cost), jnp.abs(h)
         p += length * objective.running * weights[None] * along.gradients(x, y)
-        return p, ravel_pytree((to_params, to_h + cost, h * cost))[0]
+        return p, packed(to_params, to_h + cost, h * cost)
 
-    end, tape = scan_to(advance, batch.x.T, layers, depth)
+    end, tape = scan_to(advance, batch.x.T, layers, depth, unroll=unroll)
     terminal = weights[None] * objective.loss.gradients(end, y)
-    # A layer's results leave the loop as one row, since small kernels cost more than their work.
-    rows = scan_to(retreat, terminal, (layers, tape), depth, reverse=True)[1]
-    unravel = ravel_pytree(jax.tree.map(lambda v: v[0], (*layers, control.durations)))[1]
-    to_params, to_h, costs = jax.vmap(unravel)(rows)
+    steps = layers, tape
+    if deferred:
+        # The compiler drops the half of `retreat` that each of its two uses ignores.
+        costates = scan_to(
+            lambda p, step: (retreat(p, step)[0], p), terminal, steps, None, True, unroll
+        )[1]
+        rows = jax.vmap(retreat)(costates, steps)[1]
+    else:
+        rows = scan_to(retreat, terminal, steps, depth, True, unroll)[1]
+    if looped:
+        unravel = ravel_pytree(jax.tree.map(lambda v: v[0], (*layers, control.durations)))[1]
+        rows = jax.vmap(unravel)(rows)
+    to_params, to_h, costs = rows
     value = (weights * objective.loss.values(end, y)).sum() + costs.sum()
     return value, control.replace(params=to_params, durations=to_h)

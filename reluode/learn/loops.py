@@ -13,22 +13,21 @@ def scan_to(
     xs: PyTree,
     stop: Array | None,
     reverse: bool = False,
+    unroll: int = 1,
 ) -> PyTree:
-    """`lax.scan` over the entries before `stop`, or over all; the other outputs are zero."""
+    """`lax.scan` over the entries before `stop`, or over all; the other outputs are zero. Only
+    a scan over all can be unrolled."""
     if stop is None:
-        return jax.lax.scan(body, carry, xs, reverse=reverse)
-    body, length = (
-        jax.jit(body, inline=True),
-        len(jax.tree.leaves(xs)[0]),
-    )  # Traced once, not twice.
+        return jax.lax.scan(body, carry, xs, reverse=reverse, unroll=unroll)
+    # The body is needed twice below, and `jit` traces it only once.
+    body, length = jax.jit(body, inline=True), len(jax.tree.leaves(xs)[0])
 
     def entry(k: PyTree) -> PyTree:
         return jax.tree.map(lambda v: jax.lax.dynamic_index_in_dim(v, k, keepdims=False), xs)
 
     def step(i: Array, state: PyTree) -> PyTree:
-        k = (stop - 1 - i if reverse else i).astype(
-            jnp.uint32
-        )  # Unsigned indices need no wrap-around.
+        # An unsigned index spares the arithmetic that wraps negative ones around.
+        k = (stop - 1 - i if reverse else i).astype(jnp.uint32)
         carry, out = body(state[0], entry(k))
         return carry, jax.tree.map(lambda rows, row: _put(rows, row, k), state[1], out)
 

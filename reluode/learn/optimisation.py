@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from reluode._backend.devices import on_devices
+from reluode._backend.embedding import embedded
 from reluode._backend.kernels import at_top_level, compiled, is_small
 from reluode._base import checks
 from reluode._base.keys import Key, as_key
@@ -62,9 +63,9 @@ def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
 def _dispatch(*args: PyTree) -> tuple[Control, Float[Array, " steps"]]:
     """Under a trace the optimiser may hold a traced rate, so it must not key a compilation."""
     *static, start, batch, objective, key = args
-    if not at_top_level():
-        return _optimise(*args)
     small = is_small(start.dimension, start.width)
+    if not at_top_level():
+        return embedded(lambda: _optimise(*args)) if small else _optimise(*args)
     return compiled(_optimise, *static, small=small)(start, batch, objective, key)
 
 
