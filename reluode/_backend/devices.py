@@ -56,7 +56,7 @@ def on_devices(
                 lambda v: jax.device_put(v, home) if getattr(v, "committed", False) else v, arrays
             )
             return function(*static, mesh, *arrays)
-    types = (jax.typeof(v) for v in jax.tree.leaves(arrays) if isinstance(v, jax.Array))
+    types = (v.aval for v in jax.tree.leaves(arrays) if isinstance(v, jax.Array))
     for explicit in (jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types)):
         if not explicit.empty and explicit.explicit_axes:
             return _partitioned(function, static, explicit, arrays)

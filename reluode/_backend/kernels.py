@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
+from jax.stages import Wrapped
 from jaxtyping import Array, PyTree
 
-from reluode._backend.products import THIN
+from reluode._backend.products import is_thin
 
 LOG = logging.getLogger("reluode")
 T = TypeVar("T")
@@ -55,9 +56,9 @@ def at_top_level() -> bool:
     return get_opaque_trace_state() == _TOP_LEVEL
 
 
-def is_small(dimension: int, width: int) -> bool:
+def is_small(dimension: int, width: int, points: int) -> bool:
     """Whether a layer's products are all thin, so that a pass is fastest as one kernel."""
-    return dimension <= THIN and width <= NARROW
+    return is_thin(dimension, points) and width <= NARROW
 
 
 class LoopForm(NamedTuple):
@@ -68,10 +69,10 @@ class LoopForm(NamedTuple):
     deferred: bool
 
 
-def loop_form(depth: int, dimension: int, width: int) -> LoopForm:
+def loop_form(depth: int, dimension: int, width: int, points: int) -> LoopForm:
     """An accelerator pays for each launch and each turn of a loop. A wide network pays, on any
     device, for copying its activations to a tape and back, unless it has no loop at all."""
-    if not is_small(dimension, width):
+    if not is_small(dimension, width, points):
         return LoopForm(depth if depth <= SHALLOW else 1, False)
     return LoopForm(1, False) if jax.default_backend() == "cpu" else LoopForm(4, True)
 
@@ -80,6 +81,12 @@ def compiled(function: Callable[..., T], *static: Hashable, small: bool) -> Call
     """`function` jitted, with its leading arguments fixed. A `small` one may become one kernel."""
     tuned = at_top_level() and jax.default_backend() == "cpu"
     return _jit(function, static, tuned, small and tuned)
+
+
+def uncompiled(function: Callable[..., T], *static: Hashable, small: bool) -> Wrapped | None:
+    """The jitted function behind `compiled` on a CPU, to compile ahead, unless it has been run."""
+    program = compiled(function, *static, small=small)
+    return program.program if isinstance(program, _Tuned) and not program.has_run else None
 
 
 def small_program(function: Callable[..., T]) -> Callable[..., T]:
@@ -106,12 +113,14 @@ class _Tuned(Generic[T]):
         self.plain = with_mark(function) if small else jax.jit(lambda *args: (function(*args), 0))
         options = SELF_CONTAINED if small else WIDE
         self.program = jax.jit(self._marked if small else self.plain, compiler_options=options)
+        self.has_run = False
 
     def _marked(self, *args: PyTree) -> tuple[T, Array]:
         fits = fits_one_kernel(self.plain.trace(*args).jaxpr.jaxpr)
         return as_one_kernel(self.plain, *args) if fits else self.plain(*args)
 
     def __call__(self, *args: PyTree) -> T:
+        self.has_run = True
         try:
             return self.program(*args)[0]
         except jax.errors.JaxRuntimeError as error:
@@ -125,12 +134,12 @@ class _Tuned(Generic[T]):
             return self.plain(*args)[0]
 
 
-def with_mark(function: Callable[..., T]) -> jax.stages.Wrapped:
+def with_mark(function: Callable[..., T]) -> Wrapped:
     """The function with a second result to mark, as XLA fails on a kernel with one large result."""
     return jax.jit(lambda *args: (function(*args), _mark(args)))
 
 
-def as_one_kernel(program: jax.stages.Wrapped, *args: PyTree) -> tuple[PyTree, Array]:
+def as_one_kernel(program: Wrapped, *args: PyTree) -> tuple[PyTree, Array]:
     """Call a program made by `with_mark`, and ask XLA to emit the whole call as one kernel."""
     result, mark = program(*args)
     return result, set_xla_metadata(mark, xla_cpu_small_call=True, inlineable=False)
@@ -146,7 +155,7 @@ def _mark(args: tuple[PyTree, ...]) -> Array:
     return sum((v.ravel()[0].astype(jnp.float32) == 0 for v in plain if v.size), jnp.int32(0))
 
 
-def compiles(program: jax.stages.Wrapped, args: Sequence[PyTree]) -> bool:
+def compiles(program: Wrapped, args: Sequence[PyTree]) -> bool:
     try:
         program.lower(*args).compile()
     except jax.errors.JaxRuntimeError:

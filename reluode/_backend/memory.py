@@ -3,6 +3,7 @@
 import jax
 
 from reluode._backend.kernels import is_small
+from reluode._backend.products import MANY_POINTS, is_thin
 
 # One pass may store this many bytes of states and activations.
 TAPE_BYTES = 2**29
@@ -28,8 +29,10 @@ def chunk_size(
     most = max(TAPE_BYTES // (depth * (dimension + 2 * width) * itemsize), VECTOR)
     if jax.default_backend() == "cpu":
         tape = CORE_BYTES if one_core else SHARED_BYTES
-        fit = max(tape // (depth * (dimension + width) * itemsize), FEWEST_POINTS)
-        most = min(most, SMALL_CHUNK if is_small(dimension, width) else fit)
+        # Chunks of few points would make the products thin, which pays only within one kernel.
+        fewest = 2 * MANY_POINTS if is_thin(dimension, FEWEST_POINTS) else FEWEST_POINTS
+        fit = max(tape // (depth * (dimension + width) * itemsize), fewest)
+        most = min(most, SMALL_CHUNK if is_small(dimension, width, n) else fit)
     chunks = -(-n // most)
     return n if chunks == 1 else -(-n // (chunks * VECTOR)) * VECTOR
 

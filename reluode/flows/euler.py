@@ -35,7 +35,8 @@ class Euler(Integrator):
         return jax.lax.fori_loop(0, self.steps, lambda _, x: x + h * field(layer, x), x)
 
     def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
-        if is_small(control.dimension, control.width) and x.size <= FEW_NUMBERS:
+        d = control.dimension
+        if is_small(d, control.width, x.size // d) and x.size <= FEW_NUMBERS:
             return compiled(scan_layers, self, trajectory, small=True)(control, x)
         return scan_layers(self, trajectory, control, x)
 

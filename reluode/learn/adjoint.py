@@ -52,12 +52,13 @@ def adjoint_grad(
 def _adjoint_grad(
     integrator: Integrator, mesh: Mesh | None, control: Control, batch: Batch, objective: Objective
 ) -> Gradient:
-    parts = parallel_parts(len(batch.x), control.amplitudes.size)
-    parts = parts and min(parts, spread.idle_cores(mesh))
-    small = mesh is None and is_small(control.dimension, control.width)
-    if small and not at_top_level():
+    (n, d), amplitudes, top = batch.x.shape, control.amplitudes, at_top_level()
+    parts = parallel_parts(n, amplitudes.size) if top else 1
+    parts = min(parts, spread.idle_cores(mesh)) if parts > 1 else 1
+    small = mesh is None and is_small(d, amplitudes.shape[1], -(-n // parts))
+    if small and not top:
         return _embedded(integrator, control, batch, objective)
-    if parts < 2 or not at_top_level():
+    if parts == 1:
         return compiled(value_and_grad, integrator, mesh, small=small)(control, batch, objective)
     # XLA runs a chain of small kernels on one core, so each core takes a part of the points.
     program = compiled(_part, integrator, parts, small=small)
@@ -192,7 +193,9 @@ def _by_hand(
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
     y, weights, along = jnp.moveaxis(batch.y, 0, -1), batch.weights, objective.running_loss
     layers = control.params, control.durations
-    unroll, deferred = loop_form(len(control.durations), control.dimension, control.width)
+    unroll, deferred = loop_form(
+        len(control.durations), control.dimension, control.width, len(batch.x)
+    )
     deferred &= depth is None
     # In a loop a layer's results are one row, since small kernels cost more than their work.
     looped = not deferred and (depth is not None or unroll < len(control.durations))

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int, PyTree
 
 from reluode._backend import devices, mosaic
-from reluode._backend.kernels import compiled, is_small
+from reluode._backend.kernels import compiled, compiles, is_small, uncompiled
 from reluode.learn import batches, fused_training
 from reluode.learn.adjoint import points_in_a_pass
 from reluode.learn.checkpoint import Checkpoint
@@ -97,13 +97,14 @@ class _Job:
         self.spec = devices.WHOLE if alone else devices.SPLIT
         plan = dataclasses.replace(group.plan, mesh=mesh if alone else None)
         self.static = plan, None if alone else mesh
-        start = group.variants[0].start
-        self.small = mesh is None and is_small(start.dimension, start.width)
+        self.small = mesh is None and _is_small(group)
         self.inputs = devices.place(group.shared, mesh, devices.WHOLE), self._own(group.members)
         depths = _depths(group)
         self.depths = self._place(depths[slots].max(1)) if np.ptp(depths) else None
         self.steps = int(group.members.hyper.steps[slots].max())
         self.records: list[np.ndarray] = []
+        if devices.idle_cores(mesh) > 1:
+            self._compile_ahead()
         # Random numbers compile ten times faster as one kernel, so every start counts as small.
         self.states = compiled(batches.begin, *self.static, small=mesh is None)(*self.inputs)
         if mesh is None and mosaic.device():
@@ -115,6 +116,20 @@ class _Job:
         self.running, self.objective = True, np.inf
         if crowded:
             self.states = devices.fetch(self.states)
+
+    def _compile_ahead(self) -> None:
+        """Compile the training program on one core, and the other two on another."""
+        begin = uncompiled(batches.begin, *self.static, small=True)
+        advance = uncompiled(batches.advance, *self.static, small=self.small)
+        conclude = uncompiled(batches.conclude, *self.static, small=self.small)
+        if not (begin and advance and conclude):
+            return
+        inputs = *self.inputs, begin.eval_shape(*self.inputs)[0]
+        shares = [
+            [(advance, (*inputs, self.depths, np.int32(0), np.int32(1)))],
+            [(begin, self.inputs), (conclude, inputs)],
+        ]
+        devices.side_by_side(lambda k: [compiles(*call) for call in shares[k]], len(shares))
 
     def _suits_kernel(self, group: Group) -> bool:
         """Whether the training kernel is faster, and takes these members' first steps rightly."""
@@ -191,10 +206,17 @@ def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs bat
     jobs = min(max(threads, -(-_state_bytes(group) // DEVICE_BYTES)), count)
     share = -(-count // (jobs * shards))
     fit = max((CACHE_BYTES if cpu else DEVICE_BYTES) // _working_bytes(group), 1)
+    if cpu and shards == 1 and group.plan.integrator.has_adjoint and _is_small(group):
+        fit = 1  # One kernel has no launches for a batch to share, and one member is fastest.
     # A batch runs as deep as its deepest member, so a CPU keeps the depths apart.
     size = -(-share // max(-(-share // fit), len(np.unique(_depths(group))) if cpu else 1))
     slots = np.arange(-(-share // size) * size * jobs * shards).reshape(-1, size, jobs * shards)
     return np.minimum(slots, count - 1).transpose(2, 0, 1).reshape(jobs, -1, size)
+
+
+def _is_small(group: Group) -> bool:
+    start, x = group.variants[0].start, group.variants[0].dataset.arrays.training.x
+    return is_small(start.dimension, start.width, len(x))
 
 
 def _depths(group: Group) -> Int[np.ndarray, " members"]:

@@ -63,9 +63,10 @@ def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
 def _dispatch(*args: PyTree) -> tuple[Control, Float[Array, " steps"]]:
     """Under a trace the optimiser may hold a traced rate, so it must not key a compilation."""
     *static, start, batch, objective, key = args
-    small = is_small(start.dimension, start.width)
+    batch_size, mesh = static[3], static[-1]
+    small = is_small(start.dimension, start.width, batch_size or len(batch.x))
     if not at_top_level():
-        return embedded(lambda: _optimise(*args)) if small else _optimise(*args)
+        return embedded(lambda: _optimise(*args)) if small and mesh is None else _optimise(*args)
     return compiled(_optimise, *static, small=small)(start, batch, objective, key)
 
 
