@@ -4,6 +4,7 @@ Whether a function can be one kernel depends on its final shapes and devices, wh
 sharding change after it has been traced. So it is a primitive, which decides when it is lowered.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -48,17 +49,13 @@ def _types(*inputs: jax.core.ShapedArray, function: Flat) -> list[jax.core.Abstr
 
 
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *inputs: PyTree, function: Flat) -> PyTree:
-    marked = with_mark(function)
-
-    def kernel(*inputs: Array) -> Sequence[Array]:
-        return as_one_kernel(marked, *inputs)[0]
-
+    kernel = functools.partial(as_one_kernel, with_mark(function))
     # An error in the caller's compilation could not be caught, so the kernel is tried alone first.
-    shapes = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in context.avals_in]
+    shapes = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), list(context.avals_in))
     one_device = getattr(context.module_context.axis_context, "num_devices", None) == 1
     with jax.core.eval_context():
         possible = one_device and compiles(jax.jit(kernel), shapes)
-    return mlir.lower_fun(kernel if possible else function)(context, *inputs)
+    return mlir.lower_fun((lambda *v: kernel(*v)[0]) if possible else function)(context, *inputs)
 
 
 def _over_members(inputs: Sequence[Array], axes: Sequence[int | None], function: Flat) -> PyTree:

@@ -34,6 +34,9 @@ NAIVE_PRODUCT = 2**12
 NARROW = 64
 # Up to this many layers compile within about a second when they are written out.
 SHALLOW = 20
+# On a CPU that is worth while once a layer's product takes this many multiplications. Training
+# needs more, since it must win the time back within its own steps.
+LAYER_WORK, TRAINING_WORK = 2**15, 2**21
 
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """
@@ -69,12 +72,14 @@ class LoopForm(NamedTuple):
     deferred: bool
 
 
-def loop_form(depth: int, dimension: int, width: int, points: int) -> LoopForm:
+def loop_form(depth: int, dimension: int, width: int, points: int, training: bool) -> LoopForm:
     """An accelerator pays for each launch and each turn of a loop. A wide network pays, on any
     device, for copying its activations to a tape and back, unless it has no loop at all."""
-    if not is_small(dimension, width, points):
-        return LoopForm(depth if depth <= SHALLOW else 1, False)
-    return LoopForm(1, False) if jax.default_backend() == "cpu" else LoopForm(4, True)
+    cpu = jax.default_backend() == "cpu"
+    if is_small(dimension, width, points):
+        return LoopForm(1, False) if cpu else LoopForm(4, True)
+    pays = not cpu or points * dimension * width >= (TRAINING_WORK if training else LAYER_WORK)
+    return LoopForm(depth if pays and depth <= SHALLOW else 1, False)
 
 
 def compiled(function: Callable[..., T], *static: Hashable, small: bool) -> Callable[..., T]:
@@ -112,7 +117,8 @@ class _Tuned(Generic[T]):
         self.name = getattr(function.func, "__name__", "a program")
         self.plain = with_mark(function) if small else jax.jit(lambda *args: (function(*args), 0))
         options = SELF_CONTAINED if small else WIDE
-        self.program = jax.jit(self._marked if small else self.plain, compiler_options=options)
+        body = self._marked if small else self.plain
+        self.program: Wrapped = jax.jit(body, compiler_options=options)
         self.has_run = False
 
     def _marked(self, *args: PyTree) -> tuple[T, Array]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from reluode._backend import devices as spread
 from reluode._backend.embedding import embedded
-from reluode._backend.kernels import at_top_level, compiled, is_small, loop_form
+from reluode._backend.kernels import LoopForm, at_top_level, compiled, is_small, loop_form
 from reluode._backend.memory import chunk_size, parallel_parts
 from reluode.control import Control
 from reluode.fields import Params, State
@@ -106,16 +106,23 @@ def value_and_grad(
     depth: Array | None = None,
     fuse: bool = True,
     one_core: bool = False,
+    training: bool = False,
 ) -> Gradient:
     """The kernel of `adjoint_grad`, for weighted points. Layers from `depth` on, which may be
     traced, must be padding, and cost nothing: one program then serves every depth. With `fuse`,
-    a GPU kernel may do the work. `one_core` says that the other cores have work of their own."""
+    a GPU kernel may do the work. `one_core` says that the other cores have work of their own, and
+    `training` that the program serves one run of `train`, so that its compilation counts."""
     dtype = jnp.result_type(batch.x, *jax.tree.leaves(control))
     control, objective = jax.tree.map(lambda v: jnp.asarray(v, dtype), (control, objective))
     steps, stepper = integrator.single_steps(control.free_durations())
     pieces = len(steps.durations) // len(control.durations)
     last = None if depth is None else depth * pieces
-    of_chunk = functools.partial(_by_hand if stepper.has_adjoint else _by_autodiff, stepper, last)
+    form = loop_form(len(steps.durations), steps.dimension, steps.width, len(batch.x), training)
+    of_chunk = (
+        functools.partial(_by_hand, stepper, form, last)
+        if stepper.has_adjoint
+        else functools.partial(_by_autodiff, stepper)
+    )
     if fuse and mesh is None and depth is None:
         of_chunk = functools.partial(fused_gradient.fastest, stepper, of_chunk)
     value, gradient = over_chunks(of_chunk, steps, batch, objective, mesh, one_core)
@@ -178,13 +185,14 @@ def over_chunks(
 
 
 def _by_autodiff(
-    integrator: Integrator, _: Array | None, control: Control, batch: Batch, objective: Objective
+    integrator: Integrator, control: Control, batch: Batch, objective: Objective
 ) -> Gradient:
     return jax.value_and_grad(objective.mean_loss)(control, batch, integrator)
 
 
 def _by_hand(
     integrator: Integrator,
+    form: LoopForm,
     depth: Array | None,
     control: Control,
     batch: Batch,
@@ -193,10 +201,7 @@ def _by_hand(
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
     y, weights, along = jnp.moveaxis(batch.y, 0, -1), batch.weights, objective.running_loss
     layers = control.params, control.durations
-    unroll, deferred = loop_form(
-        len(control.durations), control.dimension, control.width, len(batch.x)
-    )
-    deferred &= depth is None
+    unroll, deferred = form.unroll, form.deferred and depth is None
     # In a loop a layer's results are one row, since small kernels cost more than their work.
     looped = not deferred and (depth is not None or unroll < len(control.durations))
     packed = (lambda *parts: ravel_pytree(parts)[0]) if looped else (lambda *parts: parts)

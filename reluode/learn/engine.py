@@ -239,8 +239,9 @@ def _cost(
     plan: Plan, task: Task, state: State, depth: Count | None, params: Params, batch: Batch
 ) -> tuple[Scalar, Params]:
     control, objective = _control(task, state, params), objective_of(plan, task.hyper)
+    fuse = plan.kernel == "gradient"
     value, grad = value_and_grad(
-        plan.integrator, plan.mesh, control, batch, objective, depth, plan.kernel == "gradient"
+        plan.integrator, plan.mesh, control, batch, objective, depth, fuse, training=True
     )
     return in_unit(cost_unit(plan, task.data), (value, _control(task, state, grad.params).params))
 

@@ -124,7 +124,7 @@ class _Job:
         conclude = uncompiled(batches.conclude, *self.static, small=self.small)
         if not (begin and advance and conclude):
             return
-        inputs = *self.inputs, begin.eval_shape(*self.inputs)[0]
+        inputs = *self.inputs, begin.trace(*self.inputs).out_info[0]
         shares = [
             [(advance, (*inputs, self.depths, np.int32(0), np.int32(1)))],
             [(begin, self.inputs), (conclude, inputs)],
