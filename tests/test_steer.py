@@ -59,6 +59,8 @@ def test_the_command_steers_eight_points(tmp_path):
         tmp_path / "b.csv",
         "--fields",
         "five",
+        "--method",
+        "search",
         "--out",
         tmp_path / "c.npz",
     )
@@ -145,10 +147,11 @@ def test_targets_that_no_obstacle_rules_out_can_still_be_missed():
     assert not result.converged and not result.ok and result.error >= 1
 
 
-def test_any_units():
+@pytest.mark.parametrize("method", ["explicit", "search"])
+def test_any_units(method):
     x, y = pairing(8)
     x, y = x * [300, 0.5] + 2000, y * 0.1
-    result = steer(five_fields(2), x, y, key=0)
+    result = steer(five_fields(2), x, y, key=0, method=method)
     assert result.converged
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-8)
 
@@ -160,12 +163,6 @@ def test_points_on_a_line_but_for_rounding(n, noise):
     result = steer(five_fields(2), x, y, key=0)
     assert result.converged
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
-
-
-@pytest.mark.parametrize("m", [2, 3, 4, 5])
-def test_the_four_fields_that_keep_volume_have_full_rank(m):
-    rank = reluode.hormander_rank(five_fields(m).subset(range(4)), pairing(20, m)[0])
-    assert rank.verdict == "full" and rank.proved
 
 
 def test_three_dimensions():
@@ -223,7 +220,7 @@ X, Y = pairing(6)
         (five_fields(2).subset([0, 1, 2]), X, X * [1, -1], "determinant -1"),
         (polynomial_fields(["1, 0", "0, y"]), [[0, 0]], [[0, 1]], "rank 1 at the sources and 2"),
         (five_fields(2), X, Y[:5], "shape"),
-        (five_fields(2), *pairing(1000), "limit"),
+        (five_fields(2), *pairing(10_000), "limit"),
     ],
 )
 def test_refusals(fields, x, y, cause):

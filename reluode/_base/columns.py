@@ -54,7 +54,12 @@ def select(x: Any, names: Names | None) -> Any:
 def aligned(x: Any, y: Any) -> Any:
     """The table y with its columns in the order of those of x. If no name says otherwise, the
     columns correspond by position."""
-    names, others = column_names(x), column_names(y)
+    return by_names(y, column_names(x))
+
+
+def by_names(y: Any, names: Names | None) -> Any:
+    """`aligned`, for a first table of which only the names are known."""
+    others = column_names(y)
     if not names or not others:
         return y
     places = [places_of(name, others) for name in names]

@@ -10,7 +10,7 @@ import reluode
 from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
 from reluode.cli.options import Data, Out, Reading
-from reluode.cli.terminal import Report, attributes
+from reluode.cli.terminal import Report, attributes, note
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ def steer(
     out: Out,
     family: Family,
     reading: Reading,
+    method: Annotated[
+        Literal["auto", "explicit", "search"],
+        Option(help="explicit is for the five fields, and their default beyond a few points."),
+    ] = "auto",
     readout: Annotated[
         Literal["identity", "displacement"],
         Option(help="displacement reads λ(X − x), and solves for λ."),
@@ -89,6 +93,7 @@ def steer(
             x,
             y,
             key=family.seed,
+            method=method,
             readout=readout,
             tolerance=tolerance,
             budget=budget,
@@ -99,11 +104,14 @@ def steer(
         out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
         files.require_control_output(out, *inputs)
         failure = (
-            f"no convergence in {budget:g} s: the best control misses by {result.error:.2g}, "
-            f"and is in {out}"
+            f"no convergence in {result.seconds:.3g} s: the best control misses by "
+            f"{result.error:.2g}, and is in {out}"
         )
     reluode.save(out, result.replace(columns=names))
-    return Report(attributes(result, "converged layers error cost stretch gain seconds"), failure)
+    if result.ok and not result.predict_error <= max(result.tolerance or ()):
+        note(f"warning: the true flow lands, but predict misses by {result.predict_error:.2g}")
+    figures = "converged method layers error predict_error cost stretch gain seconds"
+    return Report(attributes(result, figures), failure)
 
 
 def rank(

@@ -70,10 +70,13 @@ class Input:
     def has_labels(self, model: Map) -> bool:
         return bool(getattr(model, "labels", ())) and self._columns_for(model)[1] is not None
 
-    def paired(self, targets: "Input") -> tuple[Points, Points, Names | None]:
-        """These sources, their targets and their names. The columns correspond by name, or by
-        position if no name says otherwise."""
-        left, right = self.coordinates(), targets.coordinates()
+    def paired(
+        self, targets: "Input", model: Map | None = None
+    ) -> tuple[Points, Points, Names | None]:
+        """These sources, in the model's coordinates if there is one, their targets and their names.
+        The columns correspond by name, or by position if no name says otherwise."""
+        left = self.coordinates() if model is None else self._matched(model, None)
+        right = targets.coordinates()
         names = self._names(left)
         found = [targets.table.find(name) for name in names or ()]
         if names and None not in found and len(set(found)) == len(found):

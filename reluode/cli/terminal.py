@@ -15,6 +15,7 @@ WORDS = {
     "loss": "training loss",
     "margin": "margin in output space",
     "error": "largest error on these points",
+    "predict_error": "the same in float64",
     "checked": "is flow compares",
     "failures": "points with no finite image",
     "folds": "points at a fold",

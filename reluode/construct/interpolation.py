@@ -73,7 +73,9 @@ def interpolate(
                     break
         if found:
             _, error, control = min(found, key=lambda entry: entry[0])
-            return Approximation(control, columns=column_names(sources), error=error)
+            return Approximation(
+                control, columns=column_names(sources), error=error, tolerance=tuple(allowed)
+            )
     k = (least / allowed).argmax()
     raise ReluodeError(
         f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column {k}: "

@@ -18,6 +18,7 @@ from reluode._base.checks import require_choice, require_count, require_positive
 from reluode._base.floats import Numbers, is_traced
 from reluode._base.keys import Key, as_key
 from reluode.fields.base import Field, State
+from reluode.fields.five import FiveFlow
 from reluode.fields.momentum import Momentum
 from reluode.fields.neurons import Neurons
 from reluode.fields.polynomials import MAX_TERMS, PolynomialField
@@ -40,36 +41,6 @@ def polynomial_fields(fields: Sequence[str | Sequence[str]]) -> VectorFields:
 def _require_dimension(m: int, least: int) -> None:
     require_count(m, "the dimension", least)
     require_size(m, "a point of this family", MAX_DIMENSION, "coordinates")
-
-
-@dataclass(frozen=True)
-class FiveFlow:
-    """The flow of one of the five fields, counted from 0."""
-
-    index: int
-
-    def __call__(self, t: Array, x: State) -> State:
-        if self.index == 4:  # No flow passes the pole at t·xᵐ = 1.
-            return x / jnp.where(t * x[-1] < 1, 1 - t * x[-1], jnp.nan)[None]
-        return jnp.stack(self.polynomial(t, list(x)))
-
-    def polynomial(self, t: Numbers, x: list[Numbers]) -> list[Numbers]:
-        """The first four flows, on a list of coordinates in any arithmetic."""
-        if self.index == 2:
-            return [*x[:-1], x[-1] + t]
-        if self.index == 3:
-            return [x[0] + t * (x[-1] * x[-1]), *x[1:]]
-        # A and B have one diagonal each, so the series of their exponentials end.
-        shift, rows, term = 2 * self.index - 1, list(x), dict(enumerate(x))
-        for k in range(1, len(x)):
-            term = {
-                j + shift: t * (j + 1 if self.index else 1) / k * v
-                for j, v in term.items()
-                if 0 <= j + shift < len(x)
-            }
-            for i, v in term.items():
-                rows[i] = rows[i] + v
-        return rows
 
 
 @dataclass(frozen=True)

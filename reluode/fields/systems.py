@@ -8,11 +8,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from reluode._base import ball_functions, balls
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import backend
+from reluode.fields import five
 from reluode.fields.base import ClosedForm, Durations, Field, Params, State
 from reluode.fields.polynomials import PolynomialField
 
@@ -95,7 +98,7 @@ class VectorFields(Field):
 
     @property
     def closed_form(self) -> ClosedForm | None:
-        return OneAtATime(self.flows) if self.flows else None
+        return OneAtATime(self.flows, self.m) if self.flows else None
 
     def require_shapes(self, params: Params) -> None:
         if (shape := params["u"].shape)[1:] != (len(self),) or 0 in shape:
@@ -127,6 +130,7 @@ class OneAtATime(ClosedForm):
     """A layer in which only one field acts follows that field's own flow."""
 
     flows: tuple[Flow, ...]
+    m: int
     condition: ClassVar[str] = "it mixes fields"
 
     def constrained(self, params: Params) -> tuple[str, ...]:
@@ -141,6 +145,25 @@ class OneAtATime(ClosedForm):
 
     def step(self, layer: Params, x: State) -> State:
         return jax.lax.switch(layer["index"], self.flows, layer["time"], x)
+
+    def on_balls(self, params: Params, durations: Durations) -> list[balls.BallMap]:
+        u = np.asarray(params["u"])
+        layers, indices = np.nonzero(u * (np.asarray(durations) != 0)[:, None])
+        times = balls.exactly(u[layers, indices]) * balls.exactly(np.asarray(durations)[layers])
+        known = [flow.index for flow in self.flows if isinstance(flow, five.FiveFlow)]
+        if len(known) == len(self.flows):
+            return list(five.on_balls([known[i] for i in indices], times, self.m))
+        traced = functools.cache(
+            lambda i, n: ball_functions.on_balls(self.flows[i], (), (self.m, n))
+        )
+
+        def step(index: int, time: Any, x: balls.Balls) -> balls.Balls:
+            # A formula may come back from a pole, so it must be finite at every time on the way.
+            end, way = (traced(index, len(x))(t, x.T).T for t in (time, time.union(0)))
+            end[~balls.each(lambda v: v.is_finite(), way).astype(bool).all(1)] = time * np.nan
+            return end
+
+        return [functools.partial(step, int(i), t) for i, t in zip(indices, times, strict=True)]
 
 
 def as_fields(fields: VectorFields | Sequence[VectorField], m: int) -> VectorFields:

@@ -40,6 +40,7 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
         else:
             gain = getattr(model, "gain", None)
             meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
+            meta.update(tolerance=getattr(model, "tolerance", None))
     try:  # Whatever is written must load, so it is loaded first.
         text = json.dumps(meta)
         _restore(arrays, json.loads(text), _custom_field(model, meta))
@@ -142,7 +143,8 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
         if labels is not None:
             model = Classifier(control, **known)
         elif "converged" in meta:
-            model = Transport(control, gain=meta.get("gain"), converged=meta["converged"], **known)
+            known |= {name: meta.get(name) for name in ("gain", "converged", "tolerance")}
+            model = Transport(control, **known)
         else:
             return control
     if columns is not None and len(columns) != model.features:

@@ -1,26 +1,36 @@
 """A control that takes points to points, together with its readout."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from reluode._base.checks import Points, as_points, first_equal_row
+from reluode._base.checks import Points, as_points, first_equal_row, require_positive
 from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
+from reluode._base.scales import half_ranges
 from reluode.models.base import Model, States, require_finite
+
+
+def _floats(values: Iterable[float] | None) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, values))
 
 
 class Transport(Model):
     """The map x ↦ X, the end of the flow, or with a `gain` λ the readout x ↦ λ(X − x).
 
-    `converged` is false for a best effort that missed its targets.
+    `converged` is false for a best effort that missed its targets. `tolerance`, if known, is the
+    miss that it was allowed in each coordinate.
     """
 
     gain: float | None = eqx.field(default=None, kw_only=True)
     converged: bool = eqx.field(default=True, static=True, kw_only=True, converter=bool)
+    tolerance: tuple[float, ...] | None = eqx.field(
+        default=None, static=True, kw_only=True, converter=_floats
+    )
 
     def predict(self, x: Any) -> States:
         """The images of new points. One that has none is refused, or under a trace is NaN."""
@@ -80,3 +90,18 @@ def distinct_pairs(
                 "these points would change order, which no flow on the line allows",
             )
     return sources[rows], targets[rows], rows
+
+
+def allowed_misses(y: Points, tolerance: float | None) -> Float[np.ndarray, " m"]:
+    """The miss that is allowed in each coordinate of these targets."""
+    allowed = _default_tolerance(y) if tolerance is None else np.full(y.shape[1], tolerance)
+    require_positive(allowed.min(), "the tolerance")
+    return allowed
+
+
+def _default_tolerance(y: Points) -> Float[np.ndarray, " m"]:
+    """Fields mix the coordinates, so the widest one's rounding reaches them all. That may cost a
+    narrow coordinate all but three digits, or all of them if it is itself only rounding."""
+    half = half_ranges(y)
+    limit = np.where(half > 1e-14 * half.max(), 1e-3 * half, np.inf)
+    return np.clip(1e-11 * half.max(), 1e-7 * half, limit)

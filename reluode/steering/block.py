@@ -60,8 +60,7 @@ def _slopes(
 
 @dataclass(frozen=True)
 class Block:
-    """A least-squares problem. Changes to the parameters of a step are measured in `units`, and a
-    parameter whose unit is 0 stays as it is."""
+    """A least-squares problem. Changes to the parameters of a step are measured in `units`."""
 
     model: Discretisation
     probe: Probe

@@ -6,6 +6,7 @@ one layer of all the fields at once, approximated by one Runge–Kutta step.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -18,6 +19,9 @@ from reluode._base.checks import Points
 from reluode.control import Control
 from reluode.fields import State
 from reluode.fields.systems import VectorFields
+from reluode.flows import flow
+from reluode.steering import words
+from reluode.steering.words import Letter
 
 OFFSET = 1e-6  # Each point has m neighbours at this distance, whose images give its Jacobian.
 
@@ -86,12 +90,21 @@ class Discretisation:
         derivatives = jax.lax.scan(retreat, identity, (steps, states), reverse=True)[1]
         return derivatives.reshape(-1, *x.shape)
 
-    def control(self, steps: Steps) -> Control:
-        """The control of horizon 1 that the steps stand for."""
-        u = steps
-        if self.exact and steps.any():
-            times, index = steps[steps != 0], self.order[np.nonzero(steps)[1]]
-            starts = np.flatnonzero(np.diff(index, prepend=-1))  # Layers of one field are joined.
-            u = np.eye(len(self.fields))[index[starts]] * np.add.reduceat(times, starts)[:, None]
-        u = u[u.any(1)] if u.any() else np.zeros((1, len(self.fields)))
+    def control(
+        self, steps: Steps, head: Sequence[Letter] = (), tail: Sequence[Letter] = ()
+    ) -> Control:
+        """The control of horizon 1 that the steps stand for, between two words."""
+        if self.exact:
+            letters = map(Letter, np.tile(self.order, len(steps)).tolist(), steps.ravel().tolist())
+            return words.control(self.fields, [*head, *words.joined(list(letters)), *tail])
+        u = steps[steps.any(1)] if steps.any() else np.zeros((1, len(self.fields)))
         return Control.affine(self.fields, u * len(u))
+
+
+def flow_jacobians(control: Control, x: Points) -> Jacobians:
+    # Points do not interact, so one shift of them all gives every point's derivative.
+    return np.asarray(jax.jacfwd(lambda shift: flow(control, x + shift[None]))(0 * x[0]))
+
+
+def stretch(jacobians: Jacobians) -> float:
+    return float(np.linalg.norm(np.nan_to_num(jacobians, nan=1e150), 2, (1, 2)).max())

@@ -12,10 +12,11 @@ from reluode._base.checks import Points
 from reluode.fields.families import five_fields
 from reluode.fields.systems import VectorFields
 from reluode.models.transport import Transport
-from reluode.steering import paths
+from reluode.steering import paths, words
 from reluode.steering.continuation import SLACK, Continuation
-from reluode.steering.discretisation import Discretisation
+from reluode.steering.discretisation import Discretisation, flow_jacobians, stretch
 from reluode.steering.units import box, normalising
+from reluode.steering.words import Word
 from reluode.verify.replay import largest_misses
 
 FEW = 3  # With up to this many points for each dimension, one block can go all the way.
@@ -40,32 +41,27 @@ class Search:
     report: Callable[[float, float, float], None]
 
     def __post_init__(self) -> None:
-        """A continuation leads from the sources after `head` to the targets after `tail`, and
-        uses the fields of `model`, which are the first of those in `system`."""
-        self.system = self.model = Discretisation(self.fields)
-        self.head = self.tail = np.zeros((0, len(self.system.order)))
+        """A continuation leads from the sources after `head` to the targets after `tail`."""
+        self.model = Discretisation(self.fields)
+        self.head: Word = []
+        self.tail: Word = []
         (n, m), x, y = self.x.shape, self.x, self.y
         if m >= 2 and len(self.fields) == 5 and self.fields == five_fields(m):
             # A few points say little about their units, so both ends then share one change.
             shared = self.direct and n <= 2 * m
-            self.head = normalising(self.system, np.vstack([x, y]) if shared else x, self.rng)
-            apart = self.direct and not shared
-            self.tail = normalising(self.system, y, self.rng) if apart else self.head
-            # V₁ to V₄ keep volume, and steer any points. V₅ squeezes space and has a pole, both of
-            # which magnify rounding over a long control.
-            if n > FEW * m:
-                self.model = Discretisation(self.fields.subset(range(4)))
+            self.head = normalising(box(np.vstack([x, y]) if shared else x))
+            self.tail = normalising(box(y)) if self.direct and not shared else self.head
 
     def solve(self, attempts: int) -> Outcome:
         """The first outcome within the tolerance, or the nearest when time or attempts run out."""
-        start, (n, m) = self.system.apply(self.head, self.x), self.x.shape
-        goal = self.system.apply(self.tail, self.y) if self.direct else start
+        start, (n, m) = words.moved(self.head, self.x), self.x.shape
+        goal = words.moved(self.tail, self.y) if self.direct else start
         units = box(np.vstack([start, goal]))
         size = 2 ** int(np.ceil(np.log2(max(2 * n * m / len(self.model.order), 1.5 * n**2 / m, 4))))
         size *= 1 if self.model.exact else 2  # Runge–Kutta steps must be short.
         best, nearest = None, None
         with thread_pool(1) as pool:  # The verifier compiles while the first attempt is made.
-            idle = Transport(self.system.control(self.head[:0]))
+            idle = Transport(self.model.control(np.zeros((0, len(self.model.order)))))
             compiled = pool.submit(largest_misses, idle, self.x, self.y)
             for _ in range(attempts):
                 forward = Continuation(self.model, start, units, size, self.deadline, self.rng)
@@ -114,7 +110,7 @@ class Search:
         as a few blocks go, and never so far that two points could meet. It returns λ."""
         start, scale, extent = forward.x, forward.units.scale, box(self.x).scale
         unit = (extent / box(self.y).scale).min()
-        push = self.system.apply(self.head, self.x + unit * self.y) - start
+        push = words.moved(self.head, self.x + unit * self.y) - start
         apart = pdist(start / scale).min(initial=1)
         longest = min(0.5, apart / 3) / max(np.linalg.norm(push / scale, axis=1).max(), 1e-9)
         for reach in longest / 3.0 ** np.arange(6):
@@ -127,13 +123,10 @@ class Search:
         return float(1 / (reach * unit))
 
     def _verify(self, forward: Continuation, gain: float | None) -> Outcome:
-        searched = np.zeros((sum(map(len, forward.blocks)), len(self.system.order)))
-        if forward.blocks:
-            searched[:, self.system.order < len(self.model.fields)] = np.concatenate(forward.blocks)
-        steps = np.concatenate([self.head, searched, self.system.inverse(self.tail)])
+        steps = np.concatenate([np.zeros((0, len(self.model.order))), *forward.blocks])
+        control = self.model.control(steps, self.head, words.inverse(self.tail))
         jacobians = forward.jacobians * forward.units.scale[:, None] / forward.units.scale
-        if len(self.head) or len(self.tail):
-            jacobians = np.asarray(self.system.jacobians(steps, self.x))
-        stretch = np.linalg.norm(np.nan_to_num(jacobians, nan=1e150), 2, (1, 2)).max()
-        model = Transport(self.system.control(steps), gain=gain)
-        return model, largest_misses(model, self.x, self.y), float(stretch)
+        if self.head or self.tail:
+            jacobians = flow_jacobians(control, self.x)
+        model = Transport(control, gain=gain)
+        return model, largest_misses(model, self.x, self.y), stretch(jacobians)

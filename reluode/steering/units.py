@@ -1,19 +1,21 @@
-"""Steps of the five fields that bring data in any units to about the unit cube.
+"""Words of the five fields that bring data in any units to about the unit cube.
 
 V₁, V₂, V₃ and V₅ generate the projective maps, so they can shift and rescale every coordinate.
-The search then works at unit scale. These maps need only be near the intended ones: the points
-are flowed through them, and their inverses are exact.
+These maps need only be near the intended ones: the points are flowed through them, and their
+inverses are exact.
 """
 
+import math
+
 import numpy as np
-import scipy.special
 from jaxtyping import Float
 
 from reluode._base.checks import Points
-from reluode._base.errors import ReluodeError
 from reluode._base.scales import Units, half_ranges
-from reluode.steering.block import Block, Probe
-from reluode.steering.discretisation import Discretisation, Steps
+from reluode.steering import turns, words
+from reluode.steering.words import V1, V2, V3, V5, Letter, Word
+
+Vector = Float[np.ndarray, " m"]
 
 FAR = 3  # Data within this factor of the unit cube stay as they are.
 FLAT = 1e-6  # A coordinate this much narrower than the widest is constant but for noise.
@@ -27,43 +29,57 @@ def box(x: Points) -> Units:
     return Units((x.max(0) + x.min(0)) / 2, np.where(unknown, half.max(), half))
 
 
-def normalising(model: Discretisation, x: Points, rng: np.random.Generator) -> Steps:
-    (centre, half), parts = box(x), [np.zeros((0, 10))]
-    if (np.abs(centre) > FAR * half).any() or (np.abs(np.log(half)) > np.log(FAR)).any():
-        parts.append(_translation(-centre))
-        size = np.exp(np.log(half).mean())
-        if half.max() > FAR * half.min():
-            count = int(np.ceil(np.abs(np.log(half / size)).max()))
-            parts += [_diagonal(model, (size / half) ** (1 / count), [0, 1], rng)] * count
-        if abs(np.log(size)) > np.log(FAR):
-            count = int(np.ceil(abs(np.log(size)) / 0.05))  # Small dilations avoid V₅'s pole.
-            dilation = _diagonal(model, np.full_like(half, size ** (-1 / count)), [0, 1, 2, 4], rng)
-            # The same dilation at scale ρ has ρ times the V₃ and 1/ρ times the V₅.
-            powers = np.array([0, 0, 1, 0, -1])[model.order]
-            parts += [dilation * (size ** (1 - k / count)) ** powers for k in range(count)]
-    return np.concatenate(parts)
+def normalising(units: Units) -> Word:
+    centre, half = units
+    word = translation(-centre, half) if (np.abs(centre) > FAR * half).any() else []
+    if (np.abs(np.log(half)) > np.log(FAR)).any():
+        word += scaling(1 / half, np.abs(centre) * (not word) + half)
+    return word
 
 
-def _translation(shift: Float[np.ndarray, " m"]) -> Steps:
-    """V₃ between shears by V₁ moves along (t^{m−1}/(m−1)!, …, t, 1), and m such vectors span."""
-    m = len(shift)
-    t, powers, steps = np.linspace(-1, 1, m) * m / 2, np.arange(m)[::-1, None], np.zeros((m, 10))
-    steps[:, 0], steps[:, -1] = -t, t
-    steps[:, 2] = np.linalg.solve(t**powers / scipy.special.factorial(powers), shift)
-    return steps
+def _ratio(sizes: Vector) -> float:
+    return float(sizes[0] / sizes[-1]) ** (1 / (len(sizes) - 1))
 
 
-def _diagonal(
-    model: Discretisation, factors: np.ndarray, fields: list[int], rng: np.random.Generator
-) -> Steps:
-    """Steps of these fields that scale the coordinates, fitted on enough points to fix the map."""
-    m = len(factors)
-    x = rng.uniform(-1, 1, (m, m + 4)).T
-    turn = np.tile(model.steps(np.array([[1, -2 / m, 0, 0, 0]])), (3 * m * m // 2, 1)) / m**0.5
-    probe = Probe.of(x, np.tile(np.eye(m), (len(x), 1, 1)), 0, np.ones(m))
-    block = Block(model, probe, np.isin(model.order, fields) * 1.0)
-    loop = np.vstack([turn, model.inverse(turn)])
-    steps, miss, _ = block.fit(loop, factors * x, 1e-13, 1e-2, 100)
-    if miss > 1e-9:
-        raise ReluodeError("found no control that brings these points to unit scale; rescale them")
-    return steps
+def translation(shift: Vector, sizes: Vector) -> Word:
+    """V₃ moves along e_m, and at m places on a walk in m independent directions. The coordinates
+    have these `sizes`, and are mixed no more than those make necessary."""
+    m, ratio = len(shift), _ratio(sizes)
+    if not shift[:-1].any():
+        return [Letter(V3, shift[-1])]
+    walk = turns.Walk.of([Letter(V1, 1.0)], m) if m == 2 else turns.walk(m, 3 * m)
+    places = turns.most_independent(walk.backs[..., -1], m)
+    times = np.linalg.solve(walk.backs[places, :, -1].T, shift / ratio ** np.arange(m)[::-1])
+    word = []
+    for start, end, time in zip([0, *places], places, times.tolist(), strict=False):
+        word += [*walk.between(start, end), Letter(V3, time)]
+    return words.in_units(word + walk.between(places[-1], 0), 1, ratio)
+
+
+def _squeeze(first: int, second: int, sign: int, factor: float, time: float) -> Word:
+    """Four shears in turn that make diag(factor, 1/factor), for any first `time`."""
+    other = sign * (1 - factor) / (time * factor)
+    return [
+        Letter(first, time),
+        Letter(second, other),
+        Letter(first, -time * factor),
+        Letter(second, -other / factor),
+    ]
+
+
+def scaling(factors: Vector, sizes: Vector) -> Word:
+    """A word that multiplies the coordinates by these factors, for points within ±sizes."""
+    m, logs = len(factors), np.log(factors)
+    # V₃ and V₅ multiply the last coordinate by μ² and the others by μ. V₁ and V₂ do the rest.
+    log_mu = logs.sum() / (m + 1)
+    rest = logs - log_mu * (1 + (np.arange(m) == m - 1))
+    count = math.ceil(max(abs(log_mu), np.abs(rest).max()) / math.log(2))
+    word: Word = []
+    turn = turns.diagonal(np.exp(rest / count)) if m > 2 else []
+    for step in range(count):
+        now = sizes * np.exp(logs * step / count)
+        # A first shift of twice the points' size keeps them clear of V₅'s pole.
+        word += _squeeze(V3, V5, -1, math.exp(log_mu / count), 2 * now[-1])
+        turn = turn if m > 2 else _squeeze(V1, V2, 1, math.exp(rest[0] / count), 1.0)
+        word += words.in_units(turn, 1, _ratio(now))
+    return word

@@ -1,4 +1,4 @@
-"""Proofs that a control takes each point into the strip or region of its label."""
+"""Proofs that a control takes each point to the strip of its label, or to its target."""
 
 from typing import Any
 
@@ -7,25 +7,30 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points, as_points, require_count
-from reluode._base.columns import select
+from reluode._base.columns import by_names, select
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import EPS
 from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
 from reluode._base.results import Result
 from reluode.control import Control
 from reluode.models.classifier import Classifier
+from reluode.models.transport import Transport, allowed_misses
 from reluode.verify.enclosure import enclose_flow
 
 # A bare control's classes are read from its labels, which cannot sensibly go past this.
 MAX_CLASSES = 10**6
+# The balls of a steering control widen by some hundreds of bits, so a map starts with this many.
+FIRST_BITS = 384
 
 
 class Certificate(Result):
     """The true final states lie in the boxes [`lower`, `upper`].
 
-    `margin` is a proved lower bound on every final state's distance from the edge of its strip. It
-    is in output space, and says nothing about how far an input can move. `wrong` lists the rows
-    proved to lie outside their strip, and `in_doubt` those that `bits` of precision cannot place.
+    For a classifier, `margin` is a proved lower bound on every final state's distance from the edge
+    of its strip. It is in output space, and says nothing about how far an input can move. For a map
+    of points, `error` is a proved upper bound on its miss in any coordinate, and `margin` is what
+    is left of the tolerance. `wrong` lists the rows proved to miss, and `in_doubt` those that
+    `bits` of precision cannot place, among them any that may meet a pole.
     """
 
     margin: float
@@ -34,6 +39,7 @@ class Certificate(Result):
     bits: int = eqx.field(static=True)
     lower: Points
     upper: Points
+    error: float | None = None
 
     @property
     def proved(self) -> bool:
@@ -44,37 +50,87 @@ class Certificate(Result):
         return self.proved
 
     def __repr__(self) -> str:
+        bound = f"margin={self.margin:.6g} in output space"
+        bound = bound if self.error is None else f"error={self.error:.2g}"
         return (
-            f"Certificate(proved={self.proved}, margin={self.margin:.6g} in output space, "
+            f"Certificate(proved={self.proved}, {bound}, "
             f"wrong={len(self.wrong)}, in_doubt={len(self.in_doubt)}, bits={self.bits})"
         )
 
 
-def certify(model: Classifier | Control, x: Any, y: Any, *, max_bits: int = 8192) -> Certificate:
-    """Prove that the control takes each point into the strip of its label, or say where not.
+def certify(
+    model: Classifier | Transport | Control,
+    x: Any,
+    y: Any,
+    *,
+    tolerance: float | None = None,
+    max_bits: int = 8192,
+) -> Certificate:
+    """Prove that a control takes each point x into the strip of its label y, or that a map of
+    points takes it to within a `tolerance` of its target y. Otherwise say where it does not.
 
-    It covers closed-form flows of neurons, and ResNets with a named activation. Precision rises, up
-    to `max_bits`, for the points whose enclosure is not yet tight. A bare control has no labels, so
-    y then holds class numbers, and the greatest of them, or else 1, owns the last strip.
+    It covers closed-form flows, and ResNets with a named activation. Precision rises, up to
+    `max_bits`, for the points whose enclosure is not yet tight. The tolerance defaults to the one
+    that the map was built for. A bare control is a map of points if y has several columns.
+    Otherwise y holds class numbers, and the greatest of them, or else 1, owns the last strip.
     """
     require_count(max_bits, "max_bits", 2)
     if isinstance(model, Control):
-        model = Classifier(model, _class_numbers(y, np.size(y)))
-    if not isinstance(model, Classifier) or not model.labels:
-        raise ReluodeError(f"certify takes a control, or a classifier made of one, not {model!r}")
+        points = np.shape(y)[1:] not in ((), (1,))
+        model = Transport(model) if points else Classifier(model, _class_numbers(y, np.size(y)))
+    if not isinstance(model, Transport) and not (isinstance(model, Classifier) and model.labels):
+        raise ReluodeError(
+            f"certify takes a control, a classifier or a map of points, not {model!r}"
+        )
     states = as_points(np.atleast_2d(model.states(x)))
     _require_unrounded(np.asarray(select(x, model.columns)))
+    if isinstance(model, Transport):
+        return _certify_map(model, states, _targets(model, states, y), tolerance, max_bits)
+    if tolerance is not None:
+        raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = (_in_regions if model.regions else _in_strips)(model, classes, lower, upper)
-    return Certificate(
-        margin=float(least.min()),
-        wrong=tuple(np.flatnonzero(wrong).tolist()),
-        in_doubt=tuple(np.flatnonzero(~wrong & ~(least > 0)).tolist()),
-        bits=bits,
-        lower=lower,
-        upper=upper,
+    return _certificate(least, wrong, bits, lower, upper)
+
+
+def _certificate(
+    least: np.ndarray,
+    wrong: np.ndarray,
+    bits: int,
+    lower: Points,
+    upper: Points,
+    error: float | None = None,
+) -> Certificate:
+    rows = (tuple(np.flatnonzero(mask).tolist()) for mask in (wrong, ~wrong & ~(least > 0)))
+    return Certificate(float(least.min()), next(rows), next(rows), bits, lower, upper, error)
+
+
+def _targets(model: Transport, states: Points, y: Any) -> Points:
+    y = by_names(y, model.columns)
+    targets = as_points(np.atleast_2d(y) if model.features > 1 else y, "the targets")
+    _require_unrounded(np.asarray(y))
+    if targets.shape != (shape := (len(states), model.features)):
+        raise ReluodeError(f"the targets must have the sources' shape {shape}, not {targets.shape}")
+    return targets
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _certify_map(
+    model: Transport, states: Points, targets: Points, tolerance: float | None, max_bits: int
+) -> Certificate:
+    allowed = allowed_misses(targets, tolerance)
+    allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
+    lower, upper, bits = enclose_flow(model.control, states, max_bits, FIRST_BITS)
+    ends = np.sort([model.read(states, end) for end in (lower, upper)], 0)
+    # This covers the rounding of the readout, and of the subtraction that follows.
+    slack = (
+        4 * EPS * (np.abs(ends).max(0) * (model.gain is not None) + np.abs(ends - targets).max(0))
     )
+    most = np.nan_to_num(np.abs(ends - targets).max(0) + slack, nan=np.inf, posinf=np.inf)
+    least = np.maximum(ends[0] - targets, targets - ends[1]) - slack
+    margins, wrong = (allowed - most).min(1), (least > allowed).any(1)
+    return _certificate(margins, wrong, bits, lower, upper, float(most.max()))
 
 
 def _require_unrounded(x: np.ndarray) -> None:

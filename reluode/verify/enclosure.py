@@ -13,11 +13,13 @@ MAX_OPERATIONS = 2e9
 CHUNK = 4096
 
 
-def enclose_flow(control: Control, x: Points, max_bits: int) -> tuple[Points, Points, int]:
+def enclose_flow(
+    control: Control, x: Points, max_bits: int, first_bits: int = 192
+) -> tuple[Points, Points, int]:
     """Float64 boxes that contain the final states, and the precision that it took."""
     require_control(control)
     lower, upper = np.empty(x.shape), np.empty(x.shape)
-    todo, bits = np.arange(len(x)), min(192, max_bits)
+    todo, bits = np.arange(len(x)), min(first_bits, max_bits)
     while True:
         with balls.precision(bits):
             steps = _steps(control, len(todo))
@@ -44,8 +46,8 @@ def _steps(control: Control, points: int) -> list[balls.BallMap]:
     elif reason := control.closed_form_failure():
         raise ReluodeError(f"only closed-form flows and ResNets can be certified, and {reason}")
     elif form and (steps := form.on_balls(control.params, control.durations)) is not None:
-        # A ridge map costs about as much as one neuron, however many it stands for.
-        width = 1 if control.is_ridge_flow else control.width
+        # A ridge map, or the flow of one field, costs about as much as one neuron.
+        width = control.width if control.field.sigma and not control.is_ridge_flow else 1
         _require_affordable(4.0 * points * len(steps) * width * control.dimension)
         return steps
     raise ReluodeError(f"the field {control.field} has no counterpart in ball arithmetic")

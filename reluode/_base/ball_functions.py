@@ -1,0 +1,120 @@
+"""Running a JAX function on balls, by interpreting the operations that it traces to."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from reluode._base import balls
+from reluode._base.balls import Balls
+from reluode._base.errors import ReluodeError
+
+
+def _decided(true: bool, false: bool) -> Any:
+    """A comparison as the ball 1 or 0, or NaN if the balls overlap too much to tell."""
+    return balls.exactly(1.0 if true else 0.0 if false else np.nan)
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "pow")},
+    **{
+        name: operator.methodcaller(name)
+        for name in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "atan")
+    },
+    **{name: operator.methodcaller(name) for name in ("sinh", "cosh", "tanh", "asinh")},
+    "div": operator.truediv,
+    "square": lambda x: x * x,
+    "logistic": lambda x: 1 / (1 + (-x).exp()),
+    "max": lambda x, y: x.max(y),
+    "min": lambda x, y: x.min(y),
+    "lt": lambda x, y: _decided(x < y, x >= y),
+    "le": lambda x, y: _decided(x <= y, x > y),
+    "gt": lambda x, y: _decided(x > y, x <= y),
+    "ge": lambda x, y: _decided(x >= y, x < y),
+    "select_n": lambda which, *cases: cases[int(which == 1)] if which.is_exact() else which,
+}
+_MOVES = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape
+    rev scatter slice split squeeze stack transpose unstack"""
+MOVES = frozenset(_MOVES.split())
+
+
+def on_balls(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Callable[..., Balls]:
+    """A function of float64 arrays of these shapes, as one of balls."""
+    closed = jax.make_jaxpr(function)(*(np.zeros(shape) for shape in shapes))
+    return lambda *args: _lifted(_run(closed, [np.asarray(v, object) for v in args])[0])
+
+
+def _is_balls(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+def _lifted(value: Any) -> Balls:
+    return value if _is_balls(value) else np.asarray(balls.exactly(value), object)
+
+
+def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        known.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _apply(equation: core.JaxprEqn, args: list[Any]) -> list[Any]:
+    primitive, params = equation.primitive, equation.params
+    real = [jax.dtypes.issubdtype(v.aval.dtype, np.floating) for v in equation.invars]  # type: ignore[attr-defined]
+
+    def bind(*values: Any) -> list[Any]:
+        out = primitive.bind(*values, **primitive.get_bind_params(params))
+        return list(out) if primitive.multiple_results else [out]
+
+    if inner := params.get("jaxpr" if primitive.name == "jit" else "call_jaxpr"):
+        return _run(inner, args)
+    # Arithmetic on constants is enclosed too, since JAX would round it.
+    if not any(real) and not any(map(_is_balls, args)):
+        return bind(*args)
+    if primitive.name in MOVES or primitive.name == "scatter-add":
+        return _rearranged(bind, args, real, primitive.name == "scatter-add")
+    values = list(map(_lifted, args))
+    if primitive.name in ELEMENTWISE:
+        result = balls.each(ELEMENTWISE[primitive.name], *values)
+    elif primitive.name == "integer_pow":
+        power = math.prod([values[0]] * abs(params["y"]), start=_lifted(np.ones(values[0].shape)))
+        result = power if params["y"] >= 0 else 1 / power
+    elif primitive.name == "reduce_sum":
+        result = values[0].sum(params["axes"])
+    elif primitive.name == "dot_general" and not params["dimension_numbers"][1][0]:
+        result = np.tensordot(values[0], values[1], params["dimension_numbers"][0])
+    elif primitive.name == "convert_element_type" and params["new_dtype"] == np.float64:
+        result = values[0]
+    else:
+        raise ReluodeError(f"JAX's operation {primitive.name} has no counterpart on balls")
+    return [np.asarray(result, object)]
+
+
+def _rearranged(
+    bind: Callable[..., list[Any]], args: list[Any], real: list[bool], adds: bool
+) -> list[Balls]:
+    """An operation that only moves entries about is run on their numbers in a list of them all."""
+    entries, numbered = [_lifted(0.0).ravel()], list(args)
+    for i in (i for i, arg in enumerate(args) if real[i] or _is_balls(arg)):
+        first = sum(map(len, entries))
+        entries.append(_lifted(args[i]).ravel())
+        places = np.arange(first, first + len(entries[-1]), dtype=float)
+        numbered[i] = places.reshape(np.shape(args[i]))
+    take = functools.partial(np.take, np.concatenate(entries))
+    if not adds:
+        return [np.asarray(take(np.asarray(out).astype(int)), object) for out in bind(*numbered)]
+    zeros, indices, updates = 0 * numbered[0], args[1], numbered[2]
+    if np.max(bind(zeros, indices, np.ones_like(updates))[0]) > 1:
+        raise ReluodeError("adding twice to one entry in one operation has no counterpart on balls")
+    return [_lifted(args[0]) + take(np.asarray(bind(zeros, indices, updates)[0]).astype(int))]

@@ -1,0 +1,197 @@
+"""The explicit control of the five fields: both ends are dealt onto one stack, and meet there.
+
+The sources are dealt in one order, each below the last. The targets are dealt in another, under
+another height. The stack holds each point at the depths of both its turns, so the second dealing,
+run backwards, takes it on to the targets.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from reluode._base.checks import Points, require_size
+from reluode._base.errors import ReluodeError, RowError
+from reluode._base.floats import EPS
+from reluode._base.scales import Units, half_ranges
+from reluode.control import Control
+from reluode.fields.families import five_fields
+from reluode.fields.systems import VectorFields
+from reluode.flows import flow
+from reluode.models.transport import Transport
+from reluode.steering import dealing, turns, units, words
+from reluode.steering.discretisation import flow_jacobians, stretch
+from reluode.steering.search import Misses, Outcome
+from reluode.steering.words import V2, Letter, Word
+from reluode.verify.certificate import certify
+from reluode.verify.enclosure import enclose_flow
+from reluode.verify.replay import largest_misses
+
+# Rounding is hard to foresee, so these multiples of the estimate are tried in turn.
+CAUTION = (0.3, 30, 0.003)
+# Near its poles a path goes far out. Under a cutoff, the points are first shrunk by this factor.
+SHRINK = 2.0**-42
+# The paths then stay within this many times the largest norm of a source or a target.
+CLEARANCE = 4
+# Beyond this dimension, the turns are so long and so distorting that few points can be steered.
+RELIABLE_DIMENSION = 12
+# A failure is put down to two points if they are closer than this share of the half range.
+CLOSE = 1e-5
+# These limit N·m, m and the precision of a proof. At the first, the proof takes minutes.
+MAX_STATE, MAX_DIMENSION, MAX_BITS = 10_000, 20, 2048
+
+
+def _box(x: Points) -> Units:
+    """A box around the points, as thin in each coordinate as rounding lets a word magnify."""
+    centre, half = x.max(0) / 2 + x.min(0) / 2, half_ranges(x)
+    half = np.where(half > 1e-13 * np.abs(centre), half, half.max())
+    if len(half) == 2:
+        return Units(centre, half)
+    # Beyond the plane, a change of units is long and mixes the coordinates, so it has to pay.
+    thin, even = np.maximum(half, units.FLAT * half.max()), np.full_like(half, half.max())
+    pays = _closest(x / thin)[0] > 10 * _closest(x / even)[0]
+    return Units(centre, thin if pays else even)
+
+
+def _closest(x: Points) -> tuple[float, list[int]]:
+    """The least distance between two of the points, and their rows."""
+    distances, rows = KDTree(x).query(x, [2])
+    i = int(distances.argmin())
+    return distances[i, 0], sorted([i, rows[i, 0]])
+
+
+class End:
+    """The sources or the targets, brought by `word` to where a dealing starts.
+
+    `x` is where that word really takes them, in units of `size`, and `noise` is how far a float64
+    replay of it strays.
+    """
+
+    def __init__(self, points: Points, size: float) -> None:
+        m, route = points.shape[1], dealing.route(points.shape[1])
+        self.points, self.size, self.word = points, size, []
+        if size != 1:
+            reach = np.full(m, np.abs(points).max() or size)
+            self.word = units.scaling(size / reach, reach) if reach[0] != size else []
+        self._append(units.normalising(_box(self._replay())))
+        cloud = _box(self._replay())
+        lift = dealing.distance(route, cloud.scale.max()) * route.up
+        self._append(units.translation(lift - cloud.centre, np.ones(m)))
+        lower, upper, _ = enclose_flow(words.control(five_fields(m), self.word), points, 8192)
+        self.x = (lower + upper) / (2 * size)
+        self.noise = np.abs(self._replay() - self.x).max()
+        self.order = dealing.peel(self.x, route)
+
+    def _replay(self) -> Points:
+        return words.moved(self.word, self.points) / self.size
+
+    def _append(self, word: Word) -> None:
+        self.word += words.in_units(word, self.size)
+
+
+def controls(fields: VectorFields, x: Points, y: Points) -> Iterator[Control]:
+    """Controls that take the distinct points x to y in exact arithmetic, the likeliest to survive
+    rounding first. They are not yet verified."""
+    (n, m), route = x.shape, dealing.route(x.shape[1])
+    if (x == y).all():
+        yield words.control(fields, [])
+        return
+    size = (
+        1.0 if fields.radius == math.inf else SHRINK * 2.0 ** math.floor(math.log2(fields.radius))
+    )
+    sources, targets = End(x, size), End(y, size)
+
+    # The turn between the two dealings makes the second height a new one, far from xᵐ.
+    walk = route.walk if m > 2 else turns.Walk.of([Letter(V2, 1.0)], m)
+    normals = walk.maps[:, -1] / np.linalg.norm(walk.maps[:, -1], axis=1, keepdims=True)
+    place = int(np.abs(normals[:, -1]).argmin())
+    turn = walk.maps[place]
+    depths = [
+        np.linspace(1, -1, n)[np.argsort(end.order.rows)] * (n > 1) for end in (sources, targets)
+    ]
+    stack = np.transpose(depths) @ np.linalg.pinv([np.eye(m)[-1], turn[-1]]).T
+    near, far = (
+        -dealing.distance(route, np.abs(s).max()) * route.up for s in (stack, stack @ turn.T)
+    )
+    shift = units.translation(far - turn @ near, np.ones(m))
+    middle = walk.between(0, place) + shift
+
+    room, extent = 2 / max(n - 1, 2), np.abs(np.vstack([sources.x, targets.x])).max()
+    rounding = EPS * extent * math.sqrt(4 * n * (8 * m + len(route.walk.word)))
+    for caution in CAUTION:
+        # With little caution, only the true flow is meant to land.
+        noise = caution * rounding + 3 * sources.noise * (caution > 0.1)
+        try:
+            with np.errstate(divide="raise", invalid="raise", over="raise"):
+                second = dealing.Dealer(targets.x, stack @ turn.T + far, targets.order, room, noise)
+                outwards, meeting = second.solve(room / 20)
+                goals = words.moved(words.inverse(middle), meeting)
+                inwards, _ = dealing.Dealer(sources.x, goals, sources.order, room, noise).solve(0)
+        except (FloatingPointError, ZeroDivisionError):
+            continue
+        dealt = words.in_units(inwards + middle + words.inverse(outwards), size)
+        yield words.control(fields, sources.word + dealt + words.inverse(targets.word))
+
+
+def applies(fields: VectorFields) -> bool:
+    """Whether these are the five fields, with or without a cutoff."""
+    cutoff = None if fields.radius == math.inf else fields.radius
+    return fields.m >= 2 and len(fields) == 5 and fields == five_fields(fields.m, cutoff)
+
+
+def suits(fields: VectorFields, x: Points, y: Points) -> bool:
+    """Whether the construction is known to be quick and reliable for such data."""
+    reach = np.linalg.norm(np.vstack([x, y]), axis=1).max()
+    return fields.m <= RELIABLE_DIMENSION and CLEARANCE * reach <= fields.radius
+
+
+def solve(fields: VectorFields, x: Points, y: Points, allowed: Misses, deadline: float) -> Outcome:
+    """The first control that lands, truly and in float64 too, or else the nearest."""
+    require_size(x.size, "the explicit control's stacked state", MAX_STATE)
+    require_size(fields.m, "a point of the explicit control", MAX_DIMENSION, "coordinates")
+    found = []
+    for control in controls(fields, x, y):
+        # The closed form is quick, so it picks the candidates that are worth verifying first.
+        misses = np.abs(np.asarray(flow(_uncut(control), x)) - y).max(0)
+        found.append((np.nan_to_num(misses / allowed, nan=np.inf).max(), control))
+        if found[-1][0] <= 0.1 or time.monotonic() > deadline:
+            break
+    best = None
+    for _, control in sorted(found, key=lambda entry: entry[0]):
+        verified = _verified_misses(control, x, y), control
+        best = min(best or verified, verified, key=lambda entry: (entry[0] / allowed).max())
+        if (best[0] <= allowed).all() or time.monotonic() > deadline:
+            break
+    if best is None or not (best[0] <= allowed).all():
+        _refuse_close_pair(x, y)
+    if best is None or not np.isfinite(best[0]).all():
+        raise ReluodeError(
+            f"no explicit control for these {len(x)} points in dimension {fields.m} survives "
+            "rounding in float64" + ", inside the cutoff" * (fields.radius < math.inf)
+        )
+    return Transport(best[1]), best[0], stretch(flow_jacobians(_uncut(best[1]), x))
+
+
+def _uncut(control: Control) -> Control:
+    return control.replace(field=five_fields(control.dimension))
+
+
+def _verified_misses(control: Control, x: Points, y: Points) -> Misses:
+    """A bound from ball arithmetic. Under a cutoff there is no closed form, so a solve serves."""
+    if control.field.closed_form is None:
+        return largest_misses(Transport(control), x, y)
+    proof = certify(Transport(control), x, y, max_bits=MAX_BITS)
+    return np.maximum(proof.upper - y, y - proof.lower).max(0) * (1 + 4 * EPS)
+
+
+def _refuse_close_pair(x: Points, y: Points) -> None:
+    for name, points in ("sources", x), ("targets", y):
+        distance, rows = _closest(_box(points).standard(points))
+        if distance < CLOSE:
+            raise RowError(
+                rows,
+                f"these {name} are only {distance:.2g} of their half range apart, which is "
+                "too close for a control in float64 to steer them",
+            )
