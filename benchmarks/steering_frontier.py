@@ -1,11 +1,8 @@
-"""How many points five fields steer in five minutes."""
+"""How many points of the plane the five fields steer, with a proof."""
 
 from harness import Row
 from steering import measure
 
 
 def run(quick: bool) -> list[Row]:
-    return [
-        measure("five", 2, n, seeds, 280)
-        for n, seeds in ([(3, 1)] if quick else [(20, 3), (25, 3), (30, 2)])
-    ]
+    return [measure("five", 2, n, 1) for n in ([30] if quick else [2000, 3000, 4000, 5000])]

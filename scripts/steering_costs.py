@@ -1,4 +1,4 @@
-"""Success rate, depth and cost of steering, against N and against the number of fields."""
+"""Success rate, depth and cost of the search, against N and against the number of fields."""
 
 import jax
 import numpy as np
@@ -27,7 +27,9 @@ for row, (name, cases) in enumerate(studies.items()):
     )
     for value, (fields, n) in cases.items():
         problems = (np.random.default_rng(seed).uniform(-1, 1, (2, n, 2)) for seed in range(seeds))
-        results = [reluode.steer(fields, *pair, key=0, budget=budget) for pair in problems]
+        results = [
+            reluode.steer(fields, *pair, key=0, method="search", budget=budget) for pair in problems
+        ]
         solved = [result for result in results if result.converged]
         share, (low, high) = len(solved) / seeds, stats.wilson(len(solved), seeds)
         look = {"color": plot.style.colour(0), "marker": "o", "linestyle": ""}

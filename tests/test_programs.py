@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def run_script(name, tmp_path, monkeypatch):
     """The script's variables, after it has drawn its figures at a tiny size."""
-    out = tmp_path / {"gallery": "gallery", "permutation": "figure.gif"}.get(name, "figure.png")
+    files = {"gallery": "gallery", "permutation": "figure.gif", "dealing": "figure.gif"}
+    out = tmp_path / files.get(name, "figure.png")
     monkeypatch.syspath_prepend(ROOT / "scripts")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(out)])
     names = runpy.run_path(str(ROOT / "scripts" / f"{name}.py"), run_name="__main__")
