@@ -9,10 +9,11 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from reluode import Euler, Exact, datasets, sweep
-from reluode._backend import devices, lanes, mosaic
+from reluode import Euler, Exact, datasets, five_fields, steer, sweep
+from reluode._backend import devices, lanes, mosaic, processor
 from reluode.fields.activations import NAMED
 from reluode.learn import batches, execution, fused_training, members
+from reluode.steering.search import Search
 
 X, Y = datasets.cloud()
 
@@ -121,3 +122,13 @@ def test_the_check_raises_what_is_not_the_kernels_fault(monkeypatch):
         check(kernel)
     kernel.message = "INTERNAL: ptxas failed"
     assert not check(kernel)
+
+
+def test_steering_moves_to_the_cpu_and_leaves_its_result_free(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 2, 2))
+    seen, solve = [], Search.solve
+    monkeypatch.setattr(Search, "solve", lambda *a: seen.append(processor.on_cpu()) or solve(*a))
+    result = steer(five_fields(2), x, y, key=0)
+    assert result.ok and seen == [True] and not processor.on_cpu()
+    assert not any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(result))

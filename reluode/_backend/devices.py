@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from reluode._backend.kernels import at_top_level
+from reluode._backend.processor import on_cpu
 
 AXIS = "shards"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
@@ -77,7 +78,7 @@ def _partitioned(
 
 def idle_cores(mesh: Mesh | None) -> int:
     """Threads that can run programs side by side. Collectives need a fixed order, so allow none."""
-    if mesh is not None or jax.default_backend() != "cpu":
+    if mesh is not None or not on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

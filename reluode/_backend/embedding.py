@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
 from reluode._backend.kernels import as_one_kernel, compiles, fits_one_kernel, with_mark
+from reluode._backend.processor import on_cpu
 
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Array]]
@@ -26,7 +27,7 @@ _KERNEL.multiple_results = True
 def embedded(function: Callable[[], T]) -> T:
     """`function()`, as one kernel if the program around it ends up on one CPU device. Under `vmap`
     the kernel takes the members one after another, so that each stays in the cache."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return function()
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
 

@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_p
 from jax.stages import Wrapped
 from jaxtyping import Array, PyTree
 
+from reluode._backend.processor import on_cpu
 from reluode._backend.products import is_thin
 
 LOG = logging.getLogger("reluode")
@@ -75,7 +76,7 @@ class LoopForm(NamedTuple):
 def loop_form(depth: int, dimension: int, width: int, points: int, training: bool) -> LoopForm:
     """An accelerator pays for each launch and each turn of a loop. A wide network pays, on any
     device, for copying its activations to a tape and back, unless it has no loop at all."""
-    cpu = jax.default_backend() == "cpu"
+    cpu = on_cpu()
     if is_small(dimension, width, points):
         return LoopForm(1, False) if cpu else LoopForm(4, True)
     pays = not cpu or points * dimension * width >= (TRAINING_WORK if training else LAYER_WORK)
@@ -84,7 +85,7 @@ def loop_form(depth: int, dimension: int, width: int, points: int, training: boo
 
 def compiled(function: Callable[..., T], *static: Hashable, small: bool) -> Callable[..., T]:
     """`function` jitted, with its leading arguments fixed. A `small` one may become one kernel."""
-    tuned = at_top_level() and jax.default_backend() == "cpu"
+    tuned = at_top_level() and on_cpu()
     return _jit(function, static, tuned, small and tuned)
 
 

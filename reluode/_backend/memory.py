@@ -1,8 +1,7 @@
 """How much work fits a processor's cache or an accelerator's memory."""
 
-import jax
-
 from reluode._backend.kernels import is_small
+from reluode._backend.processor import on_cpu
 from reluode._backend.products import MANY_POINTS, is_thin
 
 # One pass may store this many bytes of states and activations.
@@ -27,7 +26,7 @@ def chunk_size(
 ) -> int:
     """The points in one pass through a network: equal chunks, as large as memory allows."""
     most = max(TAPE_BYTES // (depth * (dimension + 2 * width) * itemsize), VECTOR)
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         tape = CORE_BYTES if one_core else SHARED_BYTES
         # Chunks of few points would make the products thin, which pays only within one kernel.
         fewest = 2 * MANY_POINTS if is_thin(dimension, FEWEST_POINTS) else FEWEST_POINTS

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from reluode._backend.processor import on_cpu
+
 # A matrix is thin up to this many rows or columns, and is then best taken a vector at a time.
 THIN = 4
 # With fewer points than this, calling a library costs more, and twice that size counts as thin.
@@ -21,7 +23,7 @@ def contract(matrix: Float[Array, "m n"], x: Float[Array, "n N"]) -> Float[Array
         return sum(rest, first)
     if is_thin(len(matrix), x.shape[1]):
         return jnp.stack([jnp.matmul(row, x, precision="highest") for row in matrix])
-    if x.dtype == jnp.float64 and x.shape[1] > MANY_POINTS // 4 and jax.default_backend() == "cpu":
+    if x.dtype == jnp.float64 and x.shape[1] > MANY_POINTS // 4 and on_cpu():
         # XLA would fold a transposition into the product, and take a routine half as fast for it.
         matrix = jax.lax.optimization_barrier(matrix)
     return jnp.matmul(matrix, x, precision="highest")

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, PyTree
 
 from reluode._backend import devices, mosaic
 from reluode._backend.kernels import compiled, compiles, is_small, uncompiled
+from reluode._backend.processor import on_cpu
 from reluode.learn import batches, fused_training
 from reluode.learn.adjoint import points_in_a_pass
 from reluode.learn.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ def execute(
     lanes = -(-threads // len(groups)), 1 if alone or mesh is None else mesh.size
     teams = [[_Job(g, slots, mesh, alone, crowded) for slots in _slots(g, *lanes)] for g in groups]
     jobs, done = [job for team in teams for job in team], 0
-    queued = jax.default_backend() != "cpu" and not (progress or path)
+    queued = not on_cpu() and not (progress or path)
     if not queued:
         # Round 0 runs here, before any thread does, so that the program is compiled only once.
         for job in jobs:
@@ -202,7 +203,7 @@ def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs bat
 
     The last member fills the spare slots, so that every job has one shape and one compilation.
     """
-    count, cpu = len(group.members.variant), jax.default_backend() == "cpu"
+    count, cpu = len(group.members.variant), on_cpu()
     jobs = min(max(threads, -(-_state_bytes(group) // DEVICE_BYTES)), count)
     share = -(-count // (jobs * shards))
     fit = max((CACHE_BYTES if cpu else DEVICE_BYTES) // _working_bytes(group), 1)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 from threadpoolctl import threadpool_limits
 
+from reluode._backend.processor import using_cpu
 from reluode._base import checks, keys
 from reluode._base.columns import column_names
 from reluode._base.errors import ReluodeError, RowError
@@ -86,7 +87,7 @@ def steer(
     method = _chosen(method, system, x, y, direct)
 
     # The factorisations are small, and idle BLAS threads would spin on the cores that XLA needs.
-    with threadpool_limits(1, "blas"):
+    with using_cpu(), threadpool_limits(1, "blas"):
         if method == "explicit":
             try:
                 model, misses, stretch = explicit.solve(system, x, y, allowed, deadline)
@@ -100,6 +101,7 @@ def steer(
                 rng, report = keys.generator(key), bar or (lambda *_: None)
                 search = Search(system, x, y, direct, allowed, deadline, rng, report)
                 model, misses, stretch = search.solve(limit)
+    # This runs where the caller's `predict` will, and so rounds as that does.
     with np.errstate(invalid="ignore", over="ignore"):
         rounded = np.abs(model.read(x, model.transform(x)) - y).max()
     return Steering(
