@@ -17,8 +17,10 @@ SHARED_BYTES = 10 * 2**20
 FEWEST_POINTS = 256
 # A chunk is a multiple of this many points, so that it fills whole vectors.
 VECTOR = 16
-# A thread pays once it has this many points times parameters to work through.
-THREAD_WORK = 2**19
+# A neuron's elementwise work costs about as much as this many more dimensions would.
+ELEMENTWISE = 16
+# A thread pays once it has this much work, in the units of `parallel_parts`: about 0.2 ms.
+THREAD_WORK = 20 * 2**20
 
 
 def chunk_size(
@@ -36,6 +38,7 @@ def chunk_size(
     return n if chunks == 1 else -(-n // (chunks * VECTOR)) * VECTOR
 
 
-def parallel_parts(n: int, parameters: int) -> int:
+def parallel_parts(n: int, neurons: int, dimension: int, itemsize: int) -> int:
     """The most threads that n points would keep usefully busy."""
-    return min(n // FEWEST_POINTS, n * parameters // THREAD_WORK)
+    work = n * neurons * (dimension + ELEMENTWISE) * itemsize
+    return min(n // FEWEST_POINTS, work // THREAD_WORK)

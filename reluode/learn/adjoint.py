@@ -53,9 +53,10 @@ def _adjoint_grad(
     integrator: Integrator, mesh: Mesh | None, control: Control, batch: Batch, objective: Objective
 ) -> Gradient:
     (n, d), amplitudes, top = batch.x.shape, control.amplitudes, at_top_level()
-    parts = parallel_parts(n, amplitudes.size) if top else 1
+    depth, width = amplitudes.shape[:2]
+    parts = parallel_parts(n, depth * width, d, amplitudes.dtype.itemsize) if top else 1
     parts = min(parts, spread.idle_cores(mesh)) if parts > 1 else 1
-    small = mesh is None and is_small(d, amplitudes.shape[1], -(-n // parts))
+    small = mesh is None and is_small(d, width, -(-n // parts))
     if small and not top:
         return _embedded(integrator, control, batch, objective)
     if parts == 1:
