@@ -16,6 +16,7 @@ from reluode import (
     Diffrax,
     Objective,
     ReluodeError,
+    Squared,
     VectorFields,
     adjoint_grad,
     flow,
@@ -166,3 +167,21 @@ def test_no_step_skips_a_band_where_neurons_do_not_cancel(band):
     w = [[1.0, 0], [0, 1 / band**2], [0, -2 / band**2], [0, 1 / band**2]]
     control = Control.neurons([w], [[[0, 0], *[[1, 0]] * 3]], [[1, band - 0.5, -0.5, -0.5 - band]])
     assert_allclose(flow(control, np.c_[np.linspace(-0.3, 0.3, 7), np.ones(7)])[:, 1], 2, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_many_points_are_solved_in_chunks_with_their_own_targets():
+    """For x′ = u the path is straight, so the running cost has a closed form."""
+    x, y = np.random.default_rng(0).normal(size=(2, 1300, 2))
+    fields = VectorFields([lambda x: 0 * x + 1], 2)
+    objective = Objective(Squared(), running=1.0)
+
+    def solved(x):
+        return objective(Control.affine(fields, [[1.0]], 1.0), x, y, Diffrax())
+
+    def exact(x):
+        miss = x - y
+        return ((miss + 1) ** 2 + miss**2 + miss + 1 / 3).sum(1).mean()
+
+    for ours, truth in zip(*(jax.value_and_grad(f)(x) for f in (solved, exact)), strict=True):
+        assert_allclose(ours, truth, rtol=1e-8, atol=1e-12)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from reluode._backend.processor import on_cpu
 from reluode._base.checks import require_count, require_positive
 from reluode._base.errors import ReluodeError
 from reluode.fields import Field, Params, State
@@ -23,6 +24,8 @@ Velocity = Callable[[PyTree, PyTree], PyTree]
 
 # A step covers at most this share of a layer, so that the field is sampled all along the path.
 LONGEST = 0.25
+# A CPU solves for this many points at once. More would leave the cache, and wait for the slowest.
+CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Diffrax(Integrator):
         alive = jnp.isfinite(x).all(0)
         stand_in = jnp.nan_to_num(x[:, alive.argmax(), None], nan=1, posinf=1, neginf=1)
         layer = layer | {"duration": layer["duration"] * alive.any()}
-        end, total = jax.vmap(one, -1, -1)(jnp.where(alive[None], x, stand_in), y)
+        end, total = _each_point(one, jnp.where(alive[None], x, stand_in), y)
         return jnp.where(alive[None], end, jnp.nan), total
 
     def solve(
@@ -188,6 +191,18 @@ class Diffrax(Integrator):
         )
         solved = solution.result == diffrax.RESULTS.successful
         return jax.tree.map(lambda y: jnp.where(solved, y[0], jnp.nan), solution.ys)
+
+
+def _each_point(one: Callable[..., PyTree], x: State, y: Array | None) -> PyTree:
+    """`one(point, target)` for all the points, whose axis is the last in every array."""
+    n, together = x.shape[1], jax.vmap(one, -1, -1)
+    if n <= 2 * CHUNK or not on_cpu():
+        return together(x, y)
+    # The last point fills up the last chunk.
+    rows = np.arange(-(-n // CHUNK) * CHUNK).clip(max=n - 1).reshape(-1, CHUNK)
+    chunks = jax.tree.map(lambda v: jnp.moveaxis(v[..., rows], -2, 0), (x, y))
+    ends = jax.lax.map(lambda chunk: together(*chunk), chunks)
+    return jax.tree.map(lambda v: jnp.moveaxis(v, 0, -2).reshape(*v.shape[1:-1], -1)[..., :n], ends)
 
 
 def _generic(like: Array) -> Array:
