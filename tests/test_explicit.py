@@ -127,13 +127,40 @@ def test_close_points_land_or_are_named():
         steer(five_fields(2), y[repeat], x[repeat])
 
 
-def test_a_result_says_by_how_much_float64_misses():
-    """These two points are too close for a replay in float64, but not for the true flow."""
-    x, y = pairing(100)
-    x[7] = x[3] + 1e-7
-    result = steer(five_fields(2), x, y)
-    assert result.ok and result.predict_error > 1e-7 > result.error
+@pytest.mark.parametrize("gap", [2e-7, 1e-7, 3e-8, 1e-8])
+def test_a_result_says_by_how_much_float64_misses(gap):
+    """At these gaps a replay in float64 begins to fail, and the true flow does not yet."""
+    x, y = pairing(20)
+    x[7] = x[3] + gap
+    try:
+        result = steer(five_fields(2), x, y)
+    except ReluodeError as error:
+        assert str(error).startswith("rows 3 and 7")
+        return
+    miss = np.abs(result.predict(x) - y).max()
+    assert result.converged and result.predict_error == miss < 1e-4
+    assert result.ok == (miss <= max(result.tolerance))
     assert np.abs(true_flow(result.control, x[[3, 7]]) - y[[3, 7]]).max() <= result.error
+
+
+def test_an_impossible_tolerance_is_not_blamed_on_the_points():
+    x, y = pairing(20)
+    x[7] = x[3] + 5e-6
+    assert not steer(five_fields(2), x, y, tolerance=1e-18).converged
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 1e10), (1e-200, 0)])
+def test_a_miss_is_bounded_below_the_rounding_of_the_targets(scale, offset):
+    x, y = pairing(20) * scale + offset
+    result = steer(five_fields(2), x, y)
+    assert result.converged and result.error < 1e-7 * scale and certify(result, x, y).proved
+
+
+def test_named_targets_are_matched_in_a_proof():
+    x, y = (pd.DataFrame(points, columns=["a", "b"]) for points in pairing(20))
+    result, turned = steer(five_fields(2), x, y), y[["b", "a"]]
+    assert certify(result, x.iloc[0], turned.iloc[0]).proved
+    assert certify(result.control, x, turned).proved
 
 
 def test_a_new_point_at_a_pole_is_named():
@@ -196,6 +223,38 @@ def test_a_users_own_flows_are_proved_too():
     rising = VectorFields([jnp.square], 1, [lambda t, x: x / (1 - t * x)])
     proof = certify(Transport(Control.affine(rising, [[1.0]])), [0.5, 2], [1, -2])
     assert (proof.in_doubt, proof.wrong) == ((1,), ())
+
+
+def one_layer(formula):
+    return Control.affine(VectorFields([jnp.ones_like], 2, [formula]), [[1.0]])
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda t, x: jax.lax.select_n(jnp.int32(2), x, x + 5 * t, x + t),
+        lambda t, x: jnp.select([np.arange(2)[:, None] == k for k in (0, 1)], [x + t, x + 2 * t]),
+        lambda t, x: x.at[0].set(x[0] + t * jnp.where(x[1] > 0.5, 3, 1)),
+        lambda t, x: x[jnp.array([1, 0])] * jnp.exp(t),
+    ],
+)
+def test_formulas_on_balls_agree_with_jax(formula):
+    x = jnp.array([[0.5, 0.2], [0.1, 0.7]])
+    assert certify(one_layer(formula), x, formula(1.0, x.T).T).error < 1e-15
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda t, x: x + t * jax.lax.div(jnp.where(x[1] > 0, 3, 1), 2),
+        lambda t, x: x + t * jax.lax.dynamic_index_in_dim(x, jnp.where(x[0, 0] > 0, 1, 0)),
+        lambda t, x: x + t * x.at[jnp.array([5])].get(mode="fill", fill_value=2.0),
+        lambda t, x: x.at[0].apply(jnp.square),
+    ],
+)
+def test_formulas_that_balls_cannot_follow_are_refused(formula):
+    with pytest.raises(ReluodeError, match="balls"):
+        certify(one_layer(formula), [[0.5, 0.2]], [[0, 0]])
 
 
 def test_other_maps_are_proved_too():

@@ -36,8 +36,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "le": lambda x, y: _decided(x <= y, x > y),
     "gt": lambda x, y: _decided(x > y, x <= y),
     "ge": lambda x, y: _decided(x >= y, x < y),
-    "select_n": lambda which, *cases: cases[int(which == 1)] if which.is_exact() else which,
+    "select_n": lambda which, *cases: cases[int(float(which))] if which.is_exact() else which,
 }
+# Only these may give integers or truth values, since balls neither round down nor overflow.
+DISCRETE = frozenset({"lt", "le", "gt", "ge", "select_n"})
 _MOVES = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape
     rev scatter slice split squeeze stack transpose unstack"""
 MOVES = frozenset(_MOVES.split())
@@ -51,6 +53,10 @@ def on_balls(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Callable
 
 def _is_balls(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+def _is_real(atom: Any) -> bool:
+    return jax.dtypes.issubdtype(atom.aval.dtype, np.floating)
 
 
 def _lifted(value: Any) -> Balls:
@@ -71,7 +77,7 @@ def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
 
 def _apply(equation: core.JaxprEqn, args: list[Any]) -> list[Any]:
     primitive, params = equation.primitive, equation.params
-    real = [jax.dtypes.issubdtype(v.aval.dtype, np.floating) for v in equation.invars]  # type: ignore[attr-defined]
+    real = list(map(_is_real, equation.invars))
 
     def bind(*values: Any) -> list[Any]:
         out = primitive.bind(*values, **primitive.get_bind_params(params))
@@ -83,8 +89,14 @@ def _apply(equation: core.JaxprEqn, args: list[Any]) -> list[Any]:
     if not any(real) and not any(map(_is_balls, args)):
         return bind(*args)
     if primitive.name in MOVES or primitive.name == "scatter-add":
+        if len(args) > 1 and any(_is_balls(v) and not r for v, r in zip(args, real, strict=True)):
+            raise ReluodeError("an index that depends on the point has no counterpart on balls")
+        if primitive.name == "scatter" and params["update_jaxpr"]:
+            raise ReluodeError("applying a function through `at` has no counterpart on balls")
         return _rearranged(bind, args, real, primitive.name == "scatter-add")
     values = list(map(_lifted, args))
+    if primitive.name not in DISCRETE and not _is_real(equation.outvars[0]):
+        raise ReluodeError(f"JAX's {primitive.name} gives integers here, which balls cannot follow")
     if primitive.name in ELEMENTWISE:
         result = balls.each(ELEMENTWISE[primitive.name], *values)
     elif primitive.name == "integer_pow":
@@ -113,6 +125,9 @@ def _rearranged(
         numbered[i] = places.reshape(np.shape(args[i]))
     take = functools.partial(np.take, np.concatenate(entries))
     if not adds:
+        blank = (v if v is arg else 0 * v for v, arg in zip(numbered, args, strict=True))
+        if any(map(np.any, bind(*blank))):
+            raise ReluodeError("reading outside an array has no counterpart on balls")
         return [np.asarray(take(np.asarray(out).astype(int)), object) for out in bind(*numbered)]
     zeros, indices, updates = 0 * numbered[0], args[1], numbered[2]
     if np.max(bind(zeros, indices, np.ones_like(updates))[0]) > 1:

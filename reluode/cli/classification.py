@@ -89,5 +89,6 @@ def certify(
         proof = reluode.certify(model, x, y, tolerance=tolerance)
     rows = {"rows_wrong": given.lines(proof.wrong), "rows_in_doubt": given.lines(proof.in_doubt)}
     cause = f"not proved: {len(proof.wrong)} rows are wrong and {len(proof.in_doubt)} in doubt"
+    cause += ", whose paths may meet a pole" * (proof.error == float("inf"))
     figures = attributes(proof, "proved error bits" if targets else "proved margin bits")
     return Report(figures | rows, None if proof.ok else cause)

@@ -100,15 +100,15 @@ def steer(
             progress=True,
         )
     failure = None
-    if not result.ok:
+    if not result.converged:
         out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
         files.require_control_output(out, *inputs)
+        spent = f" in {result.seconds:.3g} s" * (result.method == "search")
         failure = (
-            f"no convergence in {result.seconds:.3g} s: the best control misses by "
-            f"{result.error:.2g}, and is in {out}"
+            f"no convergence{spent}: the best control misses by {result.error:.2g}, and is in {out}"
         )
     reluode.save(out, result.replace(columns=names))
-    if result.ok and not result.predict_error <= max(result.tolerance or ()):
+    if result.converged and not result.ok:
         note(f"warning: the true flow lands, but predict misses by {result.predict_error:.2g}")
     figures = "converged method layers error predict_error cost stretch gain seconds"
     return Report(attributes(result, figures), failure)

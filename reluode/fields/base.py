@@ -79,6 +79,11 @@ class Field(ABC):
     def closed_form(self) -> ClosedForm | None:
         return None
 
+    @property
+    def sensitive(self) -> bool:
+        """Whether its controls magnify errors so much that a solver must work to full precision."""
+        return False
+
     def require_shapes(self, params: Params) -> None:  # noqa: B027
         """Refuse the parameters of all the layers, if they are not this field's."""
 

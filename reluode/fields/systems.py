@@ -100,6 +100,11 @@ class VectorFields(Field):
     def closed_form(self) -> ClosedForm | None:
         return OneAtATime(self.flows, self.m) if self.flows else None
 
+    @property
+    def sensitive(self) -> bool:
+        # The explicit control passes close to poles, and under a cutoff it has no closed form.
+        return self.radius < float("inf")
+
     def require_shapes(self, params: Params) -> None:
         if (shape := params["u"].shape)[1:] != (len(self),) or 0 in shape:
             raise ReluodeError(f"u must have shape [K, {len(self)}] with K ≥ 1, not {shape}")

@@ -11,7 +11,7 @@ from reluode.flows import shortcuts
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, closed_flow, holds
 from reluode.flows.integrator import Integrator, Points, as_states
-from reluode.flows.solver import Diffrax
+from reluode.flows.solver import Diffrax, precise_solver
 
 
 class Flows(Protocol):
@@ -47,7 +47,8 @@ def default_integrator(control: Control) -> Integrator:
     if control.scheme == "euler":
         return Euler()
     if (form := control.field.closed_form) is None:
-        return Diffrax()
+        precise = control.field.sensitive and control.amplitudes.dtype == "float64"
+        return precise_solver() if precise else Diffrax()
     return ExactOrSolved() if form.constrained(control.params) else Exact()
 
 

@@ -193,6 +193,15 @@ class Diffrax(Integrator):
         return jax.tree.map(lambda y: jnp.where(solved, y[0], jnp.nan), solution.ys)
 
 
+@functools.cache
+def precise_solver() -> Diffrax:
+    """A solver of high order that works to about the precision of float64."""
+    import diffrax
+
+    # A layer is often a straight line, so a solve first tries to cross it in one step.
+    return Diffrax(diffrax.Dopri8(), rtol=1e-14, max_steps=4096, first_step=1.0)
+
+
 def _each_point(one: Callable[..., PyTree], x: State, y: Array | None) -> PyTree:
     """`one(point, target)` for all the points, whose axis is the last in every array."""
     n, together = x.shape[1], jax.vmap(one, -1, -1)

@@ -9,11 +9,11 @@ from reluode._base.checks import Points
 from reluode._base.scales import Units
 from reluode.control import Control
 from reluode.flows import flow
+from reluode.flows.solver import precise_solver
 from reluode.steering import paths
 from reluode.steering.block import Block, Probe
 from reluode.steering.discretisation import Discretisation, Jacobians, Steps
 from reluode.steering.loops import Loops
-from reluode.verify.replay import precise_solver
 
 STRAIN_WEIGHT = 3e-4
 SLACK = 0.04  # Waypoints are met this closely, in standard units.

@@ -20,12 +20,12 @@ from reluode.control import Control
 from reluode.fields.families import five_fields
 from reluode.fields.systems import VectorFields
 from reluode.flows import flow
-from reluode.models.transport import Transport
+from reluode.models.transport import Transport, allowed_misses
 from reluode.steering import dealing, turns, units, words
 from reluode.steering.discretisation import flow_jacobians, stretch
 from reluode.steering.search import Misses, Outcome
 from reluode.steering.words import V2, Letter, Word
-from reluode.verify.certificate import certify
+from reluode.verify.certificate import bound_misses
 from reluode.verify.enclosure import enclose_flow
 from reluode.verify.replay import largest_misses
 
@@ -39,6 +39,8 @@ CLEARANCE = 4
 RELIABLE_DIMENSION = 12
 # A failure is put down to two points if they are closer than this share of the half range.
 CLOSE = 1e-5
+# Such points are also refused if float64 misses by this many tolerances, though the flow lands.
+USELESS = 1e3
 # These limit N·m, m and the precision of a proof. At the first, the proof takes minutes.
 MAX_STATE, MAX_DIMENSION, MAX_BITS = 10_000, 20, 2048
 
@@ -159,12 +161,14 @@ def solve(fields: VectorFields, x: Points, y: Points, allowed: Misses, deadline:
         if found[-1][0] <= 0.1 or time.monotonic() > deadline:
             break
     best = None
-    for _, control in sorted(found, key=lambda entry: entry[0]):
-        verified = _verified_misses(control, x, y), control
+    for rounded, control in sorted(found, key=lambda entry: entry[0]):
+        verified = _verified_misses(control, x, y), control, rounded
         best = min(best or verified, verified, key=lambda entry: (entry[0] / allowed).max())
         if (best[0] <= allowed).all() or time.monotonic() > deadline:
             break
-    if best is None or not (best[0] <= allowed).all():
+    # A tolerance below the usual one can be missed without any fault of the points.
+    fair = np.maximum(allowed, allowed_misses(y, None))
+    if best is None or not (best[0] <= fair).all() or (best[2] * allowed > USELESS * fair).all():
         _refuse_close_pair(x, y)
     if best is None or not np.isfinite(best[0]).all():
         raise ReluodeError(
@@ -182,8 +186,7 @@ def _verified_misses(control: Control, x: Points, y: Points) -> Misses:
     """A bound from ball arithmetic. Under a cutoff there is no closed form, so a solve serves."""
     if control.field.closed_form is None:
         return largest_misses(Transport(control), x, y)
-    proof = certify(Transport(control), x, y, max_bits=MAX_BITS)
-    return np.maximum(proof.upper - y, y - proof.lower).max(0) * (1 + 4 * EPS)
+    return bound_misses(Transport(control), x, y, MAX_BITS).most.max(0)
 
 
 def _refuse_close_pair(x: Points, y: Points) -> None:
@@ -193,5 +196,5 @@ def _refuse_close_pair(x: Points, y: Points) -> None:
             raise RowError(
                 rows,
                 f"these {name} are only {distance:.2g} of their half range apart, which is "
-                "too close for a control in float64 to steer them",
+                "too close for float64; drop one of them, or any outlier that widens the range",
             )

@@ -38,6 +38,11 @@ class Steering(Approximation):
     seconds: float = eqx.field(kw_only=True)
 
     @property
+    def ok(self) -> bool:
+        """Whether the true flow lands within the tolerance, and `predict` does too."""
+        return self.converged and bool(self.predict_error <= max(self.tolerance or ()))
+
+    @property
     def cost(self) -> float:
         """∫ |u| dt."""
         return self.control.l1_cost

@@ -1,13 +1,13 @@
 """Proofs that a control takes each point to the strip of its label, or to its target."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points, as_points, require_count
-from reluode._base.columns import by_names, select
+from reluode._base.columns import by_names, column_names, select
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import EPS
 from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
@@ -85,7 +85,7 @@ def certify(
     states = as_points(np.atleast_2d(model.states(x)))
     _require_unrounded(np.asarray(select(x, model.columns)))
     if isinstance(model, Transport):
-        return _certify_map(model, states, _targets(model, states, y), tolerance, max_bits)
+        return _certify_map(model, states, _targets(model, states, x, y), tolerance, max_bits)
     if tolerance is not None:
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
@@ -106,8 +106,10 @@ def _certificate(
     return Certificate(float(least.min()), next(rows), next(rows), bits, lower, upper, error)
 
 
-def _targets(model: Transport, states: Points, y: Any) -> Points:
-    y = by_names(y, model.columns)
+def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
+    # Beyond the line, a series is one row of a table.
+    x, y = (v.to_frame().T if hasattr(v, "to_frame") and model.features > 1 else v for v in (x, y))
+    y = by_names(y, model.columns or column_names(x))
     targets = as_points(np.atleast_2d(y) if model.features > 1 else y, "the targets")
     _require_unrounded(np.asarray(y))
     if targets.shape != (shape := (len(states), model.features)):
@@ -115,20 +117,42 @@ def _targets(model: Transport, states: Points, y: Any) -> Points:
     return targets
 
 
+class MissBounds(NamedTuple):
+    """Each point misses its target by between `least` and `most`, and ends within its box."""
+
+    least: Points
+    most: Points
+    lower: Points
+    upper: Points
+    bits: int
+
+
 @np.errstate(invalid="ignore", over="ignore")
+def bound_misses(model: Transport, states: Points, targets: Points, max_bits: int) -> MissBounds:
+    # Subtracting in balls keeps a miss that is smaller than the rounding of the final state.
+    gain, left = (1.0, 0 * targets) if model.gain is None else (model.gain, targets)
+    origins, width = np.zeros(states.shape), np.full(states.shape[1], np.inf)
+    origins[:, : model.features] = targets if model.gain is None else states[:, : model.features]
+    width[: model.features] = 1e-7 * allowed_misses(targets, None) / abs(gain)
+    lower, upper, bits = enclose_flow(model.control, states, max_bits, FIRST_BITS, origins, width)
+    ends = np.sort([gain * end[:, : model.features] for end in (lower, upper)], 0)
+    # This covers the rounding of the readout, and of the subtraction that follows.
+    slack = 4 * EPS * (np.abs(ends).max(0) + np.abs(left))
+    return MissBounds(
+        np.maximum(ends[0] - left, left - ends[1]) - slack,
+        np.nan_to_num(np.abs(ends - left).max(0) + slack, nan=np.inf, posinf=np.inf),
+        np.nextafter(origins + lower, -np.inf),
+        np.nextafter(origins + upper, np.inf),
+        bits,
+    )
+
+
 def _certify_map(
     model: Transport, states: Points, targets: Points, tolerance: float | None, max_bits: int
 ) -> Certificate:
     allowed = allowed_misses(targets, tolerance)
     allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
-    lower, upper, bits = enclose_flow(model.control, states, max_bits, FIRST_BITS)
-    ends = np.sort([model.read(states, end) for end in (lower, upper)], 0)
-    # This covers the rounding of the readout, and of the subtraction that follows.
-    slack = (
-        4 * EPS * (np.abs(ends).max(0) * (model.gain is not None) + np.abs(ends - targets).max(0))
-    )
-    most = np.nan_to_num(np.abs(ends - targets).max(0) + slack, nan=np.inf, posinf=np.inf)
-    least = np.maximum(ends[0] - targets, targets - ends[1]) - slack
+    least, most, lower, upper, bits = bound_misses(model, states, targets, max_bits)
     margins, wrong = (allowed - most).min(1), (least > allowed).any(1)
     return _certificate(margins, wrong, bits, lower, upper, float(most.max()))
 

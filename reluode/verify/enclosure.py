@@ -1,6 +1,7 @@
 """The flow of a control's stored numbers, enclosed in ball arithmetic."""
 
 import numpy as np
+from jaxtyping import Float
 
 from reluode._base import balls
 from reluode._base.checks import Points, require_size
@@ -14,9 +15,15 @@ CHUNK = 4096
 
 
 def enclose_flow(
-    control: Control, x: Points, max_bits: int, first_bits: int = 192
+    control: Control,
+    x: Points,
+    max_bits: int,
+    first_bits: int = 192,
+    origins: Points | None = None,
+    width: Float[np.ndarray, " d"] | float = 1e-23,
 ) -> tuple[Points, Points, int]:
-    """Float64 boxes that contain the final states, and the precision that it took."""
+    """Float64 boxes that contain the final states less any `origins`, and the precision that it
+    took. That rises until a box is about as narrow as rounding allows, or as `width`."""
     require_control(control)
     lower, upper = np.empty(x.shape), np.empty(x.shape)
     todo, bits = np.arange(len(x)), min(first_bits, max_bits)
@@ -27,8 +34,10 @@ def enclose_flow(
                 states = balls.exactly(x[rows])
                 for step in steps:
                     states = step(states)
+                if origins is not None:
+                    states = states - balls.exactly(origins[rows])
                 lower[rows], upper[rows] = balls.bounds(states)
-            tight = upper - lower < 1e-14 * np.maximum(np.abs(upper), 1e-9)
+            tight = upper - lower < np.maximum(1e-14 * np.abs(upper), width)
         todo = np.flatnonzero(~tight.all(1))
         if not len(todo) or bits == max_bits:
             return lower, upper, bits

@@ -4,8 +4,6 @@ Nothing that a construction or a search believes about its own result is reporte
 replayed here, by a route that shares nothing with the work that made it.
 """
 
-import functools
-
 import numpy as np
 from jaxtyping import Float
 
@@ -13,7 +11,8 @@ from reluode._base.checks import Points
 from reluode._base.labels import Classes
 from reluode.control import Control
 from reluode.fields import ridges
-from reluode.flows import Diffrax, flow
+from reluode.flows import flow
+from reluode.flows.solver import precise_solver
 from reluode.models.classifier import Classifier
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
@@ -21,14 +20,6 @@ from reluode.verify.enclosure import enclose_flow
 
 # The solver takes this many layers at a time, so that it compiles once for every depth.
 PIECE = 512
-
-
-@functools.cache
-def precise_solver() -> Diffrax:
-    import diffrax
-
-    # A layer is often a straight line, so a solve first tries to cross it in one step.
-    return Diffrax(diffrax.Dopri8(), rtol=1e-14, max_steps=4096, first_step=1.0)
 
 
 def solve_precisely(control: Control, x: Points) -> Points:
