@@ -5,4 +5,4 @@ from steering import measure
 
 
 def run(quick: bool) -> list[Row]:
-    return [measure("five", 2, n, 1) for n in ([30] if quick else [2000, 3000, 5000])]
+    return [measure("five", 2, n, 1) for n in ([30] if quick else [2000, 3000])]

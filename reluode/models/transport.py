@@ -94,7 +94,7 @@ def distinct_pairs(
 
 def allowed_misses(y: Points, tolerance: float | None) -> Float[np.ndarray, " m"]:
     """The miss that is allowed in each coordinate of these targets."""
-    if np.shape(tolerance) not in ((), y.shape[1:]):
+    if tolerance is not None and np.shape(tolerance) not in ((), y.shape[1:]):
         raise ReluodeError(f"the tolerance must be one number, not {tolerance}")
     allowed = _default_tolerance(y) if tolerance is None else np.full(y.shape[1], tolerance)
     require_positive(allowed.min(), "the tolerance")

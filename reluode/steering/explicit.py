@@ -41,8 +41,8 @@ RELIABLE_DIMENSION = 12
 CLOSE = 1e-5
 # Such points are also refused if float64 misses by this many tolerances, though the flow lands.
 USELESS = 1e3
-# These limit N·m, m and the precision of a proof. At the first, the proof takes minutes.
-MAX_STATE, MAX_DIMENSION, MAX_BITS = 10_000, 20, 2048
+# These limit N·m, m and the precision of a proof. Near the first, the proof takes many minutes.
+MAX_STATE, MAX_DIMENSION, MAX_BITS = 10_000, 20, 4096
 
 
 def _box(x: Points) -> Units:

@@ -153,7 +153,7 @@ def _certify_map(
     allowed = allowed_misses(targets, tolerance)
     allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
     least, most, lower, upper, bits = bound_misses(model, states, targets, max_bits)
-    margins, wrong = (allowed - most).min(1), (least > allowed).any(1)
+    margins, wrong = (allowed - most).min(1), np.asarray((least > allowed).any(1))
     return _certificate(margins, wrong, bits, lower, upper, float(most.max()))
 
 
