@@ -12,10 +12,12 @@ from reluode import (
     Euler,
     Exact,
     Logistic,
+    Loss,
     Objective,
     ReluodeError,
     Squared,
     adjoint_grad,
+    flow,
 )
 
 
@@ -115,3 +117,16 @@ def test_refusals():
         adjoint_grad(CONTROL, X, 2 * Y - 1)
     with pytest.raises(ReluodeError, match="N targets"):
         adjoint_grad(CONTROL, X, Y[:3])
+
+
+def test_a_loss_that_gives_a_column_is_counted_once():
+    class Column(Loss):
+        def values(self, x, y):
+            return (x[0] - y)[:, None] ** 2
+
+    control, x, y = Control.random(0, 2, 2, 2), np.arange(10.0).reshape(5, 2), np.ones(5)
+    truth = ((np.asarray(flow(control, x))[:, 0] - 1) ** 2).mean()
+    for loss in (lambda state, target: (state[:1] - target) ** 2, Column()):
+        assert adjoint_grad(control, x, y, loss)[0] == pytest.approx(truth, rel=1e-13)
+    with pytest.raises(ReluodeError, match="one number for each"):
+        adjoint_grad(control, x, y, lambda state, target: (state - target) ** 2)

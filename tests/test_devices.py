@@ -20,6 +20,7 @@ def alone():
     return run("one")["values"]
 
 
+@pytest.mark.slow
 def test_four_devices(alone):
     result = run("four")
     assert result["devices"] == 4

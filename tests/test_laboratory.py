@@ -13,6 +13,7 @@ LAB = runpy.run_path(str(ROOT / "scripts" / "laboratory.py"))
 DATA = datasets.cloud()
 
 
+@pytest.mark.slow
 def test_from_scratch(expected):
     figures, joint = json.loads(python("scripts/laboratory.py", "--json")), expected["joint"]
     names = ("K", "alpha", "phi", "errors_A", "errors_B", "a_right_b_wrong", "a_wrong_b_right")

@@ -117,6 +117,7 @@ def test_linear_flows_in_any_units(size, dtype):
         assert_allclose(jacobian, truth, rtol=0, atol=error)
 
 
+@pytest.mark.slow
 def test_an_idle_neuron_has_the_right_gradient():
     """The path is a straight line, which one step follows exactly, but tanh along it is not."""
     control = Control.neurons([[[2.0], [0]]], [[[0], [30.0]]], [[40, 0]], activation="tanh")
@@ -134,6 +135,7 @@ def test_a_velocity_that_is_mostly_rounding():
     assert_allclose(end[:, 1], 0, atol=1e-15)
 
 
+@pytest.mark.slow
 def test_a_derivative_in_what_a_field_closes_over():
     def end(k):
         return flow(Control.affine(VectorFields([lambda x: -k * x], 1), [[1.0]]), [2.0])[0]

@@ -172,6 +172,7 @@ def test_three_dimensions():
     assert_allclose(by_scipy(result.control, x), y, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_random_neural_fields_with_the_displacement_readout(tmp_path):
     x, y = pairing(10)
     y[1] = y[0]  # only this readout lets targets coincide

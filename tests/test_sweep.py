@@ -159,3 +159,14 @@ def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
 def test_every_value_of_an_axis_is_checked(grid, cause):
     with pytest.raises(ReluodeError, match=cause):
         sweep(X, Y, grid=grid)
+
+
+def test_axes_keep_their_columns_and_one_key_is_no_axis():
+    small = {"steps": 2, "layers": 1, "width": 2}
+    runs = sweep(X, Y, grid={"loss": ["logistic", "squared"], "key": np.arange(1)}, **small)
+    assert runs.table.loss_setting.tolist() == ["logistic", "squared"]
+    assert runs.table.loss.tolist() == [result.loss for result in runs.results]
+    assert type(runs.points[0]["key"]) is int
+    for key in (jax.random.key(3), jax.random.PRNGKey(3)):
+        with pytest.raises(ReluodeError, match="must list its values"):
+            sweep(X, Y, grid={"key": key}, **small)

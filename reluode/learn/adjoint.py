@@ -19,7 +19,8 @@ from reluode.fields import Params, State
 from reluode.flows import Integrator, trainable
 from reluode.learn import fused_gradient
 from reluode.learn.loops import scan_to
-from reluode.learn.objective import Batch, Objective, as_gradient
+from reluode.learn.losses import losses_of
+from reluode.learn.objective import Batch, Objective, as_gradient, as_objective
 
 PLAIN = Objective()
 
@@ -43,7 +44,7 @@ def adjoint_grad(
     control stands for. Points go through in chunks, so memory does not grow with N·K, and
     `devices` shares them out. It can be traced.
     """
-    objective = objective or PLAIN
+    objective = as_objective(objective or PLAIN)
     batch = objective.batch(control, x, y)
     static = (trainable(control, integrator),)
     return spread.on_devices(devices, _adjoint_grad, static, control, batch, objective)
@@ -219,7 +220,7 @@ def _by_hand(
         p, to_params, to_h = integrator.backward(control.field, params, h, saved, p)
         if objective.running is None:
             return p, packed(to_params, to_h, jnp.zeros_like(h))
-        cost = objective.running * (weights * along.values(x, y)).sum()
+        cost = objective.running * (weights * losses_of(along, x, y)).sum()
         cost, length = jnp.where(h < 0, -cost, cost), jnp.abs(h)
         p += length * objective.running * weights[None] * along.gradients(x, y)
         return p, packed(to_params, to_h + cost, h * cost)
@@ -239,5 +240,5 @@ def _by_hand(
         unravel = ravel_pytree(jax.tree.map(lambda v: v[0], (*layers, control.durations)))[1]
         rows = jax.vmap(unravel)(rows)
     to_params, to_h, costs = rows
-    value = (weights * objective.loss.values(end, y)).sum() + costs.sum()
+    value = (weights * losses_of(objective.loss, end, y)).sum() + costs.sum()
     return value, control.replace(params=to_params, durations=to_h)

@@ -123,7 +123,9 @@ def _figures(
     eps = jnp.finfo(ends.dtype).eps
     excess = drift - jnp.sqrt(eps) * travel - REFINEMENT * eps * jnp.abs(ends)
     relative = jnp.where(excess > 0, drift / jnp.where(spread > 0, spread, travel), 0)
-    return folded.sum(), (flipped & finite).sum(), (~finite).sum(), drift.max(), relative.max()
+    # If no point could be measured, a drift of 0 would look like the best of results.
+    largest, share = (jnp.where(finite.any(), v.max(), jnp.inf) for v in (drift, relative))
+    return folded.sum(), (flipped & finite).sum(), (~finite).sum(), largest, share
 
 
 @jax.jit

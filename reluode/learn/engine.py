@@ -26,7 +26,7 @@ from reluode.learn import descent
 from reluode.learn.adjoint import over_chunks, value_and_grad
 from reluode.learn.data import Arrays
 from reluode.learn.descent import Descent, Scalar
-from reluode.learn.losses import Loss, Squared
+from reluode.learn.losses import Loss, Squared, losses_of
 from reluode.learn.objective import Batch, Objective
 from reluode.learn.optimisation import minibatch
 from reluode.learn.settings import Optimiser
@@ -322,7 +322,7 @@ def _score(
 ) -> Score:
     def of_chunk(control: Control, chunk: Batch, _: Objective) -> Score:
         ends = through(control, chunk.x)
-        losses = plan.loss.values(ends.T, jnp.moveaxis(chunk.y, 0, -1))
+        losses = losses_of(plan.loss, ends.T, jnp.moveaxis(chunk.y, 0, -1))
         weights = jnp.asarray(chunk.weights)
         right = (weights > 0) & (plan.classes > 0)
         if plan.regions:

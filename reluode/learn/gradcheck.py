@@ -18,7 +18,7 @@ from reluode.flows import Integrator, flow, trainable
 from reluode.learn import differences
 from reluode.learn.adjoint import adjoint_grad
 from reluode.learn.differences import RESOLUTION, STEP, TAYLOR_STEPS, Vector, scales
-from reluode.learn.objective import Objective
+from reluode.learn.objective import Objective, as_objective
 
 DIFFERENCES_TOLERANCE = 1e-6
 MAX_ENTRIES = 2000  # The differences take a sample from every layer of a larger gradient.
@@ -109,7 +109,7 @@ def _check_control(
     gradient: Callable[..., Control] | None = None,
     tolerance: float | None = None,
 ) -> GradientCheck:
-    cost, stepper = objective or Objective(), trainable(control, integrator)
+    cost, stepper = as_objective(objective), trainable(control, integrator)
     control = jax.tree.map(lambda v: v.astype(float), control)
     points, targets, _ = cost.batch(control, np.asarray(x, float), np.asarray(y))
     claimed = gradient or (lambda c, x, y: adjoint_grad(c, x, y, cost, stepper)[1])

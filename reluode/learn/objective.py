@@ -15,7 +15,7 @@ from reluode.control import Control, require_control
 from reluode.fields import Params, State
 from reluode.flows import Integrator, flow, trainable
 from reluode.flows.integrator import points_last
-from reluode.learn.losses import Logistic, Loss, LossLike, as_loss
+from reluode.learn.losses import Logistic, Loss, LossLike, as_loss, losses_of
 
 
 class Batch(NamedTuple):
@@ -80,11 +80,11 @@ class Objective:
         """J without the control costs."""
         y = jnp.moveaxis(jnp.asarray(batch.y), 0, -1)
         if self.running is None:
-            losses = self.loss.values(flow(control, batch.x, integrator).T, y)
+            losses = losses_of(self.loss, flow(control, batch.x, integrator).T, y)
         else:
             steps, stepper = (integrator or trainable(control)).single_steps(control)
             end, integral = _with_running_cost(stepper, self.running_loss, steps, batch.x, y)
-            losses = self.loss.values(end, y) + self.running * integral
+            losses = losses_of(self.loss, end, y) + self.running * integral
         return losses.mean() if batch.weights is None else (batch.weights * losses).sum()
 
     def penalty(self, control: Control) -> tuple[Float[Array, ""], Control]:
@@ -100,6 +100,11 @@ class Objective:
         return (h * rates).sum(), as_gradient(control, gradient, to_h)
 
 
+def as_objective(objective: Objective | LossLike | None) -> Objective:
+    """A bare loss stands for the objective that has no other term."""
+    return objective if isinstance(objective, Objective) else Objective(objective)
+
+
 def as_gradient(control: Control, to_params: Params, to_durations: Array) -> Control:
     """A tree like the control, as `jax.grad` would give it. Held durations have no gradient."""
     return control.replace(params=to_params, free=None if control.held else to_durations)
@@ -112,7 +117,9 @@ def _with_running_cost(
     control, start = points_last(control, x)
 
     def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
-        state, cost = integrator.accumulate(control.field, layer, carry[0], y, loss.values)
+        state, cost = integrator.accumulate(
+            control.field, layer, carry[0], y, lambda x, y: losses_of(loss, x, y)
+        )
         return (state, carry[1] + cost.astype(state.dtype)), None
 
     return jax.lax.scan(advance, (start, jnp.zeros_like(start[0])), integrator.prepare(control))[0]

@@ -17,7 +17,7 @@ from reluode.control import Control
 from reluode.flows import Integrator, trainable
 from reluode.learn.adjoint import value_and_grad
 from reluode.learn.descent import Scalar, begin, descend
-from reluode.learn.objective import Batch, Objective
+from reluode.learn.objective import Batch, Objective, as_objective
 
 
 def optimise(
@@ -45,7 +45,7 @@ def optimise(
     checks.require_count(steps, "steps", 0)
     if batch_size is not None:
         checks.require_count(batch_size, "batch_size")
-    objective = objective if isinstance(objective, Objective) else Objective(objective)
+    objective = as_objective(objective)
     batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
     key = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations

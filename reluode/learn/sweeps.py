@@ -84,7 +84,9 @@ class Sweep(Result):
     def _frame(self, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(list(self.points)).assign(**columns)
+        # An axis such as "loss" would otherwise be overwritten by the figure of that name.
+        axes = {name: f"{name}_setting" for name in columns}
+        return pd.DataFrame(list(self.points)).rename(columns=axes).assign(**columns)
 
     def best(self, by: str = "validation_loss") -> int:
         """The index of the member with the least loss or greatest accuracy, of those that did
@@ -93,7 +95,8 @@ class Sweep(Result):
         figures, sign = self._figures, -1 if by.endswith("accuracy") else 1
         scores = np.where(figures["status"] == "diverged", np.nan, sign * figures[by])
         if np.isnan(scores).all():
-            raise ReluodeError(f"no member has a {by}: all diverged, or there are no such data")
+            cause = 'there are no such data; try best("loss")' if self.ok else "all diverged"
+            raise ReluodeError(f"no member has a {by}: {cause}")
         return int(np.nanargmin(scores))
 
     def __repr__(self) -> str:
@@ -172,12 +175,17 @@ def _named(axis: str, values: Any) -> tuple[tuple[Hashable, ...], Any]:
     """The names in the table, and the values. Plain values name themselves; others are numbered."""
     if isinstance(values, Mapping):
         return tuple(values), list(values.values())
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    array = getattr(values, "shape", None), getattr(values, "dtype", None)
+    single = array[0] == () or (axis == "key" and array == ((2,), np.uint32))
+    if single or isinstance(values, str) or not isinstance(values, Iterable):
         raise ReluodeError(f"the axis {axis} must list its values, not be {values!r}")
     if isinstance(values, jax.Array):
         if axis == "key":
             return tuple(range(len(values))), values
         values = np.asarray(values)
-    listed = itertools.islice(values, MAX_MEMBERS + 1)
+    listed = (
+        v.item() if isinstance(v, np.generic) else v
+        for v in itertools.islice(values, MAX_MEMBERS + 1)
+    )
     plain = [v.item() if getattr(v, "shape", None) == () and axis != "key" else v for v in listed]
     return tuple(v if v is None or np.isscalar(v) else i for i, v in enumerate(plain)), plain
