@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import mpmath
 import numpy as np
 from typer.testing import CliRunner
 
-from reluode import Control
+from reluode import Control, Integrator
 from reluode.cli import app
 
 ROOT = Path(__file__).parent.parent
@@ -69,3 +70,12 @@ def python(*words, cwd=ROOT, **options):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@dataclass(frozen=True)
+class RK4(Integrator):
+    def step(self, field, layer, x):
+        h, k1 = layer["duration"], field(layer, x)
+        k2 = field(layer, x + h / 2 * k1)
+        k3 = field(layer, x + h / 2 * k2)
+        return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + field(layer, x + h * k3))

@@ -9,12 +9,11 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import random_control
+from oracles import RK4, random_control
 
 from reluode import (
     Control,
     Field,
-    Integrator,
     Loss,
     Objective,
     ReluodeError,
@@ -133,15 +132,6 @@ def test_a_control_trains_inside_an_equinox_model():
     assert np.mean((model(x) > 0) == y) > 0.95
     assert np.abs(model.encoder.weight - start.encoder.weight).max() > 0.01
     assert_array_equal(model.control.durations, start.control.durations)
-
-
-@dataclass(frozen=True)
-class RK4(Integrator):
-    def step(self, field, layer, x):
-        h, k1 = layer["duration"], field(layer, x)
-        k2 = field(layer, x + h / 2 * k1)
-        k3 = field(layer, x + h / 2 * k2)
-        return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + field(layer, x + h * k3))
 
 
 @dataclass(frozen=True)

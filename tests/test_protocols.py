@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import random_control, replay
+from oracles import RK4, random_control, replay
 
 import reluode
 from reluode import Control, Objective, ReluodeError, adjoint_grad, datasets, flow
@@ -25,15 +25,6 @@ class Damped(reluode.Field):
 
     def dimension(self, params):
         return params["u"].shape[-1]
-
-
-@dataclass(frozen=True)
-class RK4(reluode.Integrator):
-    def step(self, field, layer, x):
-        h, k1 = layer["duration"], field(layer, x)
-        k2 = field(layer, x + h / 2 * k1)
-        k3 = field(layer, x + h / 2 * k2)
-        return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + field(layer, x + h * k3))
 
 
 @dataclass(frozen=True)
