@@ -2,7 +2,7 @@
 
 import typer
 
-from reluode.cli import classification, demo, figures, geometry, learning
+from reluode.cli import classification, demo, figures, geometry, learning, steering
 from reluode.cli.commands import command
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ for function in (
     learning.train,
     learning.gradcheck,
     geometry.rank,
-    geometry.steer,
+    steering.steer,
     figures.plot,
 ):
     app.command()(command(function))

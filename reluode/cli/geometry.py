@@ -1,4 +1,4 @@
-"""The commands `interpolate`, `steer` and `rank`, whose tables hold only points."""
+"""The commands `interpolate` and `rank`, whose tables hold only points."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import reluode
 from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
 from reluode.cli.options import Data, Out, Reading
-from reluode.cli.terminal import Report, attributes, note
+from reluode.cli.terminal import Report, attributes
 
 
 @dataclass(frozen=True)
@@ -64,54 +64,6 @@ def interpolate(
         )
     reluode.save(out, result.replace(columns=names))
     return Report({"points": len(x)} | attributes(result, "layers switches error"))
-
-
-def steer(
-    sources: Data,
-    targets: Data,
-    out: Out,
-    family: Family,
-    reading: Reading,
-    method: Annotated[
-        Literal["auto", "explicit", "search"],
-        Option(help="explicit is for the five fields, and their default beyond a few points."),
-    ] = "auto",
-    readout: Annotated[
-        Literal["identity", "displacement"],
-        Option(help="displacement reads λ(X − x), and solves for λ."),
-    ] = "identity",
-    tolerance: Annotated[float | None, Option(help="Default: 1e-7 of the targets' size.")] = None,
-    budget: options.Budget = 300.0,
-) -> Report:
-    """Find a control of fixed fields that takes each source to its target."""
-    inputs = sources, targets, Path(family.fields)
-    files.require_control_output(out, *inputs)
-    with reading.open(sources) as given:
-        x, y, names = given.paired(reading.read(targets))
-        result = reluode.steer(
-            family.build(x.shape[1], reading.encoding),
-            x,
-            y,
-            key=family.seed,
-            method=method,
-            readout=readout,
-            tolerance=tolerance,
-            budget=budget,
-            progress=True,
-        )
-    failure = None
-    if not result.converged:
-        out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
-        files.require_control_output(out, *inputs)
-        spent = f" in {result.seconds:.3g} s" * (result.method == "search")
-        failure = (
-            f"no convergence{spent}: the best control misses by {result.error:.2g}, and is in {out}"
-        )
-    reluode.save(out, result.replace(columns=names))
-    if result.converged and not result.ok:
-        note(f"warning: the true flow lands, but predict misses by {result.predict_error:.2g}")
-    figures = "converged method layers error predict_error cost stretch gain seconds"
-    return Report(attributes(result, figures), failure)
 
 
 def rank(

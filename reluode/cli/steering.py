@@ -1,0 +1,60 @@
+"""The command `steer`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+import reluode
+from reluode.cli import files, options
+from reluode.cli.geometry import Family
+from reluode.cli.options import Data, Out, Reading
+from reluode.cli.terminal import Report, attributes, note
+
+
+def steer(
+    sources: Data,
+    targets: Data,
+    out: Out,
+    family: Family,
+    reading: Reading,
+    method: Annotated[
+        Literal["auto", "explicit", "search"],
+        Option(help="explicit is for the five fields, and their default beyond a few points."),
+    ] = "auto",
+    readout: Annotated[
+        Literal["identity", "displacement"],
+        Option(help="displacement reads λ(X − x), and solves for λ."),
+    ] = "identity",
+    tolerance: Annotated[float | None, Option(help="Default: 1e-7 of the targets' size.")] = None,
+    budget: options.Budget = 300.0,
+) -> Report:
+    """Find a control of fixed fields that takes each source to its target."""
+    inputs = sources, targets, Path(family.fields)
+    files.require_control_output(out, *inputs)
+    with reading.open(sources) as given:
+        x, y, names = given.paired(reading.read(targets))
+        result = reluode.steer(
+            family.build(x.shape[1], reading.encoding),
+            x,
+            y,
+            key=family.seed,
+            method=method,
+            readout=readout,
+            tolerance=tolerance,
+            budget=budget,
+            progress=True,
+        )
+    failure = None
+    if not result.converged:
+        out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
+        files.require_control_output(out, *inputs)
+        spent = f" in {result.seconds:.3g} s" * (result.method == "search")
+        failure = (
+            f"no convergence{spent}: the best control misses by {result.error:.2g}, and is in {out}"
+        )
+    reluode.save(out, result.replace(columns=names))
+    if result.converged and not result.ok:
+        note(f"warning: the true flow lands, but predict misses by {result.predict_error:.2g}")
+    figures = "converged method layers error predict_error cost stretch gain seconds"
+    return Report(attributes(result, figures), failure)
