@@ -5,6 +5,7 @@ from . import plot as plot
 from . import probability as probability
 from . import runtime as runtime
 from . import stats as stats
+from . import systems as systems
 from ._base.errors import ReluodeError as ReluodeError
 from .construct.autonomous import autonomous_rate as autonomous_rate
 from .construct.autonomous import relaxed as relaxed

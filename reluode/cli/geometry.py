@@ -12,6 +12,8 @@ from reluode.cli import files, options
 from reluode.cli.options import Data, Out, Reading
 from reluode.cli.terminal import Report, attributes
 
+SYSTEMS = "unicycle, car, trailers, brockett, chained, double_integrator, bloch"
+
 
 @dataclass(frozen=True)
 class Family:
@@ -20,14 +22,23 @@ class Family:
     fields: Annotated[
         str,
         Option(
-            help="five, two, or a random family: polynomial, neural, tanh. Or a text file with "
-            "one polynomial field a line, such as: x2^2, x1 - 1/3"
+            help=f"five, two, a random family: polynomial, neural, tanh, or a system: {SYSTEMS}. "
+            "Or a text file with one polynomial field a line, such as: x2^2, x1 - 1/3"
         ),
     ] = "five"
+    drift: Annotated[
+        str | None,
+        Option(help="A polynomial drift, such as 'x2, -x1'. It replaces a system's own drift."),
+    ] = None
     count: Annotated[int | None, Option(min=1, max=1000, help="Of random fields to draw.")] = None
     seed: options.Seed = 0
 
     def build(self, m: int, encoding: str) -> "reluode.VectorFields":
+        fields = self._named(m, encoding)
+        return fields if self.drift is None else fields.with_drift(self.drift)
+
+    def _named(self, m: int, encoding: str) -> "reluode.VectorFields":
+        from reluode.fields.classical import NAMED
         from reluode.io.text import read_lines
 
         name, count = self.fields, [self.count] if self.count else []
@@ -37,12 +48,16 @@ class Family:
             raise ReluodeError("--count belongs to the random families: polynomial, neural, tanh")
         if name in ("five", "two"):
             return getattr(reluode, f"{name}_fields")(m)
-        if not Path(name).is_file():
+        if Path(name).is_file():
+            lines = [line.partition("#")[0].strip() for line in read_lines(Path(name), encoding)]
+            return reluode.polynomial_fields([line for line in lines if line])
+        if name not in NAMED:
             raise ReluodeError(
-                f"--fields must be five, two, polynomial, neural, tanh or a file, not {name!r}"
+                f"--fields must be five, two, polynomial, neural, tanh, {SYSTEMS} or a file, "
+                f"not {name!r}"
             )
-        lines = [line.partition("#")[0].strip() for line in read_lines(Path(name), encoding)]
-        return reluode.polynomial_fields([line for line in lines if line])
+        # The table's width gives the number of trailers, or the length of the chain.
+        return NAMED[name](*{"trailers": [max(m - 3, 0)], "chained": [m]}.get(name, []))
 
 
 def interpolate(

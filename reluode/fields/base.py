@@ -59,9 +59,6 @@ class Field(ABC):
     amplitude: ClassVar[str]
     """The parameter, of shape [K, P, ...], in which the field is affine and that costs measure."""
 
-    driftless: ClassVar[bool] = False
-    """Whether nothing moves at amplitude 0. Only then can time be reversed or rescaled."""
-
     @abstractmethod
     def __call__(self, params: Params, x: State) -> State:
         """The velocity at each point, under one layer's parameters."""
@@ -69,6 +66,11 @@ class Field(ABC):
     @abstractmethod
     def dimension(self, params: Params) -> int:
         """The dimension of the state."""
+
+    @property
+    def driftless(self) -> bool:
+        """Whether nothing moves at amplitude 0. Only then can time be reversed or rescaled."""
+        return False
 
     @property
     def sigma(self) -> Activation | None:
@@ -109,8 +111,17 @@ class Field(ABC):
         """What a control file says about the field. A custom one must be handed to `load`."""
         return {"field": "custom", "activation": None}
 
+    def coordinate_names(self) -> tuple[str, ...]:
+        """The names of the state's coordinates, if they have any."""
+        return ()
+
+    def input_names(self) -> tuple[str, ...]:
+        """The names of a layer's amplitudes, if they have any."""
+        return ()
+
     def require_driftless(self, action: str) -> None:
         if not self.driftless:
             raise ReluodeError(
-                f"under {self} points move on their own, so to {action} changes the map"
+                f"under {self} points move on their own, and no control can stop or reverse that "
+                f"drift, so to {action} changes the map"
             )

@@ -17,25 +17,35 @@ from jaxtyping import Array, Float
 from reluode._base.checks import require_choice, require_count, require_positive, require_size
 from reluode._base.floats import Numbers, is_traced
 from reluode._base.keys import Key, as_key
+from reluode.fields import classical
 from reluode.fields.base import Field, State
 from reluode.fields.five import FiveFlow
 from reluode.fields.momentum import Momentum
 from reluode.fields.neurons import Neurons
 from reluode.fields.polynomials import MAX_TERMS, PolynomialField
-from reluode.fields.systems import VectorFields
-
-MAX_DIMENSION = 200
+from reluode.fields.systems import MAX_DIMENSION, VectorFields
 
 
-def polynomial_fields(fields: Sequence[str | Sequence[str]]) -> VectorFields:
-    """Fields written down: ["x2, 0", "x1^2 - 1/3, x1*x2"]. Coefficients are exact rationals."""
+def polynomial_fields(
+    fields: Sequence[str | Sequence[str]], drift: str | None = None
+) -> VectorFields:
+    """Polynomial fields that are written down. Their coefficients are exact rationals.
+
+    Args:
+        fields: One text for each field, with commas between its components, as in
+            ["x2, 0", "x1^2 - 1/3, x1*x2"]. A list of components may stand for a text.
+        drift: The drift, written in the same way.
+
+    Returns:
+        The system.
+    """
     parsed = tuple(map(PolynomialField.parse, fields))
     require_count(len(parsed), "the number of fields")
     m = len(parsed[0].components)
     # Any of the five fields keep their closed-form flows, so a saved control stays the same map.
     if 2 <= m <= MAX_DIMENSION and set(parsed) <= set((five := five_fields(m)).functions):
-        return five.subset([five.functions.index(v) for v in parsed])
-    return VectorFields(parsed, m)
+        return five.subset([five.functions.index(v) for v in parsed]).with_drift(drift)
+    return VectorFields(parsed, m).with_drift(drift)
 
 
 def _require_dimension(m: int, least: int) -> None:
@@ -157,13 +167,21 @@ def _ridge_fields(name: str, c: Numbers, b: Numbers, mix: Numbers) -> VectorFiel
 
 def from_description(meta: dict[str, Any]) -> Field:
     """The field that a control file describes."""
-    kinds: dict[str, Callable[[], Field]] = {
+    neurons: dict[str, Callable[[], Field]] = {
         "neurons": lambda: Neurons(meta["activation"]),
         "momentum": lambda: Momentum(Neurons(meta["activation"])),
+    }
+    systems: dict[str, Callable[[], VectorFields]] = {
+        "system": lambda: _classical(meta["name"], meta["arguments"]),
         "five": lambda: five_fields(meta["m"], meta["cutoff"]),
         "polynomial": lambda: polynomial_fields(meta["polynomials"]),
         "neural": lambda: _ridge_fields("neural", meta["C"], meta["b"], meta["mix"]),
         "tanh": lambda: _ridge_fields("tanh", meta["C"], meta["b"], meta["mix"]),
     }
-    require_choice(meta["field"], "the field", kinds)
-    return kinds[meta["field"]]()
+    require_choice(kind := meta["field"], "the field", neurons | systems)
+    return neurons[kind]() if kind in neurons else systems[kind]().with_drift(meta.get("drift"))
+
+
+def _classical(name: str, arguments: dict[str, float]) -> VectorFields:
+    require_choice(name, "the system", classical.NAMED)
+    return classical.NAMED[name](**arguments)

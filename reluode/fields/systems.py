@@ -1,9 +1,10 @@
-"""Control-affine systems x′ = Σ uⁱ V_i(x): the fields are fixed, and only u is chosen."""
+"""Control-affine systems x′ = V₀(x) + Σ uⁱ V_i(x): the fields are fixed, and only u is chosen."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import jax
@@ -22,14 +23,26 @@ from reluode.fields.polynomials import PolynomialField
 VectorField = Callable[[Array], Array]
 Flow = Callable[[Array, State], State]
 
+MAX_DIMENSION = 200
+
 
 @dataclass(frozen=True, eq=False)
 class VectorFields(Field):
-    """JAX functions V_i from Rᵐ to Rᵐ. It is a sequence of them, and the field of a `Control`.
+    """The system x′ = V₀(x) + Σ uⁱ V_i(x). It is the field of a `Control`, and a sequence of the
+    V_i. The drift V₀ is not in that sequence, and has no column in u.
 
-    `flows[i](t, x)`, if known, moves the states x [m, N] along V_i for time t. The fields equal
-    `polynomials`, if known, inside the ball of the given `radius`. `recipe` is JSON from which a
-    control file rebuilds them. `batched` evaluates all the fields at once, which compiles sooner.
+    Args:
+        functions: The fields V_i, as JAX functions from Rᵐ to Rᵐ.
+        m: The dimension of the state.
+        flows: If known, `flows[i](t, x)` moves the states x [m, N] along V_i alone for time t.
+            They are not the system's flows if it has a drift.
+        polynomials: If known, the polynomials that the V_i equal inside the ball of `radius`.
+        radius: The radius of that ball.
+        recipe: JSON from which a control file rebuilds the V_i.
+        batched: A function that evaluates all the V_i at once, which compiles sooner.
+        drift: The field V₀, which no control can switch off or reverse, as a JAX function.
+        coordinates: The names of the m coordinates, which label figures.
+        inputs: The names of the inputs uⁱ, which label figures.
     """
 
     functions: tuple[VectorField, ...]
@@ -39,8 +52,11 @@ class VectorFields(Field):
     radius: float = float("inf")
     recipe: str | None = None
     batched: Callable[[State], Float[Array, "q m N"]] | None = None
+    _: KW_ONLY
+    drift: VectorField | None = None
+    coordinates: tuple[str, ...] | None = None
+    inputs: tuple[str, ...] | None = None
     amplitude: ClassVar[str] = "u"
-    driftless: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_count(self.m, "the dimension")
@@ -53,14 +69,26 @@ class VectorFields(Field):
             object.__setattr__(self, "polynomials", self.functions)
             written = {"field": "polynomial", "polynomials": [str(v) for v in self]}
             object.__setattr__(self, "recipe", self.recipe or json.dumps(written))
-        point = jax.ShapeDtypeStruct((self.m,), jnp.result_type(float))
         for i, v in enumerate(self):
-            if isinstance(v, PolynomialField):
-                shape: tuple[int, ...] = (len(v.components),)
-            else:
-                shape = jax.eval_shape(lambda x, v=v: jnp.asarray(v(x)), point).shape
-            if shape != (self.m,):
-                raise ReluodeError(f"field {i + 1} has shape {shape}, in dimension {self.m}")
+            self._require_field(v, f"field {i + 1}")
+        if self.drift is not None:
+            self._require_field(self.drift, "the drift")
+        for kind, count in (("coordinates", self.m), ("inputs", len(self))):
+            if (names := getattr(self, kind)) is not None:
+                object.__setattr__(self, kind, names := tuple(map(str, names)))
+                if len(names) != count:
+                    raise ReluodeError(f"{count} {kind} need {count} names, not {len(names)}")
+
+    def _require_field(self, v: VectorField, name: str) -> None:
+        if not callable(v):
+            raise ReluodeError(f"{name} must be a function of the state, not {v!r}")
+        if isinstance(v, PolynomialField):
+            shape: tuple[int, ...] = (len(v.components),)
+        else:
+            point = jax.ShapeDtypeStruct((self.m,), jnp.result_type(float))
+            shape = jax.eval_shape(lambda x: jnp.asarray(v(x)), point).shape
+        if shape != (self.m,):
+            raise ReluodeError(f"{name} has shape {shape}, in dimension {self.m}")
 
     def __len__(self) -> int:
         return len(self.functions)
@@ -72,33 +100,70 @@ class VectorFields(Field):
         return self.functions[index]
 
     def subset(self, indices: Sequence[int]) -> "VectorFields":
-        """The system of the fields at these indices."""
+        """The system of some of the fields, with the same drift.
+
+        Args:
+            indices: The fields to keep, counted from 0.
+
+        Returns:
+            A system with one input for each index.
+        """
         flows = self.flows and tuple(self.flows[i] for i in indices)
         polynomials = self.polynomials and tuple(self.polynomials[i] for i in indices)
-        return VectorFields(
-            tuple(self[i] for i in indices), self.m, flows, polynomials, self.radius
+        return dataclasses.replace(
+            self,
+            functions=tuple(self[i] for i in indices),
+            flows=flows,
+            polynomials=polynomials,
+            recipe=None,
+            batched=None,
+            inputs=self.inputs and tuple(self.inputs[i] for i in indices),
         )
 
+    def with_drift(self, drift: VectorField | str | None) -> "VectorFields":
+        """The same fields V_i with another drift, which replaces any that they had.
+
+        Args:
+            drift: A JAX function from Rᵐ to Rᵐ, a polynomial field as text such as "x2, -x1", or
+                None for no drift. A polynomial is saved with a control, and a function is not.
+
+        Returns:
+            The new system.
+        """
+        parsed = PolynomialField.parse(drift) if isinstance(drift, str) else drift
+        return dataclasses.replace(self, drift=parsed)
+
+    @property
+    def driftless(self) -> bool:
+        return self.drift is None
+
+    @property
+    def drift_polynomial(self) -> PolynomialField | None:
+        """The drift, if there is one and it is known to be a polynomial."""
+        return self.drift if isinstance(self.drift, PolynomialField) else None
+
     def values(self, x: Float[Array, " m"]) -> Float[Array, "q m"]:
+        """The fields V_i at one point, without the drift."""
         if self.batched is not None:
             return self.batched(x[:, None])[..., 0]
         return jnp.stack([jnp.asarray(v(x), x.dtype) for v in self])
 
     def __call__(self, params: Params, x: State) -> State:
+        def at_points(v: VectorField) -> State:
+            return jax.vmap(lambda point: jnp.asarray(v(point), x.dtype), 1, 1)(x)
+
         u = params["u"].reshape(len(self), 1, -1)
+        drift = jnp.zeros_like(x) if self.drift is None else at_points(self.drift)
         if self.batched is not None:
-            return (u * self.batched(x)).sum(0)
-        values = (
-            jax.vmap(lambda point, v=v: jnp.asarray(v(point), x.dtype), 1, 1)(x) for v in self
-        )
-        return sum((u_i * v for u_i, v in zip(u, values, strict=True)), jnp.zeros_like(x))
+            return drift + (u * self.batched(x)).sum(0)
+        return sum((u_i * at_points(v) for u_i, v in zip(u, self, strict=True)), drift)
 
     def dimension(self, params: Params) -> int:
         return self.m
 
     @property
     def closed_form(self) -> ClosedForm | None:
-        return OneAtATime(self.flows, self.m) if self.flows else None
+        return OneAtATime(self.flows, self.m) if self.flows and self.driftless else None
 
     @property
     def sensitive(self) -> bool:
@@ -109,15 +174,28 @@ class VectorFields(Field):
         if (shape := params["u"].shape)[1:] != (len(self),) or 0 in shape:
             raise ReluodeError(f"u must have shape [K, {len(self)}] with K ≥ 1, not {shape}")
 
+    def coordinate_names(self) -> tuple[str, ...]:
+        return self.coordinates or ()
+
+    def input_names(self) -> tuple[str, ...]:
+        return self.inputs or ()
+
     def describe(self) -> dict[str, Any]:
-        return super().describe() | json.loads(self.recipe or "{}")
+        named = super().describe() | json.loads(self.recipe or "{}")
+        if self.drift is None:
+            return named
+        if self.recipe and self.drift_polynomial:
+            return named | {"drift": str(self.drift)}
+        return super().describe() | {"drift": "custom"}
 
     @functools.cached_property
     def _identity(self) -> tuple[Hashable, ...]:
         """What the fields are, however they were made. Equal systems share compiled programs."""
         written = self.polynomials and ";".join(map(str, self.polynomials))
         known = written if self.recipe or self.radius < float("inf") else None
-        return known or self.recipe or self.functions, self.radius, self.m, self.flows
+        drift = str(self.drift) if self.drift_polynomial else self.drift
+        names = self.coordinates, self.inputs
+        return known or self.recipe or self.functions, self.radius, self.m, self.flows, drift, names
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -126,8 +204,12 @@ class VectorFields(Field):
         return isinstance(other, VectorFields) and self._identity == other._identity
 
     def __repr__(self) -> str:
-        family = json.loads(self.recipe)["field"] if self.recipe else "custom"
-        return f"VectorFields({family}, q={len(self)}, m={self.m})"
+        recipe = json.loads(self.recipe or '{"field": "custom"}')
+        family, drift = (
+            recipe.get("name", recipe["field"]),
+            "" if self.driftless else ", with drift",
+        )
+        return f"VectorFields({family}, q={len(self)}, m={self.m}{drift})"
 
 
 @dataclass(frozen=True)

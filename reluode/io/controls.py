@@ -21,7 +21,7 @@ from reluode.models.classifier import Classifier, Labeller
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NARROW = ("first", "matrices", "offsets")
 Arrays = dict[str, np.ndarray]
 Meta = dict[str, Any]
@@ -31,7 +31,7 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
     """Write a control, or a result with its readout and column names, atomically."""
     arrays, meta = _contents(model)
     arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
-    meta = {"format_version": FORMAT_VERSION, **meta, "labels": None, "columns": None}
+    meta = {"format_version": _version(meta), **meta, "labels": None, "columns": None}
     if isinstance(model, Map):
         meta.update(columns=model.columns, added_dimensions=model.added_dimensions)
         if isinstance(model, Labeller) and model.labels:
@@ -48,6 +48,11 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
         raise ReluodeError(f"this could not be loaded again, so is not saved: {error}") from error
     with replacing(path) as stream:
         np.savez(stream, **arrays, meta=text)  # type: ignore[arg-type]
+
+
+def _version(meta: Meta) -> int:
+    """The oldest format that holds this. A reader of version 1 would overlook a drift."""
+    return 2 if "drift" in meta or meta["field"] == "system" else 1
 
 
 def _custom_field(model: Control | Map, meta: Meta) -> Field | None:
@@ -96,6 +101,12 @@ def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
             f"{path} names its own field, so takes no fields="
             if fields is not None
             else f"{path} belongs to fields written in Python; give them to load as fields="
+        )
+    if isinstance(fields, Field) and ("drift" in meta) != ("drift" in fields.describe()):
+        raise ReluodeError(
+            f"{path} was saved with a drift; give it to load as fields=fields.with_drift(drift)"
+            if "drift" in meta
+            else f"{path} was saved without a drift, and these fields have one"
         )
     try:
         return _restore(arrays, meta, fields)

@@ -1,0 +1,23 @@
+"""Ready-made control-affine systems. Equal arguments give equal systems, which save by name."""
+
+from reluode.fields.classical import (
+    bloch,
+    brockett,
+    car,
+    chained,
+    double_integrator,
+    spins,
+    trailers,
+    unicycle,
+)
+
+__all__ = [
+    "bloch",
+    "brockett",
+    "car",
+    "chained",
+    "double_integrator",
+    "spins",
+    "trailers",
+    "unicycle",
+]
