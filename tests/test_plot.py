@@ -71,3 +71,53 @@ def test_the_command_draws_every_kind_of_result(name, tmp_path):
         cli_json(*words, tmp_path / "figure.gif")
         assert Image.open(tmp_path / "figure.gif").n_frames > 20
         assert "file ending" in cli(*words, tmp_path / "figure.txt").stderr
+
+
+# One layer turns this spin 30 times about the z axis.
+SPIN = reluode.systems.spins(60 * np.pi, 1, (1, 0, 0))
+PRECESSION = reluode.Control.affine(reluode.systems.bloch(), [[0.0, 0.0]])
+
+
+def test_paths_follow_their_arcs_within_a_layer():
+    ax = plot.trajectories(PRECESSION, SPIN, axes=("y", 0), ax=axes())
+    (path,) = ax.collections[0].get_segments()
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("y", "x")
+    assert_allclose(np.linalg.norm((path[1:] + path[:-1]) / 2, axis=1), 1, atol=2e-3)
+
+    figure, (flat,) = plot.panels()
+    ax = plot.trajectories(PRECESSION, SPIN, axes=("time", "x", "y"), targets=SPIN, ax=flat)
+    t, x, y = np.asarray(ax.collections[0]._segments3d[0]).T
+    assert figure.axes == [ax] and ax.get_zlabel() == "y" and ax.get_zlim()[0] <= y.min()
+    assert_allclose(x + 1j * y, np.exp(60j * np.pi * t), atol=1e-7)
+
+
+def test_each_input_has_a_step_curve_and_its_bounds():
+    control = reluode.Control.affine(reluode.systems.unicycle(), [[1, 0], [-2, 0]], [1, 2]).pad(4)
+    ax = plot.control_over_time(control, bounds=([-2, -np.inf], 3), ax=axes())
+    assert ax.lines[0].get_xydata().tolist() == [[0, 1], [1, -2], [3, -2]]
+    assert [line.get_ydata()[0] for line in ax.lines[1:]] == [0, -2, 3]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["v", "ω", "bounds"]
+    for bounds in ((1, 0), ([1, 2, 3], 4), 5):
+        with pytest.raises(reluode.ReluodeError, match="bound"):
+            plot.control_over_time(control, bounds=bounds, ax=axes())
+
+
+@pytest.mark.parametrize("view", [(0,), (0, 0), (0, 5), (0, -1), (0, "w"), (0, 1, 2, 3), 2, "xy"])
+def test_bad_axes_are_refused(view):
+    with pytest.raises(reluode.ReluodeError, match="ax[ie]s must be"):
+        plot.trajectories(PRECESSION, SPIN, axes=view, ax=axes())
+
+
+@pytest.mark.slow
+def test_the_command_takes_axes_targets_and_bounds(tmp_path):
+    reluode.save(tmp_path / "c.npz", PRECESSION), np.save(table := tmp_path / "t.npy", SPIN)
+    words = ("plot", tmp_path / "c.npz", table, "--out", out := tmp_path / "figure.png")
+    pictures = set()
+    for extra in ([], ["--axes", "1,y,3"], ["--targets", table], ["--bounds", -1, 1]):
+        cli_json(*words, *extra)
+        pictures.add(out.read_bytes())
+    assert len(pictures) == 4
+    assert "from 1 to 5" in cli(*words, "--axes", "0,1").stderr
+    assert "trajectories" in cli(*words, "--axes", "1,2", "--kind", "control").stderr
+    plot.animate(PRECESSION, SPIN, axes=(0, 1, 2), frames=3, out=tmp_path / "figure.gif")
+    assert Image.open(tmp_path / "figure.gif").n_frames == 3

@@ -1,11 +1,12 @@
 """The command `plot`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 import reluode
+from reluode._base.errors import ReluodeError
 from reluode.cli import files
 from reluode.cli.options import Data, Label, Reading, Saved
 from reluode.cli.terminal import Report
@@ -22,9 +23,22 @@ def plot(
     reading: Reading,
     kind: Annotated[Kind, Option(help="overview shows all the panels that suit.")] = "overview",
     label: Label = None,
+    axes: Annotated[
+        str | None,
+        Option(
+            help="Two or three coordinates for the paths, by name or number from 1, or time: x,y,z"
+        ),
+    ] = None,
+    targets: Annotated[
+        Path | None, Option(help="A table of targets to mark beside the paths.")
+    ] = None,
+    bounds: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="LOW HIGH", help="Limits to draw with the control."),
+    ] = None,
 ) -> Report:
     """Draw what a control does to a table of points."""
-    files.require_output(out, control, data)
+    files.require_output(out, control, data, *([targets] if targets else []))
     model, draw = files.load_map(control), reluode.plot
     labelled, moves = bool(getattr(model, "labels", ())), hasattr(model, "control")
     suits = {
@@ -34,20 +48,44 @@ def plot(
         "control": moves,
     }
     names = [name for name in suits if suits[name]] if kind == "overview" else [kind]
+    animated = out.suffix.lower() == ".gif"
+    if (axes is not None or targets) and not (animated or "trajectories" in names):
+        raise ReluodeError("--axes and --targets belong to a picture of the trajectories")
+    if bounds and (animated or "control" not in names):
+        raise ReluodeError("--bounds belongs to a picture of the control")
+    paths: dict[str, Any] = {
+        "axes": None if axes is None else _view(axes, model.features + model.added_dimensions)
+    }
     with reading.open(data, label) as given:
         x, y = (
             given.labelled(model)[:2]
             if given.has_labels(model)
             else (given.points_for(model), None)
         )
-        if out.suffix.lower() == ".gif":
-            draw.animate(model, x, y, out=out)
+        if targets:
+            paths["targets"] = given.paired(reading.read(targets), model)[1]
+        if animated:
+            draw.animate(model, x, y, out=out, **paths)
             return Report({"figure": str(out)})
-        figure, axes = draw.panels(min(len(names), 2), -(-len(names) // 2))
-        for name, ax in zip(names, axes, strict=True):
+        figure, panels = draw.panels(min(len(names), 2), -(-len(names) // 2))
+        for name, ax in zip(names, panels, strict=True):
             if name == "control":
-                draw.control_over_time(model, ax=ax)
+                draw.control_over_time(model, bounds=bounds, ax=ax)
+            elif name == "trajectories":
+                draw.trajectories(model, x, y, ax=ax, **paths)
             else:
                 getattr(draw, name)(model, *([x] if name == "collapse" else [x, y]), ax=ax)
     draw.save(figure, out)
     return Report({"figure": str(out)})
+
+
+def _view(text: str, dimension: int) -> list[int | str]:
+    """The coordinates that `--axes` lists. Its numbers count from 1, and the library's from 0."""
+    words = [word.strip() for word in text.split(",")]
+    if any(word.isdecimal() and not 1 <= int(word) <= dimension for word in words):
+        raise ReluodeError(
+            f"--axes counts the coordinates from 1 to {dimension}, so cannot be {text}"
+        )
+    if len(words) not in (2, 3) or len(set(words)) < len(words):
+        raise ReluodeError(f"--axes must list two or three different coordinates, not {text!r}")
+    return [int(word) - 1 if word.isdecimal() else word for word in words]

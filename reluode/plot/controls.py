@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import ArrayLike, Float
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
@@ -10,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from reluode._base.checks import require_choice, require_count
 from reluode._base.errors import ReluodeError
-from reluode.control import Control
+from reluode.control import Control, require_control
 from reluode.fields import ridges
 from reluode.flows import flow
 from reluode.models.base import Map
@@ -49,10 +50,10 @@ def coordinate(
     require_count(index, "the coordinate's index", 0)
     if index >= scene.control.dimension:
         raise ReluodeError(f"the control has no coordinate of index {index}")
-    times, path = scene.path(pieces=1)
+    times, path = scene.at_switches()
     layers = np.searchsorted(switching_times(scene.control), times * (1 - 1e-12))
     curves = np.stack(np.broadcast_arrays(layers[:, None], path[..., index]), -1)
-    ax = style.axes(ax, "layer", scene.name(index))
+    ax = style.axes(ax, "layer", scene.name(index), title="Layer by layer")
     fit_scale(ax.yaxis, curves[0, :, 1], curves[..., 1])
     ax.add_collection(
         LineCollection(
@@ -66,30 +67,77 @@ def coordinate(
     return ax
 
 
-def control_over_time(model: Any, *, ax: Axes | None = None) -> Axes:
-    """The amplitudes w or u against time: each entry if few move, and else their norm."""
+def control_over_time(
+    model: Map | Control,
+    *,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The control against time, as one step curve for each input.
+
+    Neurons show the entries of w that move. Where the curves would be too many to tell apart,
+    their norm is drawn instead.
+
+    Args:
+        model: A control, or a result that has one.
+        bounds: The limits (low, high) to draw as dashed lines. Each is one number, or one for each
+            input. The default is the result's own bounds, if it has any.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes.
+    """
     control = getattr(model, "control", model)
     if not isinstance(control, Control):
         raise ReluodeError("this picture needs a control, and a narrow network has none")
-    name, edges = control.field.amplitude, switching_times(control)
-    # A layer of negative duration acts as the opposite amplitude does.
-    values = np.asarray(control.amplitudes).reshape(len(edges) - 1, -1)
-    values = values * np.where(control.durations < 0, -1, 1)[:, None]
-    moving = np.flatnonzero(values.any(0))
-    curves = {f"${name}^{{{j + 1}}}$": values[:, j] for j in moving}
-    if not 0 < len(moving) <= 7 or (name == "w" and control.width > 1) or len(values) > 500:
-        curves = {f"$|{name}|$": np.linalg.norm(values, axis=1)}
-    ax = style.axes(ax, "time", "amplitude")
-    for label, curve in curves.items():
-        ax.plot(
-            edges,
-            np.append(curve, curve[-1]),
-            drawstyle="steps-post",
-            label=label,
-            linewidth=1.2 if len(values) < 200 else 0.4,
-        )
-    ax.legend(fontsize="small")
+    require_control(control)
+    field, durations = control.field, np.asarray(control.durations)
+    values = np.asarray(control.amplitudes).reshape(len(durations), -1)
+    limits = _limits(getattr(model, "bounds", None) if bounds is None else bounds, values.shape[1])
+    if field.driftless:  # A layer of negative duration then acts as the opposite amplitude does.
+        values = values * np.where(durations < 0, -1, 1)[:, None]
+    acting = np.flatnonzero(durations) if durations.any() else np.zeros(1, int)
+    values, edges = values[acting], switching_times(control)[np.append(acting, -1)]
+
+    name, neurons = field.amplitude, field.sigma is not None
+    shown = np.flatnonzero(values.any(0)) if neurons else np.arange(values.shape[1])
+    names = [*map(style.literal, field.input_names())]
+    curves = [(names[j] if names else f"${name}^{{{j + 1}}}$", values[:, j]) for j in shown]
+    crowded = neurons and (control.width > 1 or len(values) > 500)
+    if crowded or not 0 < len(shown) <= len(style.COLOURS):
+        if limits.size:
+            raise ReluodeError("this control is drawn as its norm, to which bounds do not apply")
+        curves = [(f"$|{name}|$", np.linalg.norm(values, axis=1))]
+    ax = style.axes(ax, "time", "amplitude" if neurons else "input", title="Control")
+    width, colours = 1.2 if len(values) < 200 else 0.5, {}
+    for j, (label, curve) in zip([*shown, 0], curves, strict=False):
+        steps = np.append(curve, curve[-1])
+        (line,) = ax.plot(edges, steps, drawstyle="steps-post", label=label, linewidth=width)
+        colours[j] = line.get_color()
+    for k, level in enumerate(np.unique(limits[np.isfinite(limits)])):
+        # A bound on one input of several takes that input's colour.
+        owners = np.flatnonzero((limits == level).any(0))
+        colour = colours.get(owners[0], style.INK) if len(owners) == 1 < len(curves) else style.INK
+        ax.axhline(level, color=colour, linewidth=0.8, linestyle="--", label="" if k else "bounds")
+    ax.legend(fontsize="small", **style.BESIDE)
     return ax
+
+
+def _limits(
+    bounds: tuple[ArrayLike, ArrayLike] | None, inputs: int
+) -> Float[np.ndarray, "sides q"]:
+    """A row of lower and a row of upper limits, or no rows if there are no bounds."""
+    if bounds is None:
+        return np.empty((0, inputs))
+    try:
+        low, high = (np.broadcast_to(np.asarray(side, float), inputs) for side in bounds)
+    except (TypeError, ValueError) as error:
+        raise ReluodeError(
+            f"the bounds must be (low, high), each one number or {inputs} of them, not {bounds!r}"
+        ) from error
+    if (low > high).any():
+        raise ReluodeError(f"a lower bound exceeds its upper bound in {bounds!r}")
+    return np.stack([low, high])
 
 
 def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
@@ -112,7 +160,7 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
         points = np.outer(h, last.a / (last.a @ last.a))
         return (ridges.displace(last, points) - points)[:, 0]
 
-    ax = style.axes(ax, "height a·x", "displacement of $x^1$")
+    ax = style.axes(ax, "height a·x", "displacement of $x^1$", title="Displacement profile")
     fit_scale(ax.yaxis, displacement(h), displacement(heights))
     ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
     scene.scatter(ax, np.c_[h, displacement(h)])
@@ -161,6 +209,6 @@ def collapse(
             "s": 70 if after and k == 0 else 12,
         }
         ax.scatter(shown[region == k, 0], shown[region == k, 1], label=names[k], **look)
-    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    ax.legend(fontsize="small", **style.BESIDE)
     ax.set_title("After the layer" if after else "Before the layer")
     return ax

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
+from matplotlib.lines import Line2D
+from mpl_toolkits.mplot3d.art3d import Line3DCollection  # type: ignore[import-untyped]
 from PIL import Image
 
 from reluode._base.checks import require_count
@@ -18,54 +20,101 @@ from reluode.io.atomic import replacing
 from reluode.models.base import Map
 from reluode.models.classifier import Labeller
 from reluode.plot import style
-from reluode.plot.views import MAX_PATHS, Scene, fit_scale, switching_times
+from reluode.plot.views import MAX_PATHS, Scene, View, fit_scale, switching_times
 
 
-def _stage(scene: Scene, ax: Axes | None, pieces: int = 200) -> tuple[Axes, np.ndarray, np.ndarray]:
-    """Axes for the paths, their times, and the paths in x¹ and one more coordinate, or time."""
-    (times, path), j = scene.path(pieces), scene.partner()
-    line = path.shape[-1] == 1
-    path = np.stack([path[..., 0], times[:, None] + 0 * path[..., 0] if line else path[..., j]], -1)
-    ax = style.axes(ax, scene.name(0), "time" if line else scene.name(j))
-    for axis, values in zip((ax.xaxis, ax.yaxis), np.moveaxis(path, -1, 0), strict=True):
-        fit_scale(axis, values[0], values)
-    for edge in scene.edges():
-        ax.axvline(edge, color=style.INK, linewidth=0.8, linestyle="--")
+def _stage(
+    scene: Scene, shown: list[int], ax: Axes | None, pieces: int = 200
+) -> tuple[Axes, np.ndarray, np.ndarray]:
+    """Axes that fit the paths, the times, and the paths in the coordinates that are shown."""
+    times, path = scene.path(pieces)
+    path = _with_time(path, times[:, None])[..., shown]
+    ax = style.axes(ax, *map(scene.name, shown), title="Paths")
+    finite = path[np.isfinite(path).all(-1)]
+    if len(shown) == 3:
+        ax.auto_scale_xyz(*finite.T, had_data=ax.has_data())  # type: ignore[attr-defined]
+        return ax, times, path
+    for k, (axis, draw) in enumerate(((ax.xaxis, ax.axvline), (ax.yaxis, ax.axhline))):
+        if shown[k] < scene.states.shape[1]:
+            # The ends of a map of points are data too, so the axis stays linear out to them.
+            data = path[[0] if scene.labels else [0, -1], :, k]
+            fit_scale(axis, data[np.isfinite(data)], finite[:, k])
+        for edge in scene.edges() if shown[k] == 0 else ():
+            draw(edge, color=style.INK, linewidth=0.8, linestyle="--")
     return ax, times, path
 
 
+def _with_time(states: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.concatenate([states, np.broadcast_to(times, states.shape[:-1])[..., None]], -1)
+
+
+def _mark_targets(scene: Scene, shown: list[int], ax: Axes, targets: Any) -> None:
+    goals = Scene.of(scene.model, targets, None, MAX_PATHS).states
+    if len(goals) != len(scene.states):
+        raise ReluodeError(f"{len(scene.states)} points need as many targets, not {len(goals)}")
+    goals = _with_time(goals, switching_times(scene.control)[-1])[:, shown]
+    style.dots(ax, goals, c=scene.colours(), marker="x", s=70, linewidths=1.2)
+
+
 def trajectories(
-    model: Map | Control, x: Any, y: Any = None, *, layer: int | None = None, ax: Axes | None = None
+    model: Map | Control,
+    x: Any,
+    y: Any = None,
+    *,
+    axes: View | None = None,
+    targets: Any = None,
+    layer: int | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Each point's path, from a ring at the start to a marker at the end.
 
-    With `layer`, counted from 0, the paths stop at that layer's end, and in the plane its
-    hyperplanes are drawn with their active sides shaded. Beyond the plane, the view is x¹ against
-    the coordinate that best tells the classes apart.
+    Args:
+        model: A control, or a result that has one.
+        x: The starting points.
+        y: Their labels, which colour the paths.
+        axes: Two coordinates for a flat picture, or three for one in space. Each is an index from
+            0, a name, or "time". The default is x¹ against the coordinate that best tells the
+            classes apart, which without classes is the second.
+        targets: One point for each path, marked with a cross.
+        layer: The layer, counted from 0, at whose end the paths stop. In the plane its hyperplanes
+            are drawn, with their active sides shaded.
+        ax: The matplotlib axes to draw on. For a picture in space, empty flat axes are replaced.
+
+    Returns:
+        The axes that hold the picture.
     """
     scene = Scene.of(model, x, y, MAX_PATHS)
-    ax, times, path = _stage(scene, ax)
+    shown = scene.indices(axes)
+    ax, times, path = _stage(scene, shown, ax)
     if layer is not None:
         if not 0 <= layer < len(scene.control.durations):
             raise ReluodeError(
                 f"the control has layers 0 to {len(scene.control.durations) - 1}, not {layer}"
             )
         path = path[times <= switching_times(scene.control)[layer + 1] * (1 + 1e-9)]
-    ax.add_collection(
-        LineCollection(
-            list(path.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.7, alpha=0.45
-        )
+    colours, few = scene.colours(), len(scene.states) <= 5
+    lines = (LineCollection if len(shown) == 2 else Line3DCollection)(
+        list(path.swapaxes(0, 1)),
+        colors=colours,
+        linewidths=1.5 if few else 0.7,
+        alpha=0.9 if few else 0.45,
     )
-    ax.scatter(
-        path[0, :, 0],
-        path[0, :, 1],
-        s=14,
-        facecolors="none",
-        edgecolors=scene.colours(),
-        linewidths=0.7,
+    ax.add_collection(lines, autolim=len(shown) == 2)
+    style.dots(
+        ax, path[0], s=40 if few else 14, facecolors="none", edgecolors=colours, linewidths=0.7
     )
     scene.scatter(ax, path[-1])
-    if layer is not None:
+    marks: dict[str, dict[str, Any]] = {
+        "start": {"marker": "o", "fillstyle": "none"},
+        "end": {"marker": "o"},
+    }
+    if targets is not None:
+        _mark_targets(scene, shown, ax, targets)
+        marks["target"] = {"marker": "x"}
+    if not scene.labels:
+        handles = [Line2D([], [], color=style.INK, linestyle="", **mark) for mark in marks.values()]
+        style.legend(ax, handles, marks, "", outside=True)
+    if layer is not None and shown == [0, 1]:
         hyperplanes(ax, scene.control, layer)
     return ax
 
@@ -122,7 +171,7 @@ def regions(model: Labeller, x: Any, y: Any = None, *, ax: Axes | None = None) -
     side = 400 if model.features <= 2 else 150
     grid = np.stack(np.meshgrid(*np.linspace(low, high, side).T), -1).reshape(-1, 2)
     picture = model.classes(centre + grid @ basis).reshape(side, side)
-    ax = style.axes(ax, *names)
+    ax = style.axes(ax, *names, title="Decision regions")
     shades = to_rgba_array([style.colour(k) for k in range(len(model.labels))], alpha=0.22)
     ax.imshow(
         shades[picture], origin="lower", extent=(low[0], high[0], low[1], high[1]), aspect="auto"
@@ -137,30 +186,40 @@ def animate(
     y: Any = None,
     *,
     out: str | os.PathLike[str],
+    axes: View | None = None,
     targets: Any = None,
     times: Any = None,
     frames: int = 80,
     ax: Axes | None = None,
 ) -> Axes:
-    """Write a GIF of the points in motion, at `frames` even times or at the given `times`.
+    """Write a GIF of the points in motion. Neurons in the plane show their active hyperplanes.
 
-    Crosses mark any `targets`, and neurons in the plane show their active hyperplanes.
+    Args:
+        model: A control, or a result that has one.
+        x: The starting points.
+        y: Their labels, which colour them.
+        out: The file to write.
+        axes: The two or three coordinates to show, as for `trajectories`.
+        targets: One point for each of x, marked with a cross.
+        times: The time of each frame. By default the frames are evenly spaced.
+        frames: The number of frames, if no `times` are given.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes, which hold the last frame.
     """
     require_count(frames, "the number of frames", 2)
     scene = Scene.of(model, x, y, MAX_PATHS)
-    ax, known, path = _stage(scene, ax or style.panels()[1][0], pieces=4 * frames)
+    view = scene.indices(axes)
+    ax, known, path = _stage(scene, view, ax or style.panels()[1][0], pieces=4 * frames)
     times = np.linspace(0, known[-1], frames) if times is None else np.asarray(times)
     shown = np.abs(known - times[:, None]).argmin(1)
-    ax.update_datalim(path[shown].reshape(-1, 2))
+    if len(view) == 2:
+        ax.update_datalim(path[shown].reshape(-1, 2))
     if targets is not None:
-        goals = Scene.of(scene.model, targets, None, MAX_PATHS).states[
-            :, [0, min(scene.partner(), scene.states.shape[1] - 1)]
-        ]
-        ax.scatter(goals[:, 0], goals[:, 1], c=scene.colours(), marker="x", s=50)
-    dots = ax.scatter(
-        path[0, :, 0], path[0, :, 1], c=scene.colours(), s=30, edgecolors="white", zorder=3
-    )
+        _mark_targets(scene, view, ax, targets)
     ax.autoscale_view()
+    ax.set_autoscale_on(False)
     figure: Any = ax.figure
     canvas, ends = FigureCanvasAgg(figure), switching_times(scene.control)[1:]
     images, drawn = [], []  # type: ignore[var-annotated]
@@ -168,8 +227,8 @@ def animate(
         for artist in drawn:
             artist.remove()
         layer = min(int(np.searchsorted(ends, known[k] * (1 - 1e-9))), len(ends) - 1)
-        drawn = hyperplanes(ax, scene.control, layer)
-        dots.set_offsets(path[k])
+        drawn = hyperplanes(ax, scene.control, layer) if view == [0, 1] else []
+        drawn.append(style.dots(ax, path[k], c=scene.colours(), s=30, edgecolors="white", zorder=3))
         ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
         canvas.draw()
         figure.set_layout_engine("none")  # It is laid out once, so that the axes hold still.

@@ -4,10 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from reluode._base.checks import require_choice
+from reluode._base.errors import ReluodeError
 from reluode.io.atomic import replacing
 
 # Okabe and Ito's palette, and three of Tol's colours. Markers repeat with another period.
@@ -26,6 +30,8 @@ COLOURS = (
 MARKERS = "o^sDvPX"
 INK = "#333333"
 PANEL = (4.4, 3.8)
+# These options put a legend to the right of its axes, where it hides no curve.
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
 
 
 def colour(k: int) -> str:
@@ -53,30 +59,47 @@ def panels(columns: int = 1, rows: int = 1) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(rows, columns, squeeze=False).ravel())
 
 
-def axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
-    """The given axes, or new ones that `pyplot.show` can display, in the house style."""
+def axes(ax: Axes | None, *labels: str, title: str = "") -> Axes:
+    """The given axes, or new ones that `pyplot.show` can display, in the house style.
+
+    Three labels ask for 3-D axes, which take the place of flat ones that are still empty.
+    """
     if ax is None:
         from matplotlib import pyplot
 
         ax = pyplot.subplots(figsize=PANEL, layout="constrained")[1]
+    if len(labels) == 3 and ax.name != "3d" and not ax.has_data():
+        flat, ax = ax, ax.figure.add_subplot(ax.get_subplotspec(), projection="3d")
+        ax.set_title(flat.get_title())
+        flat.remove()
+        # The layout does not reserve room for the labels of 3-D axes.
+        ax.set_box_aspect(None, zoom=0.85)  # type: ignore[call-arg]
+        ax.locator_params(nbins=4)
+    if (ax.name == "3d") != (len(labels) == 3):
+        raise ReluodeError(f"a picture in {len(labels)} dimensions cannot be drawn on these axes")
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
+    ax.set_title(ax.get_title() or title)
     if not ax.has_data():
         ax.set_prop_cycle(color=COLOURS)
     return ax
 
 
+def dots(ax: Axes, points: Float[np.ndarray, "N axes"], **look: Any) -> PathCollection:
+    """Markers at points in the plane or in space."""
+    return ax.scatter(*points.T, **look)
+
+
 def legend(ax: Axes, handles: list[Any], names: Any, title: str, outside: bool = False) -> None:
     """Names are passed explicitly, since matplotlib hides labels that begin with an underscore."""
     if 0 < len(handles) <= 12:
-        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
         small: dict[str, Any] = {
             "fontsize": "small",
             "title_fontsize": "small",
             "handletextpad": 0.3,
         }
         ax.legend(
-            handles, list(map(literal, names)), title=title, **small, **(place if outside else {})
+            handles, list(map(literal, names)), title=title, **small, **(BESIDE if outside else {})
         )
 
 
