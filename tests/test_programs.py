@@ -10,7 +10,8 @@ from oracles import ROOT
 import reluode
 
 SCRIPTS = sorted(
-    {path.stem for path in (ROOT / "scripts").glob("*.py")} - {"common", "laboratory", "turnpike"}
+    {path.stem for path in (ROOT / "scripts").glob("*.py")}
+    - {"common", "examples", "laboratory", "turnpike"}
 )
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

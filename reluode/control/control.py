@@ -112,7 +112,17 @@ class Control(Module):
     def affine(
         cls, fields: VectorFields, u: Any, durations: Any = None, *, scheme: Scheme = "ode"
     ) -> "Control":
-        """x′ = Σ_i uⁱ V_i(x), from u [K, q]."""
+        """A control of the system x′ = V₀(x) + Σ_i uⁱ V_i(x).
+
+        Args:
+            fields: The fields V_i, with their drift V₀ if they have one.
+            u: The inputs, of shape [K, q]. The drift has no column.
+            durations: One number for every layer, or one for each. The default is 1/K.
+            scheme: "ode" for the true flow, or "euler" for one Euler step a layer.
+
+        Returns:
+            The control.
+        """
         if not isinstance(fields, Field):
             raise ReluodeError("wrap a list of functions as VectorFields(functions, m)")
         return cls.of(fields, {"u": u}, durations, scheme=scheme)

@@ -86,7 +86,7 @@ def car(wheelbase: float = 1.0) -> VectorFields:
         The system with the state (x, y, θ, φ), and the inputs speed v and steering rate ω.
     """
     require_positive(wheelbase, "the wheelbase")
-    functions = [_Driving(wheelbase := float(wheelbase)), _along(3, 4)]
+    functions: list[VectorField] = [_Driving(wheelbase := float(wheelbase)), _along(3, 4)]
     return _system("car", functions, ["x", "y", "θ", "φ"], ["v", "ω"], wheelbase=wheelbase)
 
 
@@ -109,7 +109,7 @@ def trailers(n: int, length: float = 1.0) -> VectorFields:
     require_positive(length, "a trailer's length")
     n, length = int(n), float(length)
     names = ["x", "y", "θ", *(f"θ{k + 1}" for k in range(n))]
-    functions = [_Towing(length), _along(2, n + 3)]
+    functions: list[VectorField] = [_Towing(length), _along(2, n + 3)]
     return _system("trailers", functions, names, ["v", "ω"], n=n, length=length)
 
 

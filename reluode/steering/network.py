@@ -49,8 +49,23 @@ def train_network(
     learning_rate: float = 0.05,
     tolerance: float = 1e-2,
 ) -> EulerNetwork:
-    """Fit λ(x_M − x) to the targets, for x_{k+1} = x_k + Σ u_kⁱ V_i(x_k)/M, as Cuchiero, Larsson
-    and Teichmann propose. It is `converged` if the error is within `tolerance`."""
+    """Fit λ(x_M − x) to the targets, as Cuchiero, Larsson and Teichmann propose.
+
+    The network is x_{k+1} = x_k + (V₀(x_k) + Σ u_kⁱ V_i(x_k))/M, where V₀ is the drift, if any.
+
+    Args:
+        fields: A `VectorFields`, or a list of functions.
+        sources: The points x, of shape [N, m].
+        targets: One target for each source.
+        key: A seed or a JAX key, which draws the first u.
+        depth: The number M of layers.
+        steps: The number of steps of Adam.
+        learning_rate: Adam's greatest rate.
+        tolerance: The largest miss at which the result counts as `converged`.
+
+    Returns:
+        The network with the least error that was met.
+    """
     checks.require_count(depth, "the depth")
     checks.require_count(steps, "steps")
     checks.require_positive(learning_rate, "the learning rate")
