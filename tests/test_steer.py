@@ -93,7 +93,7 @@ def test_the_command_steers_eight_points(tmp_path):
 
 def test_equal_five_fields_change_units_however_they_were_made():
     x, y = 1e4 * pairing(2) + 1e6
-    first = steer(five_fields(2), x, y, key=0, attempts=3)
+    first = steer(five_fields(2), x, y, key=0, method="search", attempts=3)
     assert first.ok
     assert_allclose(replay_five(first.control.u, first.control.durations, x), y, atol=1e-3)
     for fields in (
@@ -103,7 +103,9 @@ def test_equal_five_fields_change_units_however_they_were_made():
         five_fields(2).subset(range(5)),
         polynomial_fields(["y, 0", "0, x", "0, 1", "y^2, 0", "x*y, y^2"]),
     ):
-        assert (steer(fields, x, y, key=0, attempts=3).control.u == first.control.u).all()
+        assert (
+            steer(fields, x, y, key=0, method="search", attempts=3).control.u == first.control.u
+        ).all()
 
 
 def test_named_columns_may_come_in_any_order():
@@ -124,7 +126,7 @@ def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
     rng = np.random.default_rng(seed)
     units = 10.0 ** (rng.integers(-12, 13) + rng.integers(-3, 4, 2) * (seed % 2))
     x, y = (rng.uniform(-1, 1, (2, 2, 2)) + (seed % 3 == 2) * 10.0 ** rng.integers(10)) * units
-    result = steer(five_fields(2), x, y, key=0, attempts=1)
+    result = steer(five_fields(2), x, y, key=0, method="search", attempts=1)
     misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
     allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
     assert not result.converged or (misses <= 2 * allowed).all()
@@ -134,7 +136,7 @@ def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
 @pytest.mark.parametrize("narrow", [1e-6, 1e-9, 1e-12, 1e-13])
 def test_a_narrow_coordinate_is_met_or_the_result_says_that_it_is_not(narrow):
     x, y = pairing(2) * [1, narrow]
-    result = steer(five_fields(2), x, y, key=0, attempts=1)
+    result = steer(five_fields(2), x, y, key=0, method="search", attempts=1)
     misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
     assert result.converged or narrow < 1e-6
     assert not result.converged or misses[1] < 1e-3 * np.ptp(y[:, 1])
@@ -160,7 +162,7 @@ def test_any_units(method):
 def test_points_on_a_line_but_for_rounding(n, noise):
     y = np.c_[np.linspace(-1, 1, n), noise * np.cos(np.arange(n))]
     x = np.roll(y, 1, axis=0)
-    result = steer(five_fields(2), x, y, key=0)
+    result = steer(five_fields(2), x, y, key=0, method="search")
     assert result.converged
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
 

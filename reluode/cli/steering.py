@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 import reluode
+from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
 from reluode.cli.geometry import Family
 from reluode.cli.options import Data, Out, Reading
@@ -19,9 +20,21 @@ def steer(
     family: Family,
     reading: Reading,
     method: Annotated[
-        Literal["auto", "explicit", "search"],
-        Option(help="explicit is for the five fields, and their default beyond a few points."),
+        Literal["auto", "optimal", "explicit", "search"],
+        Option(help="optimal minimises the energy. explicit is for many points and five fields."),
     ] = "auto",
+    layers: Annotated[int | None, Option(help="Of an optimal control. Default: 64 to 256.")] = None,
+    horizon: options.Horizon = 1.0,
+    bounds: Annotated[
+        tuple[str, str] | None,
+        Option(
+            metavar="LOW HIGH",
+            help="The least and the greatest input: one number each, or lists such as 0,-1 2,1",
+        ),
+    ] = None,
+    starts: Annotated[
+        int | None, Option(help="Random controls to minimise the energy from.")
+    ] = None,
     readout: Annotated[
         Literal["identity", "displacement"],
         Option(help="displacement reads λ(X − x), and solves for λ."),
@@ -40,21 +53,36 @@ def steer(
             y,
             key=family.seed,
             method=method,
+            layers=layers,
+            horizon=horizon,
+            bounds=bounds and (_numbers(bounds[0]), _numbers(bounds[1])),
+            starts=starts,
             readout=readout,
             tolerance=tolerance,
             budget=budget,
             progress=True,
         )
+    assert not isinstance(result, list)  # A table is never a batch.
     failure = None
     if not result.converged:
         out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
         files.require_control_output(out, *inputs)
-        spent = f" in {result.seconds:.3g} s" * (result.method == "search")
+        spent = f" in {result.seconds:.3g} s" * (result.method != "explicit")
         failure = (
             f"no convergence{spent}: the best control misses by {result.error:.2g}, and is in {out}"
         )
     reluode.save(out, result.replace(columns=names))
     if result.converged and not result.ok:
         note(f"warning: the true flow lands, but predict misses by {result.predict_error:.2g}")
-    figures = "converged method layers error predict_error cost stretch gain seconds"
+    if result.converged and result.confined:
+        note("note: the paths were confined, as the energy kept falling when they went further out")
+    figures = "converged method layers error predict_error energy optimality confined_optimality "
+    figures += "cost stretch gain seconds"
     return Report(attributes(result, figures), failure)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise ReluodeError(f"--bounds takes numbers separated by commas, not {text!r}") from None

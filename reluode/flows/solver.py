@@ -199,7 +199,7 @@ def precise_solver() -> Diffrax:
     import diffrax
 
     # A layer is often a straight line, so a solve first tries to cross it in one step.
-    return Diffrax(diffrax.Dopri8(), rtol=1e-14, max_steps=4096, first_step=1.0)
+    return Diffrax(diffrax.Dopri8(), rtol=1e-14, first_step=1.0)
 
 
 def _each_point(one: Callable[..., PyTree], x: State, y: Array | None) -> PyTree:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from reluode._backend.kernels import small_program
 from reluode._base.checks import Points
@@ -28,6 +28,15 @@ OFFSET = 1e-6  # Each point has m neighbours at this distance, whose images give
 Steps = Float[np.ndarray, "S p"]
 TracedSteps = Float[Array, "S p"]
 Jacobians = Float[np.ndarray, "N m m"]
+
+
+def runge_kutta(fields: VectorFields, u: Float[Array, "q ..."], x: State, h: ArrayLike) -> State:
+    """One classical step of length h. Inputs u [q, N] give each point its own."""
+    velocity = functools.partial(fields, {"u": u})
+    k1 = velocity(x)
+    k2 = velocity(x + h / 2 * k1)
+    k3 = velocity(x + h / 2 * k2)
+    return x + h / 6 * (k1 + 2 * (k2 + k3) + velocity(x + h * k3))
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,7 @@ class Discretisation:
             for t, i in zip(row, self.order, strict=True):
                 x = self.fields.flows[i](t, x)
             return x
-        velocity = functools.partial(self.fields, {"u": row})
-        k1 = velocity(x)
-        k2 = velocity(x + k1 / 2)
-        k3 = velocity(x + k2 / 2)
-        return x + (k1 + 2 * (k2 + k3) + velocity(x + k3)) / 6
+        return runge_kutta(self.fields, row, x, 1.0)
 
     @small_program
     def end(self, steps: TracedSteps, x: State) -> State:

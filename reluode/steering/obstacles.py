@@ -22,7 +22,11 @@ def obstacle(
 
     A low rank alone is no obstacle, since a deficient system still reaches some targets.
     """
-    if (polynomials := fields.polynomials) is None or fields.radius < np.inf:
+    if (
+        (polynomials := fields.polynomials) is None
+        or fields.radius < np.inf
+        or not fields.driftless
+    ):
         return None
     allowed = allowed + 4 * np.spacing(np.abs(y).max(0))
     for i in np.flatnonzero((np.abs(x - y) > allowed).any(0)):

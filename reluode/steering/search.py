@@ -22,6 +22,7 @@ from reluode.verify.replay import largest_misses
 FEW = 3  # With up to this many points for each dimension, one block can go all the way.
 
 Misses = Float[np.ndarray, " m"]
+Report = Callable[[float, float, float], None]
 # This is a model, its verified miss in each coordinate, and its stretch.
 Outcome = tuple[Transport, Misses, float]
 
@@ -38,7 +39,7 @@ class Search:
     allowed: Misses
     deadline: float
     rng: np.random.Generator
-    report: Callable[[float, float, float], None]
+    report: Report
 
     def __post_init__(self) -> None:
         """A continuation leads from the sources after `head` to the targets after `tail`."""

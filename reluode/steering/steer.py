@@ -1,7 +1,9 @@
 """`steer`: a control of fixed vector fields whose ODE flow takes sources to targets."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import equinox as eqx
@@ -9,20 +11,26 @@ import numpy as np
 from jaxtyping import ArrayLike
 from threadpoolctl import threadpool_limits
 
+from reluode._backend.devices import idle_cores, thread_pool
 from reluode._backend.processor import using_cpu
 from reluode._base import checks, keys
-from reluode._base.columns import column_names
+from reluode._base.columns import Names, column_names
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.progress import reporting
+from reluode.control import Control
 from reluode.fields.systems import VectorField, VectorFields, as_fields
-from reluode.models.transport import Approximation, allowed_misses, distinct_pairs
-from reluode.steering import explicit
+from reluode.models.transport import Approximation, Transport
+from reluode.steering import explicit, optimal
+from reluode.steering.goals import Goal, batch_misses, read_goals
 from reluode.steering.obstacles import obstacle
-from reluode.steering.search import FEW, Search
+from reluode.steering.search import FEW, Misses, Outcome, Report, Search
+from reluode.verify.replay import largest_misses
 
-Method = Literal["auto", "explicit", "search"]
+Method = Literal["auto", "optimal", "explicit", "search"]
 Readout = Literal["identity", "displacement"]
 MAX_STATE = 400  # This limits N·m in the search.
+MAX_OPTIMAL = 200  # This limits N·m when the energy is minimised.
+TRACTABLE = 16  # Without a drift, the energy is minimised by default up to this N·m.
 QUICK_STATE = 30  # The search is quick up to this N·m.
 
 
@@ -30,12 +38,20 @@ class Steering(Approximation):
     """`error` is the true flow's largest miss in any coordinate. It is a bound from ball
     arithmetic, or else comes from a solve that shares nothing with the `method` that found it.
     `predict_error` is the largest miss of `predict`, which rounds to float64 in every layer.
-    `stretch` is the largest norm of the flow's Jacobian at a source."""
+    `stretch` is the largest norm of the flow's Jacobian at a source.
+
+    `optimality` is the first-order residual of the "optimal" method: the share of the energy's
+    gradient that the end points and the bounds do not balance. It is 0 at a local minimum, and
+    says nothing of a global one. Where the energy kept falling as the paths ran off, they were
+    confined by a penalty, and `confined_optimality` is the residual with that penalty counted.
+    """
 
     method: str = eqx.field(static=True, kw_only=True)
     predict_error: float = eqx.field(kw_only=True)
     stretch: float = eqx.field(kw_only=True)
     seconds: float = eqx.field(kw_only=True)
+    optimality: float | None = eqx.field(default=None, kw_only=True)
+    confined_optimality: float | None = eqx.field(default=None, kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -47,12 +63,25 @@ class Steering(Approximation):
         """∫ |u| dt."""
         return self.control.l1_cost
 
+    @property
+    def energy(self) -> float:
+        """∫ |u|² dt."""
+        return self.control.l2_cost
+
+    @property
+    def confined(self) -> bool:
+        """Whether a penalty holds the paths in, so that wider ones would cost less energy."""
+        return self.confined_optimality is not None
+
     def __repr__(self) -> str:
         gain = "" if self.gain is None else f", gain={self.gain:.4g}"
+        optimality = "" if self.optimality is None else f", optimality={self.optimality:.2g}"
         return (
             f"Steering({self.method}, {'converged' if self.converged else 'NOT CONVERGED'}, "
             f"error={self.error:.2g}, predict_error={self.predict_error:.2g}, "
-            f"layers={self.layers}, cost={self.cost:.4g}, stretch={self.stretch:.3g}{gain})"
+            f"layers={self.layers}, energy={self.energy:.6g}{optimality}"
+            f"{', confined' * self.confined}, cost={self.cost:.4g}, "
+            f"stretch={self.stretch:.3g}{gain})"
         )
 
 
@@ -63,73 +92,233 @@ def steer(
     *,
     key: keys.Key | None = None,
     method: Method = "auto",
+    layers: int | None = None,
+    horizon: float = 1.0,
+    bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    drift: VectorField | str | None = None,
+    starts: int | None = None,
     readout: Readout = "identity",
     tolerance: float | None = None,
     budget: float = 300.0,
     attempts: int | None = None,
     progress: bool | Callable[[float, float, float], None] = False,
-) -> Steering:
-    """Steer all the sources [N, m] to their targets with one control of horizon 1.
+) -> Steering | list[Steering]:
+    """Steer all the sources to their targets with one control of x′ = V₀(x) + Σ uⁱ V_i(x).
 
-    The "explicit" method is for the five fields: it constructs the control in O(N) layers, with no
-    randomness, and proves it. The "search" takes any fields, and needs a `key`. By default the five
-    fields are searched only for a few points, where that gives gentler paths.
+    Args:
+        fields: The fields V_i, as a `VectorFields` or a list of JAX functions.
+        sources: The points to move, of shape [N, m].
+        targets: One target for each source. A leading axis, here or on the sources, makes a
+            batch of separate problems.
+        key: A seed or a JAX key. Only the "explicit" method needs none.
+        method: "optimal" minimises the energy ∫ |u|² dt locally. "explicit" constructs and proves
+            a control of the five fields, for any N. "search" takes any fields without a drift,
+            and minimises nothing. "auto" is "optimal" for N·m ≤ 16, and whenever there are
+            `layers`, `bounds` or a drift.
+        layers: The number of equal layers of an optimal control. The default is 64 for N·m ≤ 8,
+            128 for N·m ≤ 16, and else 256.
+        horizon: The total time.
+        bounds: The least and the greatest input, which hold exactly. Each is one number, one for
+            each input, or None.
+        drift: The field V₀, as a JAX function or a polynomial such as "x2, 0". It replaces any
+            drift that the fields have.
+        starts: The number of random controls from which the energy is minimised. The default is
+            12, 3 or 2, as the default layers are 64, 128 or 256, and as many again if none lands.
+        readout: With "displacement" the targets are λ(X − x), and the search finds the gain λ too.
+        tolerance: The miss allowed in each coordinate. The default is 1e-7 of the targets' half
+            range in that coordinate, and no less than 1e-11 of the widest.
+        budget: The seconds after which the work stops, with the best control so far.
+        attempts: The number of fresh searches after which the search stops. The default is no
+            limit.
+        progress: True for a progress bar, or a function of the work done, the work in all, and the
+            present miss.
 
-    With the "displacement" readout the targets are λ(X − x), and the gain λ is searched for too.
-    `tolerance` defaults to 1e-7 of each target coordinate's half range, and no less than 1e-11 of
-    the widest. The work stops after `budget` seconds, or the search after so many fresh `attempts`.
-    Check `converged`, since the result is then the best control so far.
+    Returns:
+        The control with its verified error, or a list of them for a batch. Check `ok`, which is
+        false if the targets were not reached.
     """
     started = time.monotonic()
     checks.require_float64("Steering")
     checks.require_choice(method, "the method", get_args(Method))
     checks.require_choice(readout, "the readout", get_args(Readout))
     checks.require_positive(budget, "the time budget")
+    checks.require_positive(horizon, "the horizon")
+    checks.require_count(1 if starts is None else starts, "the number of starts")
+    checks.require_count(1 if layers is None else layers, "the number of layers")
     checks.require_count(limit := 10**9 if attempts is None else attempts, "the number of attempts")
-    direct, deadline = readout == "identity", started + budget
-    x, y, rows = distinct_pairs(sources, targets, merging=not direct)
-    system, allowed = as_fields(fields, x.shape[1]), allowed_misses(y, tolerance)
-    method = _chosen(method, system, x, y, direct)
+    direct = readout == "identity"
+    goals, batch = read_goals(fields, sources, targets, direct, tolerance)
+    system = as_fields(fields, goals[0].x.shape[1])
+    system = system if drift is None else system.with_drift(drift)
+    settings = optimal.Settings(layers, float(horizon), optimal.read_bounds(bounds, system), starts)
+    job = _Job(system, settings, direct, limit, started, started + budget, column_names(sources))
+    job.require(method)
 
     # The factorisations are small, and idle BLAS threads would spin on the cores that XLA needs.
-    with using_cpu(), threadpool_limits(1, "blas"):
-        if method == "explicit":
-            try:
-                model, misses, stretch = explicit.solve(system, x, y, allowed, deadline)
-            except RowError as error:
-                raise RowError(rows[list(error.rows)], error.cause) from None
-        else:
-            checks.require_size(x.size, "the search's stacked state", MAX_STATE)
-            if direct and (reason := obstacle(system, x, y, allowed)):
-                raise ReluodeError(f"the targets cannot be reached: {reason}")
-            with reporting(progress, "steering, miss") as bar:
-                rng, report = keys.generator(key), bar or (lambda *_: None)
-                search = Search(system, x, y, direct, allowed, deadline, rng, report)
-                model, misses, stretch = search.solve(limit)
-    # This runs where the caller's `predict` will, and so rounds as that does.
-    with np.errstate(invalid="ignore", over="ignore"):
-        rounded = np.abs(model.read(x, model.transform(x)) - y).max()
-    return Steering(
-        model.control,
-        columns=column_names(sources),
-        gain=model.gain,
-        converged=bool((misses <= allowed).all()),
-        tolerance=tuple(allowed),
-        method=method,
-        error=float(misses.max()),
-        predict_error=float(np.inf if np.isnan(rounded) else rounded),
-        stretch=stretch,
-        seconds=time.monotonic() - started,
-    )
+    with threadpool_limits(1, "blas"), reporting(progress, "steering, miss") as bar:
+        report = bar or (lambda *_: None)
+        if not batch:
+            return job.solve(goals[0], method, key, report)
+        if all(job.chosen(goal, method, key) == "optimal" for goal in goals):
+            return job.minimise_all(goals, key, report)
+        return [job.solve(goal, method, key, report) for goal in goals]
 
 
-def _chosen(
-    method: Method, system: VectorFields, x: checks.Points, y: checks.Points, direct: bool
-) -> Method:
-    possible = direct and explicit.applies(system)
-    if method == "explicit" and not possible:
-        raise ReluodeError("the explicit method needs the five fields, and the identity readout")
-    if method != "auto":
-        return method
-    few = len(x) <= FEW * system.m and x.size <= QUICK_STATE
-    return "explicit" if possible and not few and explicit.suits(system, x, y) else "search"
+@dataclass
+class _Job:
+    """What the goals of one call share."""
+
+    fields: VectorFields
+    settings: optimal.Settings
+    direct: bool
+    attempts: int
+    started: float
+    deadline: float
+    columns: Names | None
+
+    @property
+    def constrained(self) -> bool:
+        """Whether something is asked that only the optimal method can honour."""
+        return self.settings.bounded or bool(self.settings.layers) or not self.fields.driftless
+
+    def require(self, method: Method) -> None:
+        if self.constrained and method in ("explicit", "search"):
+            raise ReluodeError(f"the {method} method takes no layers, bounds or drift")
+        if method == "explicit" and not (self.direct and explicit.applies(self.fields)):
+            raise ReluodeError(
+                "the explicit method needs the five fields, and the identity readout"
+            )
+        if not self.direct and (self.constrained or method == "optimal"):
+            raise ReluodeError(
+                "the optimal method, layers, bounds and drift need the identity readout"
+            )
+
+    def chosen(self, goal: Goal, method: Method, key: keys.Key | None) -> Method:
+        if method != "auto" or self.constrained:
+            return "optimal" if method == "auto" else method
+        other = self._without_optimising(goal)
+        # The explicit method is the one that works without a key.
+        tractable = self.direct and goal.x.size <= TRACTABLE
+        return "optimal" if tractable and (key is not None or other == "search") else other
+
+    def _without_optimising(self, goal: Goal) -> Method:
+        possible = self.direct and explicit.applies(self.fields)
+        suits = possible and not _few(goal) and explicit.suits(self.fields, goal.x, goal.y)
+        return "explicit" if suits else "search"
+
+    def solve(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
+        chosen = self.chosen(goal, method, key)
+        with using_cpu():
+            if chosen != "explicit":
+                limit = MAX_STATE if chosen == "search" else MAX_OPTIMAL
+                checks.require_size(goal.x.size, f"the {chosen} method's stacked state", limit)
+                if self.direct and (reason := obstacle(self.fields, goal.x, goal.y, goal.allowed)):
+                    raise ReluodeError(f"the targets cannot be reached: {reason}")
+        if chosen != "optimal":
+            return self._reach(goal, chosen, key, report)
+        if method == "optimal" or self.constrained:
+            return self._minimise(goal, key, report)
+        # Half the budget is kept for a method that merely lands.
+        hurried = replace(self, deadline=(time.monotonic() + self.deadline) / 2)
+        if (result := hurried._minimise(goal, key, report)).ok:
+            return result
+        other = self._reach(goal, self._without_optimising(goal), key, report)
+        return min(result, other, key=lambda r: (not r.ok, r.error))
+
+    def _search(self, goal: Goal, key: keys.Key | None, report: Report, attempts: int) -> Outcome:
+        ends, rng = (goal.x, goal.y, self.direct, goal.allowed), keys.generator(key)
+        return Search(self.fields, *ends, self.deadline, rng, report).solve(attempts)
+
+    def _reach(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
+        """A control that lands, at whatever energy."""
+        with using_cpu():
+            if method == "search":
+                model, misses, stretch = self._search(goal, key, report, self.attempts)
+            else:
+                try:
+                    outcome = explicit.solve(self.fields, *goal[:3], self.deadline)
+                except RowError as error:
+                    raise RowError(goal.rows[list(error.rows)], error.cause) from None
+                model, misses, stretch = outcome
+            if self.settings.horizon != 1:
+                model = model.replace(control=_in_time(model.control, self.settings.horizon))
+        return self._result(goal, model, method, misses, _rounded(model, goal), stretch=stretch)
+
+    def _minimise(self, goal: Goal, key: keys.Key | None, report: Report) -> Steering:
+        with using_cpu():
+            rng = keys.generator(key)
+            work = optimal.Minimisation(
+                self.fields, goal, self.settings, self.deadline, rng, report
+            )
+            work.start_at_random()
+            # The search ignores bounds, so it is no help where they keep every start from landing.
+            if self.fields.driftless and _few(goal) and (work.landed or not self.settings.bounded):
+                work.start_along(self._search(goal, key, lambda *_: None, 1)[0].control)
+            control, figures = work.best()
+            misses = largest_misses(model := Transport(control), goal.x, goal.y)
+        return self._result(goal, model, "optimal", misses, _rounded(model, goal), **figures)
+
+    def minimise_all(
+        self, goals: list[Goal], key: keys.Key | None, report: Report
+    ) -> list[Steering]:
+        """Each goal on whichever core is free, and then all of them verified together."""
+
+        def minimise(goal: Goal, rng: np.random.Generator) -> optimal.Optimum:
+            work = optimal.Minimisation(self.fields, goal, self.settings, self.deadline, rng)
+            work.start_at_random()
+            return work.best()
+
+        checks.require_size(goals[0].x.size, "the optimal method's stacked state", MAX_OPTIMAL)
+        streams, optima = keys.generator(key).spawn(len(goals)), []
+        with using_cpu(), thread_pool(idle_cores(None)) as pool:
+            # The first goal compiles the programs, which two threads would otherwise both do.
+            optima.append(minimise(goals[0], streams[0]))
+            for optimum in pool.map(minimise, goals[1:], streams[1:]):
+                optima.append(optimum)
+                report(len(optima), len(goals), 0.0)
+            verified = batch_misses([control for control, _ in optima], goals, pool)
+        return [
+            self._result(goal, Transport(control), "optimal", *misses, **figures)
+            for goal, (control, figures), misses in zip(goals, optima, verified, strict=True)
+        ]
+
+    def _result(
+        self,
+        goal: Goal,
+        model: Transport,
+        method: Method,
+        misses: Misses,
+        rounded: float,
+        **figures: float,
+    ) -> Steering:
+        return Steering(
+            model.control,
+            columns=self.columns,
+            gain=model.gain,
+            converged=bool((misses <= goal.allowed).all()),
+            tolerance=tuple(goal.allowed),
+            method=method,
+            error=float(misses.max()),
+            predict_error=float(np.inf if np.isnan(rounded) else rounded),
+            seconds=time.monotonic() - self.started,
+            **figures,
+        )
+
+
+def _few(goal: Goal) -> bool:
+    """Whether the search needs just one block, and is quick."""
+    return len(goal.x) <= FEW * goal.x.shape[1] and goal.x.size <= QUICK_STATE
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _rounded(model: Transport, goal: Goal) -> float:
+    """The miss of `predict`. This runs where the caller's will, and so rounds as that does."""
+    return np.abs(model.read(goal.x, model.transform(goal.x)) - goal.y).max()
+
+
+def _in_time(control: Control, horizon: float) -> Control:
+    """Exactly the same map as a control of horizon 1. Only a power of two rescales time without
+    rounding, so an idle layer fills what is left."""
+    control = control.rescale(power := 2.0 ** math.floor(math.log2(horizon)))
+    idle = control[:1].replace(u=0 * control.u[:1], durations=np.array([horizon - power]))
+    return control if power == horizon else control.concatenate(idle)

@@ -1,0 +1,287 @@
+"""The control of least energy that several starts lead to.
+
+Every start is first descended roughly, with a fence around the paths. Without one, paths can run
+off to where the fields are strong, and the energy then falls without ever reaching a minimum. A
+fence that a solution touches is moved out until it is clear, or is seen to stay in the way.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from reluode._base.checks import require_size
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import EPS
+from reluode.control import Control
+from reluode.fields.systems import VectorFields
+from reluode.steering import ddp
+from reluode.steering.discretisation import stretch
+from reluode.steering.goals import Goal
+from reluode.steering.search import Report
+
+Inputs = Float[np.ndarray, "K q"]
+Bounds = Float[np.ndarray, "2 q"]
+Lengths = Float[np.ndarray, " m"]
+# This is a control, not yet verified, and the figures that its result will report.
+Optimum = tuple[Control, dict[str, float]]
+
+DRAWS = 6  # This many random controls show how far inputs of a given size move the points.
+HARMONICS = 6  # A random control has this many cosines.
+PENALTY = 30.0  # This is the first weight of the squared miss against the energy.
+ROUGH = 1e-4  # Starts are compared once their weighted miss is this small.
+ITERATIONS = 3000  # A descent is given up after this many iterations.
+BETWEEN_CHECKS = 25  # The clock is read after this many iterations.
+WIDENINGS = 3  # A fence is moved three times as far out, at most this often.
+WIDENING_ITERATIONS = 100  # Each of those descents may take this many iterations.
+TUNE = [1 / 3, 4, 1e-2, 0.1, 4]
+
+
+class Settings(NamedTuple):
+    """The caller's choices for the optimal method."""
+
+    layers: int | None
+    horizon: float
+    bounds: Bounds
+    starts: int | None
+
+    @property
+    def bounded(self) -> bool:
+        return bool(np.isfinite(self.bounds).any())
+
+
+def read_bounds(
+    bounds: tuple[ArrayLike | None, ArrayLike | None] | None, fields: VectorFields
+) -> Bounds:
+    """The least and the greatest value of each input."""
+    try:
+        pair = zip((None, None) if bounds is None else bounds, (-np.inf, np.inf), strict=True)
+        ends = [np.asarray(endless if end is None else end, float) for end, endless in pair]
+        low, high = (np.broadcast_to(end, len(fields)) for end in ends)
+    except (TypeError, ValueError):
+        raise ReluodeError(
+            f"the bounds must be a pair (low, high), each one number or one for each of the "
+            f"{len(fields)} inputs, not {bounds!r}"
+        ) from None
+    if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
+        raise ReluodeError(f"no input lies between the bounds {low} and {high}")
+    return np.array([low, high])
+
+
+class Reach(NamedTuple):
+    """What random inputs of one size do. They are `resolved` if the Runge–Kutta steps follow them,
+    and `enough` if they move the ends about as far as needed. They move each coordinate by `ends`
+    at the end, and by up to `way` before it. `idle` is the path under the least inputs."""
+
+    resolved: bool
+    enough: bool
+    ends: Lengths
+    way: Lengths
+    idle: Float[np.ndarray, "K+1 m N"]
+
+
+class Found(NamedTuple):
+    """Where a descent ended, and the problem with the fence that it had."""
+
+    now: ddp.Iterate
+    problem: ddp.Problem
+
+    @property
+    def miss(self) -> float:
+        misses = np.abs(self.now.path[-1] - self.problem.y) * self.problem.weights
+        return float(np.where(np.isnan(misses), np.inf, misses).max())
+
+    @property
+    def confined(self) -> bool:
+        beyond = np.abs(self.now.path[:-1] - self.problem.centre) > self.problem.fence
+        return bool(beyond.any())
+
+    def residual(self, toll: Inputs | float) -> float:
+        """The part of the gradient that neither the end points' gradients nor the bounds balance,
+        with the multipliers that fit best, over the energy's gradient."""
+        now, problem, layers = self.now, self.problem, len(self.now.v)
+        slopes = (now.derivatives.slopes * problem.weights).reshape(now.v.size, -1)
+        low, high = ((now.v == bound).ravel() for bound in (problem.low, problem.high))
+        left = (now.v + layers * toll).ravel() + layers * slopes @ now.multipliers.ravel()
+        if not np.isfinite(left).all():
+            return np.inf
+        left -= slopes @ np.linalg.lstsq(slopes[~(low | high)], left[~(low | high)], 1e-12)[0]
+        left[(low & (left > 0)) | (high & (left < 0))] = 0
+        return float(np.linalg.norm(left) / (np.linalg.norm(now.v) or 1))
+
+
+@dataclass
+class Minimisation:
+    """One problem of least energy. `report` takes the work done, the work in all, and the miss."""
+
+    fields: VectorFields
+    goal: Goal
+    settings: Settings
+    deadline: float
+    rng: np.random.Generator
+    report: Report = lambda *_: None
+
+    @np.errstate(all="ignore")
+    def __post_init__(self) -> None:
+        (x, y, allowed, _), q = self.goal, len(self.fields)
+        layers, starts = (64, 12) if x.size <= 8 else (128, 3) if x.size <= 16 else (256, 2)
+        self.layers, self.starts = self.settings.layers or layers, self.settings.starts or starts
+        require_size(self.layers * x.size * (q + x.shape[1]), "the layers' derivatives", 2e7)
+        self.rest = np.tile(np.clip(0, *self.settings.bounds), (self.layers, 1))
+        self.found: list[Found] = []
+        self.unit, self.substeps, reach = self._calibrate()
+        away = np.abs(reach.idle - (x + y).T / 2).max((0, 2))
+        fence = np.fmax(4 * reach.way, 2 * away)
+        weights = np.where(reach.ends > 0, 1 / reach.ends, 0)
+        self.problem = self._problem(self.unit, weights, np.where(reach.way > 0, fence, np.inf))
+        # The aim leaves the verifier a wide margin, and stays above rounding.
+        aim = np.fmax(np.fmin(allowed / 100, 1e-9 * fence), 16 * EPS * np.abs([*x, *y]).max(0))
+        self.aim = np.where(weights > 0, aim * weights, 1)[:, None]
+        self.rough = np.maximum(self.aim, ROUGH)
+        if (np.abs(reach.idle[-1].T - y) <= allowed + 1e-3 * away).all():
+            self._start_from(self.rest)
+
+    def _problem(self, unit: float, weights: Lengths, fence: Lengths) -> ddp.Problem:
+        x, y, step = self.goal.x.T, self.goal.y.T, self.settings.horizon / self.layers
+        bounds = self.settings.bounds / unit
+        arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None]
+        return ddp.Problem(*(np.asarray(a, float) for a in arrays))
+
+    def _random(self, count: int) -> Float[np.ndarray, "count K q"]:
+        """Smooth controls of about unit size."""
+        times = np.pi * (np.arange(self.layers) + 0.5) / self.layers
+        waves = np.cos(times[:, None] * np.arange(HARMONICS))
+        draws = self.rng.normal(size=(count, HARMONICS, len(self.fields)))
+        return waves @ draws * np.sqrt(2 / HARMONICS)
+
+    def _reach(self, draws: Float[np.ndarray, "D K q"], substeps: int) -> Reach:
+        (x, y, *_), ones = self.goal, np.ones(self.fields.m)
+        u = np.clip([self.rest, *(self.rest + draws)], *self.settings.bounds)
+        counts, plain = np.repeat([substeps, 2 * substeps], len(u)), self._problem(1.0, ones, ones)
+        paths = np.asarray(ddp.paths(self.fields, plain, np.concatenate([u, u]), counts))
+        rough, fine, rounding = paths[: len(u)], paths[len(u) :], 64 * EPS * np.abs(x).max(0)
+        moves = np.sqrt(((fine[1:] - fine[0]) ** 2).mean((0, 3)))
+        moves[moves <= rounding] = 0
+        need = np.sqrt(((y.T - fine[0, -1]) ** 2).mean(1))
+        error, travel = (np.abs(fine - other).max((0, 1, 3)) for other in (rough, x.T))
+        resolved = np.isfinite(paths).all() and (error <= 1e-3 * travel + rounding).all()
+        # Growth cannot help a coordinate that the inputs do not move, unless they move none.
+        enough = moves.any() and (4 * moves[-1] >= need)[moves[-1] > 0].all()
+        return Reach(resolved, enough, moves[-1], moves.max(0), fine[0])
+
+    def _calibrate(self) -> tuple[float, int, Reach]:
+        """The least size of inputs that are enough, the substeps that they need, and their reach.
+        Measured by these, nothing depends on the units of the states or of time. The size is a
+        power of two, so that it scales the bounds exactly."""
+        draws = self._random(DRAWS)
+        # A fast drift needs short steps whatever the inputs are, and so do few layers.
+        substeps = -(-32 // self.layers)
+        moving = self.rest.any() or not self.fields.driftless
+        while moving and substeps < 64 and not self._reach(0 * draws, substeps).resolved:
+            substeps *= 2
+        widest = np.abs(self.settings.bounds - self.rest[0]).max() or 1.0
+        unit = 2.0 ** np.floor(np.log2(min(1 / self.settings.horizon, widest)))
+        reach = self._reach(unit * draws, substeps)
+        factor = 2.0 if reach.resolved and not reach.enough else 0.5
+        for _ in range(200):
+            if factor > 1 and (reach.enough or unit * factor > widest):
+                break
+            trial = self._reach(unit * factor * draws, substeps)
+            # Inputs shrink only while every coordinate that they moved still moves.
+            suffices = trial.enough and (trial.ends[reach.ends > 0] > 0).all()
+            if not (trial.resolved if factor > 1 else suffices or not reach.resolved):
+                break
+            unit, reach = unit * factor, trial
+        return unit, substeps, reach
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    @property
+    def landed(self) -> bool:
+        """Whether any start has come near the targets."""
+        return any(map(self._near, self.found))
+
+    def _near(self, found: Found) -> bool:
+        return found.miss <= 10 * self.rough[self.problem.weights > 0].max(initial=ROUGH)
+
+    def _descend(self, found: Found, aim: np.ndarray, flat: float, iterations: int) -> Found:
+        now, problem = found
+        for until in now.iterations + np.arange(BETWEEN_CHECKS, iterations + 1, BETWEEN_CHECKS):
+            now = jax.device_get(
+                ddp.descend(self.fields, problem, now, aim, flat, until, np.array(TUNE))
+            )
+            found = Found(now, problem)
+            if now.status != ddp.RUNNING or self.expired:
+                break
+            self.report(len(self.found), self.starts + 2, found.miss)
+        return found
+
+    def _start_from(self, u: Inputs) -> None:
+        # A start that blows up is stuck at once, and is then tried at half the size.
+        for share in 0.5 ** np.arange(8):
+            v = np.clip(self.rest + share * (u - self.rest), *self.settings.bounds) / self.unit
+            start = Found(ddp.Iterate.at(v, self.problem.x, PENALTY, self.substeps), self.problem)
+            found = self._descend(start, self.rough, ROUGH, ITERATIONS)
+            if found.miss < 1e6:
+                break
+        self.found.append(self._freed(found))
+        self.report(len(self.found), self.starts + 2, found.miss)
+
+    def _freed(self, found: Found) -> Found:
+        """The solution that a wider fence leaves alone, if there is one nearby."""
+        wider = found
+        for _ in range(WIDENINGS):
+            # Ever shorter steps show that the paths are running into a pole.
+            calm = wider.now.substeps.sum() <= 4 * found.now.substeps.sum()
+            if not (calm and self._near(wider) and wider.confined) or self.expired:
+                break
+            wider = Found(wider.now, wider.problem._replace(fence=3 * wider.problem.fence))
+            wider = self._descend(wider, self.rough, ROUGH / 100, WIDENING_ITERATIONS)
+            if wider.now.status != ddp.SOLVED:
+                return found
+        return found if wider.confined else wider
+
+    def start_at_random(self) -> None:
+        """If none of the starts lands, a default number of them is followed by larger ones."""
+        for size in (1,) if self.settings.starts else (1, 4):
+            for draw in self._random(0 if size > 1 and self.landed else self.starts):
+                if not (self.found and self.expired):
+                    self._start_from(self.rest + size * self.unit * draw)
+
+    def start_along(self, control: Control) -> None:
+        """Start from a control without drift, run at constant speed and averaged in each layer."""
+        steps = np.asarray(control.u * control.durations[:, None])
+        steps = np.vstack([0 * steps[:1], steps])
+        lengths = np.linalg.norm(steps, axis=1).cumsum()
+        marks = np.linspace(0, lengths[-1], self.layers + 1)
+        integrals = [np.interp(marks, lengths, column) for column in steps.cumsum(0).T]
+        if not self.expired:
+            self._start_from(np.diff(integrals).T * self.layers / self.settings.horizon)
+
+    @np.errstate(all="ignore")
+    def best(self) -> Optimum:
+        """The start of least energy that can be made exact, or else the nearest. A true local
+        minimum comes before any confined one."""
+        near = [found for found in self.found if self._near(found)]
+        near.sort(key=lambda found: (found.confined, (found.now.v**2).sum()))
+        finished = []
+        for found in near:
+            finished.append(found := self._descend(found, self.aim, 1e-14, ITERATIONS // 10))
+            exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
+            if (exact <= 10 * self.aim).all() or self.expired:
+                break
+        found = min(finished or self.found, key=lambda found: found.miss)
+        derivatives = found.now.derivatives
+        figures = {
+            "stretch": stretch(derivatives.jacobians[0].T),
+            "optimality": found.residual(0),
+        }
+        if found.confined:
+            figures["confined_optimality"] = found.residual(derivatives.toll)
+        u = np.clip(np.nan_to_num(found.now.v * self.unit), *self.settings.bounds)
+        return Control.affine(self.fields, u, self.settings.horizon / self.layers), figures
