@@ -7,7 +7,7 @@ from typer import Option
 
 import reluode
 from reluode._base.errors import ReluodeError
-from reluode.cli import files
+from reluode.cli import files, options
 from reluode.cli.options import Data, Label, Reading, Saved
 from reluode.cli.terminal import Report
 
@@ -32,10 +32,7 @@ def plot(
     targets: Annotated[
         Path | None, Option(help="A table of targets to mark beside the paths.")
     ] = None,
-    bounds: Annotated[
-        tuple[float, float] | None,
-        Option(metavar="LOW HIGH", help="Limits to draw with the control."),
-    ] = None,
+    bounds: options.Bounds = None,
 ) -> Report:
     """Draw what a control does to a table of points."""
     files.require_output(out, control, data, *([targets] if targets else []))
@@ -70,7 +67,7 @@ def plot(
         figure, panels = draw.panels(min(len(names), 2), -(-len(names) // 2))
         for name, ax in zip(names, panels, strict=True):
             if name == "control":
-                draw.control_over_time(model, bounds=bounds, ax=ax)
+                draw.control_over_time(model, bounds=options.bounds_of(bounds), ax=ax)
             elif name == "trajectories":
                 draw.trajectories(model, x, y, ax=ax, **paths)
             else:

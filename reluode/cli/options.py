@@ -14,6 +14,7 @@ from reluode.cli.terminal import note
 
 if TYPE_CHECKING:
     from reluode.cli.inputs import Input
+    from reluode.control.bounds import BoundsLike
 
 Data = Annotated[Path, Argument(help="A table: text, .xlsx, .parquet, .npy, .npz, or - for stdin.")]
 Saved = Annotated[Path, Argument(help="A saved control.")]
@@ -26,7 +27,29 @@ Width = Annotated[int, Option(help="Neurons in a layer.")]
 Horizon = Annotated[float, Option(help="The total time.")]
 Added = Annotated[int, Option(help="Zero coordinates appended to every point.")]
 Budget = Annotated[float, Option(help="The seconds that a search may take.")]
+Bounds = Annotated[
+    tuple[str, str] | None,
+    Option(
+        metavar="LOW HIGH",
+        help="The least and the greatest input: one number each, or lists such as 0,-1 2,1",
+    ),
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of every random choice.")]
+
+
+def bounds_of(words: tuple[str, str] | None) -> "BoundsLike":
+    """The numbers that `--bounds` lists."""
+    import numpy as np
+
+    if words is None:
+        return None
+    try:
+        low, high = (np.array(word.split(","), float) for word in words)
+    except ValueError:
+        raise ReluodeError(
+            f"--bounds takes numbers separated by commas, not {' '.join(words)!r}"
+        ) from None
+    return low, high
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,16 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from reluode._base.checks import require_choice, require_count
 from reluode._base.errors import ReluodeError
 from reluode.control import Control, require_control
+from reluode.control.bounds import BoundsLike, as_bounds
 from reluode.fields import ridges
 from reluode.flows import flow
 from reluode.models.base import Map
@@ -70,7 +71,7 @@ def coordinate(
 def control_over_time(
     model: Map | Control,
     *,
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoundsLike = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The control against time, as one step curve for each input.
@@ -80,8 +81,8 @@ def control_over_time(
 
     Args:
         model: A control, or a result that has one.
-        bounds: The limits (low, high) to draw as dashed lines. Each is one number, or one for each
-            input. The default is the result's own bounds, if it has any.
+        bounds: The limits (low, high) to draw as dashed lines. Each is one number, one for each
+            input, or None.
         ax: The matplotlib axes to draw on.
 
     Returns:
@@ -93,7 +94,8 @@ def control_over_time(
     require_control(control)
     field, durations = control.field, np.asarray(control.durations)
     values = np.asarray(control.amplitudes).reshape(len(durations), -1)
-    limits = _limits(getattr(model, "bounds", None) if bounds is None else bounds, values.shape[1])
+    limits = as_bounds(bounds, values.shape[1])
+    levels = np.unique(limits[np.isfinite(limits)])
     if field.driftless:  # A layer of negative duration then acts as the opposite amplitude does.
         values = values * np.where(durations < 0, -1, 1)[:, None]
     acting = np.flatnonzero(durations) if durations.any() else np.zeros(1, int)
@@ -105,7 +107,7 @@ def control_over_time(
     curves = [(names[j] if names else f"${name}^{{{j + 1}}}$", values[:, j]) for j in shown]
     crowded = neurons and (control.width > 1 or len(values) > 500)
     if crowded or not 0 < len(shown) <= len(style.COLOURS):
-        if limits.size:
+        if levels.size:
             raise ReluodeError("this control is drawn as its norm, to which bounds do not apply")
         curves = [(f"$|{name}|$", np.linalg.norm(values, axis=1))]
     ax = style.axes(ax, "time", "amplitude" if neurons else "input", title="Control")
@@ -114,30 +116,18 @@ def control_over_time(
         steps = np.append(curve, curve[-1])
         (line,) = ax.plot(edges, steps, drawstyle="steps-post", label=label, linewidth=width)
         colours[j] = line.get_color()
-    for k, level in enumerate(np.unique(limits[np.isfinite(limits)])):
+    for level in levels:
         # A bound on one input of several takes that input's colour.
         owners = np.flatnonzero((limits == level).any(0))
         colour = colours.get(owners[0], style.INK) if len(owners) == 1 < len(curves) else style.INK
-        ax.axhline(level, color=colour, linewidth=0.8, linestyle="--", label="" if k else "bounds")
-    ax.legend(fontsize="small", **style.BESIDE)
+        ax.axhline(level, color=colour, linewidth=0.8, linestyle="--")
+    key = Line2D([], [], color=style.INK, linewidth=0.8, linestyle="--", label="bounds")
+    ax.legend(
+        handles=ax.get_legend_handles_labels()[0] + [key] * bool(levels.size),
+        fontsize="small",
+        **style.BESIDE,
+    )
     return ax
-
-
-def _limits(
-    bounds: tuple[ArrayLike, ArrayLike] | None, inputs: int
-) -> Float[np.ndarray, "sides q"]:
-    """A row of lower and a row of upper limits, or no rows if there are no bounds."""
-    if bounds is None:
-        return np.empty((0, inputs))
-    try:
-        low, high = (np.broadcast_to(np.asarray(side, float), inputs) for side in bounds)
-    except (TypeError, ValueError) as error:
-        raise ReluodeError(
-            f"the bounds must be (low, high), each one number or {inputs} of them, not {bounds!r}"
-        ) from error
-    if (low > high).any():
-        raise ReluodeError(f"a lower bound exceeds its upper bound in {bounds!r}")
-    return np.stack([low, high])
 
 
 def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:

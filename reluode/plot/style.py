@@ -75,6 +75,7 @@ def axes(ax: Axes | None, *labels: str, title: str = "") -> Axes:
         # The layout does not reserve room for the labels of 3-D axes.
         ax.set_box_aspect(None, zoom=0.85)  # type: ignore[call-arg]
         ax.locator_params(nbins=4)
+        ax.tick_params(labelsize="small", pad=1)
     if (ax.name == "3d") != (len(labels) == 3):
         raise ReluodeError(f"a picture in {len(labels)} dimensions cannot be drawn on these axes")
     ax.spines[["top", "right"]].set_visible(False)
