@@ -1,4 +1,4 @@
-"""The rank of the brackets: proved by the whole command, and numerical for tanh fields.
+"""The rank of the brackets: the whole command, tanh fields, and the classical systems.
 
 There is no peer, since no other library at hand proves a rank.
 """
@@ -8,6 +8,7 @@ import numpy as np
 from harness import Row, isolated, timed, whole_command
 
 import reluode
+from reluode import systems
 
 
 def points(n: int, m: int = 2) -> np.ndarray:
@@ -24,10 +25,31 @@ def tanh_fields(n: int) -> Row:
     seconds, rank = timed(
         lambda: reluode.hormander_rank(reluode.random_tanh_fields(jax.random.key(7), 2), points(n))
     )
-    return {"case": f"five tanh fields, N={n}", "verdict": rank.verdict, "first_s": seconds}
+    return {"case": f"five tanh fields, N={n}", "proved": rank.proved, "first_s": seconds}
+
+
+def classical(case: str, fields: reluode.VectorFields, x: np.ndarray, length: int) -> Row:
+    """`length` is the textbook's length of the longest bracket that is needed."""
+    seconds, rank = timed(lambda: reluode.hormander_rank(fields, x))
+    assert rank.ok and len(rank.growth) == length, rank
+    return {"case": case, "growth": str(rank.growth), "proved": rank.proved, "first_s": seconds}
+
+
+def growth_vectors(most: int) -> list[Row]:
+    rows = [
+        classical("unicycle", systems.unicycle(), points(1, 3), 2),
+        classical("Brockett", systems.brockett(), points(1, 3), 2),
+        classical("chained form, n=8", systems.chained(8), points(1, 8), 7),
+        classical("three Bloch spins", systems.bloch(), systems.spins([-1, 0.2, 0.9]), 3),
+    ]
+    for n, fibonacci in enumerate([3, 5, 8, 13][:most], 1):
+        fields, folded = systems.trailers(n), np.r_[0, 0, np.pi / 2 * np.arange(n + 1)][None]
+        rows.append(classical(f"{n} trailers, regular", fields, points(1, n + 3) / 2, n + 2))
+        rows.append(classical(f"{n} trailers, right angles", fields, folded, fibonacci))
+    return rows
 
 
 def run(quick: bool) -> list[Row]:
     if quick:
-        return [command(5, 2)]
-    return [command(1000, 2), command(100, 10), isolated(tanh_fields, 50)]
+        return [command(5, 2), *growth_vectors(2)]
+    return [command(1000, 2), command(100, 10), isolated(tanh_fields, 50), *growth_vectors(4)]

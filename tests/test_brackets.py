@@ -2,6 +2,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -25,6 +26,8 @@ from reluode import (
     polynomial_fields,
 )
 from reluode.lie import series
+from reluode.lie.ball_series import Enclosure, expand
+from reluode.lie.proof import enclose_words, independent
 from reluode.lie.taylor import taylor
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (3, 2))
@@ -244,3 +247,65 @@ def test_commutator():
 def test_unreadable_polynomials(text, cause):
     with pytest.raises(ReluodeError, match=cause):
         polynomial_fields([text])
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "sin(x*y) / (2 + cos(x))",
+        "tanh(3*x - y) * exp(y)",
+        "tan(x) * sqrt(1 + y**2) + atan(x*y)",
+        "log(2 + x) * cosh(y) - sinh(x)**3",
+        "(2 + x)**y + acos(x) * asin(y)",
+    ],
+)
+def test_ball_series_enclose_the_true_coefficients(formula):
+    formula = sympy.sympify(formula)
+
+    def field(x):
+        return jnp.stack([sympy.lambdify("x, y", formula, "jax")(*x), 0])
+
+    f, radius = sympy.lambdify("x, y", formula, "mpmath"), 2.0**-30
+    for spread in (0, radius):
+        balls = Enclosure(POINTS[:1], np.full((1, 2), spread))
+        mid, radii = (part[:, 0, 0, 0] for part in expand([field], balls, [0, 1], 3))
+        assert radii.max() < 1e-11 + 1e3 * spread
+        with mpmath.workdps(40):
+            for corner in {(spread, -spread), (spread, spread)}:
+                at = [mpmath.mpf(v) + step for v, step in zip(POINTS[0], corner, strict=True)]
+                for (i, j), c, r in zip(series.exponents(2, 3).tolist(), mid, radii, strict=True):
+                    truth = mpmath.diff(f, at, (i, j)) / mpmath.factorial(i) / mpmath.factorial(j)
+                    assert abs(truth - c) <= r
+
+
+def test_ball_series_follow_the_smooth_side_of_a_kink_and_refuse_the_kink():
+    def field(x):
+        return jnp.abs(x) * jax.nn.relu(x + 2) + jnp.where((x > -2) & (x < 0), x**2, 1 / (x + 3))
+
+    x = np.array([[-1.0], [1.0], [0.0]])
+    mid, radius = (part[:, 0, 0].T for part in expand([field], Enclosure(x, 0 * x), [0], 2))
+    assert (np.abs(mid[:2] - [[2, -2, 0], [3.25, 4 - 1 / 16, 1 + 1 / 64]]) <= radius[:2]).all()
+    assert np.isnan(radius[2]).all()
+
+
+def test_a_singular_matrix_is_never_proved_independent():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        rows, columns = sorted(rng.integers(2, 9, 2), reverse=True)
+        singular = rng.integers(-9, 9, (rows, columns - 1)) @ rng.integers(
+            -9, 9, (columns - 1, columns)
+        )
+        size, shift = 10.0 ** rng.integers(-10, -3), rng.uniform(-1, 1, singular.shape)
+        units = 2.0 ** np.add.outer(rng.integers(-9, 9, rows), rng.integers(-60, 60, columns))
+        mid = (singular + 0.99 * size * shift) * units
+        assert not independent(Enclosure(mid, size * units))
+        assert not independent(Enclosure(singular * units, 0 * units))
+        assert independent(Enclosure(shift * units, 1e-9 * units))
+
+
+def test_the_jacobi_identity_defeats_a_proof():
+    x, fields = np.vstack([POINTS, -POINTS]), reluode.random_tanh_fields(0, 2, 3)
+    jets = expand(fields.functions, Enclosure(x, 0 * x), [0, 1], 2)
+    cyclic = [(0, 1, 2), (1, 2, 0), (2, 0, 1)]
+    assert independent(enclose_words(jets, 2, cyclic[:2]))
+    assert not independent(enclose_words(jets, 2, cyclic))

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 from decimal import Decimal
 from fractions import Fraction
@@ -11,7 +12,7 @@ import sympy
 from oracles import cli, cli_json
 
 import reluode
-from reluode import ReluodeError, five_fields, hormander_rank, lie, polynomial_fields
+from reluode import ReluodeError, five_fields, hormander_rank, lie, polynomial_fields, systems
 
 
 def points(n, m=2):
@@ -262,3 +263,211 @@ def test_a_float32_file_is_read_as_typed(tmp_path):
     np.save(tmp_path / "p.npy", np.float32([[0.1, 0.3], [0.3, 0.9]]))
     (tmp_path / "f.txt").write_text("x1, 0\nx2, 0\n0, x1\n0, x2\n")
     assert not cli_json("rank", tmp_path / "p.npy", "--fields", tmp_path / "f.txt")["proved"]
+
+
+def lifting(f):
+    """∂x and f(x)∂y, which are full at the length 1 + the order of the zero of f."""
+    return [lambda x: jnp.array([1, 0]), lambda x: jnp.array([0, f(x[0])])]
+
+
+@pytest.mark.parametrize(
+    "method", ["auto", "exact", "ball", "numerical", pytest.param("jacfwd", marks=pytest.mark.slow)]
+)
+def test_a_plateau_is_no_end(method):
+    rank = hormander_rank(lifting(lambda x: x**5), [[0, 0]], method)
+    assert (rank.verdict, rank.growth) == ("full", (1, 1, 1, 1, 1, 2))
+    assert rank.proved == (method not in ("numerical", "jacfwd"))
+    assert rank.words[-1].count("V1") == 5
+
+
+def test_a_plateau_is_no_end_for_a_function_that_balls_lack():
+    fields = lifting(lambda x: jnp.arcsinh(x) * x**3)
+    rank = hormander_rank(fields, [[0, 0]])
+    assert (rank.verdict, rank.proved, rank.growth) == ("full", False, (1, 1, 1, 1, 2))
+    with pytest.raises(ReluodeError, match="ball arithmetic cannot follow"):
+        hormander_rank(fields, [[0, 0]], "ball")
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "zero"),
+    [
+        (lambda x: jnp.sin(x) ** 20, jnp.pi, 20),
+        (lambda x: jnp.cos(x + jnp.pi / 2) ** 3, 0, 3),
+        (lambda x: jnp.tanh(x) - jnp.sin(x), 0, 3),
+        (lambda x: jnp.exp(x) - 1 - x - x**2 / 2, 0, 3),
+        (lambda x: x**2 - 2 * jnp.exp(0 * x), 2**0.5, 1),
+        (lambda x: (x - 0.1 - 0.2) ** 2, 0.3, 2),
+        (jnp.cos, jnp.pi / 2 + 1e-12, 0),
+    ],
+)
+def test_a_direction_counts_only_if_rounding_cannot_explain_it(f, x, zero):
+    rank = hormander_rank(lifting(f), [[x, 0]])
+    assert (rank.growth, rank.proved) == ((1,) * zero + (2,), True)
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+def test_trailers_reach_the_fibonacci_degrees(n):
+    folded = hormander_rank(systems.trailers(n), [[0, 0, *(jnp.pi / 2 * np.arange(n, -1, -1))]])
+    # Each new direction comes at the next Fibonacci number.
+    lengths = [1, 1, 2, 3, 5, 8, 13][: n + 3]
+    truth = tuple(np.searchsorted(lengths, range(1, lengths[-1] + 1), "right"))
+    assert (folded.growth, folded.verdict, folded.proved) == (truth, "full", True)
+    regular = hormander_rank(systems.trailers(n), points(1, n + 3) / 2)
+    assert (regular.growth, regular.proved) == (tuple(range(2, n + 4)), True)
+
+
+def test_classical_growth_vectors():
+    for system in (systems.unicycle(), systems.brockett(), systems.car(), systems.chained(7)):
+        rank = hormander_rank(system, np.zeros((1, system.m)))
+        assert (rank.growth, rank.proved) == (tuple(range(2, system.m + 1)), True)
+        assert (rank.question, rank.verdict) == ("controllability", "full")
+
+
+def test_growth_and_words_agree_with_sympy_at_exact_right_angles():
+    state = x, y, a, b, c = sympy.symbols("x y a b c")
+    sin, cos = sympy.sin, sympy.cos
+    letters = [
+        sympy.Matrix([cos(a), sin(a), 0, sin(a - b), cos(a - b) * sin(b - c)]),
+        sympy.Matrix([0, 0, 1, 0, 0]),
+    ]
+    point = {a: sympy.pi, b: sympy.pi / 2, c: 0}
+
+    def field(word):
+        if not isinstance(word, tuple):
+            return letters[word]
+        u, v = map(field, word)
+        return v.jacobian(state) * u - u.jacobian(state) * v
+
+    def rank_of(words):
+        return sympy.Matrix.hstack(*(field(word).subs(point) for word in words)).rank()
+
+    rank = hormander_rank(systems.trailers(2), [[0, 0, np.pi, np.pi / 2, 0]])
+    assert rank.growth[:4] == tuple(rank_of(lie.lyndon_words(2, n)) for n in range(1, 5))
+    assert rank_of(rank.brackets) == 5
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2))])
+def test_every_method_agrees_with_jacfwd(seed):
+    polynomial = reluode.random_polynomial_fields(seed, 2, 2)
+    cases = [(polynomial, points(2 + seed), ["exact", "ball", "numerical"])]
+    if seed:
+        cases += [(systems.trailers(seed), [[0, 0, *[np.pi, np.pi / 2, 0][-seed - 1 :]]], ["ball"])]
+    for fields, x, methods in cases:
+        reference = hormander_rank(fields, x, "jacfwd")
+        assert (reference.verdict, reference.proved) == ("full", False)
+        assert {hormander_rank(fields, x, each).growth for each in methods} == {reference.growth}
+
+
+@pytest.mark.parametrize("method", ["ball", "numerical"])
+def test_floating_point_agrees_with_exact_ranks_of_sparse_fields(method):
+    rng = np.random.default_rng(0)
+    terms = ["0", "0", "0", "1", "x", "y", "z", "3*x^2", "x*y/7", "z^2/10", "y^3"]
+    for _ in range(25):
+        fields = polynomial_fields([list(rng.choice(terms, 3)) for _ in range(2)])
+        x = rng.integers(0, 2, (1, 3))
+        exact, found = (hormander_rank(fields, x, each, max_length=5) for each in ("exact", method))
+        assert found.rank == exact.rank
+        assert found.growth[: len(exact.growth)] == exact.growth[: len(found.growth)]
+
+
+def test_with_a_drift_the_verdict_is_accessibility():
+    # Here x can only grow, so the system is accessible and not controllable.
+    one_way = polynomial_fields(["0, 1"]).with_drift("y^2, 0")
+    for method in ("exact", "ball"):
+        rank = hormander_rank(one_way, [[0, 0]], method)
+        assert (rank.question, rank.verdict, rank.ok) == ("accessibility", "accessible", True)
+        assert rank.growth == (1, 1, 2) and rank.words[1] in ("[V1, [V1, V0]]", "[V1, [V0, V1]]")
+    assert lie.bracket_field(one_way, (0, (0, -1)))(np.zeros(2)).tolist() == [2, 0]
+    assert lie.stacked(one_way, 2).drift(jnp.arange(4.0)).tolist() == [1, 0, 9, 0]
+    assert lie.rank_kernel(one_way, [[0, 0]], 3).growth.tolist() == [1, 1, 2]
+    pendulum = polynomial_fields(["0, 1"]).with_drift(lambda x: jnp.array([x[1], -jnp.sin(x[0])]))
+    rank = hormander_rank(pendulum, [[np.pi, 0]])
+    assert (rank.verdict, rank.proved, rank.growth) == ("accessible", True, (1, 2))
+
+
+SPINS = systems.spins([-1, 0.3, 1])
+BLOCH = [
+    lambda x: jnp.array([0, -x[2], x[1], 0]),
+    lambda x: jnp.array([x[2], 0, -x[0], 0]),
+    lambda x: x[3] * jnp.array([-x[1], x[0], 0, 0]),
+]
+
+
+def test_bloch_spins_end_at_their_greatest_rank():
+    rank = hormander_rank(systems.bloch(), SPINS)
+    assert (rank.growth, rank.greatest, rank.dimension) == ((2, 4, 6), 6, 15)
+    assert (rank.verdict, rank.proved, rank.ok) == ("accessible on the level set", True, True)
+    assert hormander_rank(systems.bloch(), SPINS, invariants=[]).verdict == "deficient"
+    # Relaxation changes the length of a spin, so the system no longer carries that invariant.
+    relaxing = systems.bloch().with_drift("-x4*x2 - x1, x4*x1 - x2, 1 - x3, 0, 0")
+    assert hormander_rank(relaxing, SPINS).rank == 9
+
+
+@pytest.mark.parametrize("scale", [1, 0.1, np.pi])
+def test_the_invariants_of_hand_written_fields_are_found(scale):
+    rank = hormander_rank([lambda x, v=v: scale * v(x) for v in BLOCH], SPINS[:, :4])
+    assert (rank.growth, rank.greatest) == ((2, 4, 6), 6)
+    assert (rank.verdict, rank.proved) == ("deficient", True)
+    assert set(map(sympy.sympify, rank.invariants)) == set(
+        sympy.sympify(["x4", "x1^2 + x2^2 + x3^2"])
+    )
+
+
+def test_given_invariants_are_checked():
+    x, given = SPINS[:, :4], [lambda x: jnp.linalg.norm(x[:3]), "x4"]
+    rank = hormander_rank(BLOCH, x, invariants=given)
+    assert (rank.verdict, rank.proved, rank.rank) == ("full on the level set", True, 6)
+    # A repeated invariant takes away no further direction, and a missing one is still noticed.
+    assert hormander_rank(BLOCH, x, invariants=[*given, "x4^3"]).rank == 6
+    assert hormander_rank(BLOCH, x, invariants="x4").verdict == "deficient"
+    # These have DI·V = 0 at the points themselves, or very nearly everywhere.
+    for wrong in ("x3", lambda x: jnp.sin(x[2]), "x1^2 + x2^2 + 1.0000000000001*x3^2"):
+        with pytest.raises(ReluodeError, match="invariant 2 is not one"):
+            hormander_rank(BLOCH, x, invariants=["x4", wrong])
+
+
+def test_an_invariant_that_is_only_checked_numerically_proves_nothing():
+    swing = [lambda x: jnp.array([x[1], -jnp.sin(x[0])])]
+    plain, disguised = (
+        hormander_rank(swing, [[0.3, 0.2]], invariants=lambda x, v=v: x[1] ** 2 / 2 + v(x[0]))
+        for v in (lambda a: -jnp.cos(a), lambda a: 2 * jnp.sin(a / 2) ** 2)
+    )
+    assert plain.verdict == disguised.verdict == "full on the level set"
+    assert plain.proved and not disguised.proved
+
+
+def test_a_point_at_rest_ends_the_search():
+    rank = hormander_rank(polynomial_fields(["y, x^2", "y^2, x"]), [[0, 0], [1, 2]])
+    assert (rank.verdict, rank.proved, rank.rank, rank.greatest) == ("deficient", True, 2, 2)
+
+
+def test_growth_stays_small():
+    # Equal spins keep the angle between them, which is no invariant of one point.
+    twins = systems.spins([1, 1], 1, [[0, 0, 1], [1, 0, 0]])
+    rank = hormander_rank(systems.bloch(), twins, max_length=40)
+    assert (rank.verdict, rank.rank, rank.length, len(rank.growth)) == ("undecided", 3, 40, 17)
+
+
+@pytest.mark.parametrize("method", ["exact", "numerical"])
+def test_an_unfinished_length_is_not_recorded(method, monkeypatch):
+    fields, x = five_fields(2), points(20)
+    whole, lengths = hormander_rank(fields, x).growth, set()
+    for budget in range(1, 60, 4):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.monotonic", itertools.count().__next__)
+            rank = hormander_rank(fields, x, method, budget=budget)
+        assert rank.growth == whole[: rank.length] and len(rank.words) == rank.rank
+        lengths.add(rank.length)
+    assert len(lengths) > 2
+
+
+def test_the_command_takes_invariants_and_a_drift(tmp_path):
+    np.savetxt(tmp_path / "p.csv", SPINS, delimiter=",")
+    figures = cli_json("rank", tmp_path / "p.csv", "--fields", "bloch")
+    assert [figures[k] for k in ("question", "greatest", "growth")] == [
+        "accessibility",
+        6,
+        [2, 4, 6],
+    ]
+    wrong = cli("rank", tmp_path / "p.csv", "--fields", "bloch", "--invariant", "x1")
+    assert wrong.exit_code == 1 and "is not one" in wrong.stderr

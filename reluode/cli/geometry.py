@@ -86,8 +86,13 @@ def rank(
     family: Family,
     reading: Reading,
     method: Annotated[
-        Literal["auto", "exact", "numerical"], Option(help="auto is exact if it can be.")
+        Literal["auto", "exact", "ball", "numerical", "jacfwd"],
+        Option(help="auto gives a proof if it can."),
     ] = "auto",
+    invariant: Annotated[
+        list[str] | None,
+        Option(help="A polynomial that no field changes, such as 'x1^2 + x2^2'. May be repeated."),
+    ] = None,
     max_length: Annotated[int | None, Option(help="The longest brackets to try.")] = None,
     budget: options.Budget = 60.0,
 ) -> Report:
@@ -95,8 +100,14 @@ def rank(
     with reading.open(points) as given:
         x = given.table.unrounded(given.coordinates())
         fields = family.build(x.shape[1], reading.encoding)
-        result = reluode.hormander_rank(fields, x, method, max_length=max_length, budget=budget)
-    figures = attributes(result, "rank dimension verdict proved reason growth")
+        result = reluode.hormander_rank(
+            fields, x, method, invariants=invariant, max_length=max_length, budget=budget
+        )
+    figures = attributes(
+        result, "rank dimension greatest question verdict proved reason growth length"
+    )
+    if result.invariants:
+        figures["invariants"] = result.invariants
     if result.equal_rows:
         figures["equal_rows"] = given.lines(result.equal_rows)
     if result.singular_values is not None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -155,11 +155,13 @@ def bloch() -> VectorFields:
     the gain, so one control drives an ensemble of different spins. `spins` makes their points.
 
     Returns:
-        The system with the state (x, y, z, offset, gain) and two inputs.
+        The system with the state (x, y, z, offset, gain) and two inputs. Its `invariants` are
+        x² + y² + z², the offset and the gain.
     """
     turns = ["0, -x5*x3, x5*x2, 0, 0", "x5*x3, 0, -x5*x1, 0, 0"]
     system = _system("bloch", [*map(PolynomialField.parse, turns)], [*"xyz", "offset", "gain"])
-    return system.with_drift("-x4*x2, x4*x1, 0, 0, 0")
+    system = system.with_drift("-x4*x2, x4*x1, 0, 0, 0")
+    return replace(system, invariants=("x1^2 + x2^2 + x3^2", "x4", "x5"))
 
 
 def spins(

@@ -21,6 +21,7 @@ from reluode.fields.base import ClosedForm, Durations, Field, Params, State
 from reluode.fields.polynomials import PolynomialField
 
 VectorField = Callable[[Array], Array]
+Invariant = Callable[[Array], Array] | str
 Flow = Callable[[Array, State], State]
 
 MAX_DIMENSION = 200
@@ -43,6 +44,8 @@ class VectorFields(Field):
         drift: The field V₀, which no control can switch off or reverse, as a JAX function.
         coordinates: The names of the m coordinates, which label figures.
         inputs: The names of the inputs uⁱ, which label figures.
+        invariants: Quantities that no field changes, as JAX functions of the state or as
+            polynomials in text. `hormander_rank` checks them, and judges the rank relative to them.
     """
 
     functions: tuple[VectorField, ...]
@@ -56,6 +59,7 @@ class VectorFields(Field):
     drift: VectorField | None = None
     coordinates: tuple[str, ...] | None = None
     inputs: tuple[str, ...] | None = None
+    invariants: tuple[Invariant, ...] = ()
     amplitude: ClassVar[str] = "u"
 
     def __post_init__(self) -> None:
@@ -128,10 +132,12 @@ class VectorFields(Field):
                 None for no drift. A polynomial is saved with a control, and a function is not.
 
         Returns:
-            The new system.
+            The new system. It carries no `invariants`, since another drift may change them.
         """
         parsed = PolynomialField.parse(drift) if isinstance(drift, str) else drift
-        return dataclasses.replace(self, drift=parsed)
+        return (
+            self if parsed == self.drift else dataclasses.replace(self, drift=parsed, invariants=())
+        )
 
     @property
     def driftless(self) -> bool:

@@ -13,6 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.results import Result
 from reluode.fields.polynomials import PolynomialField
 from reluode.fields.systems import VectorFields
+from reluode.lie.brackets import generators
 from reluode.lie.words import Word
 
 if TYPE_CHECKING:
@@ -100,8 +101,9 @@ class Algebra:
 
     def levels(self) -> Iterator[list[Element]]:
         """The new elements of each length. Brackets [V_i, W] with new W are enough, so the cost
-        follows the dimension of the algebra and not the number of words."""
-        generators, zero = [self._parts(v) for v in self.generators], self.ring.from_dict({})
+        follows the dimension of the algebra and not the number of words. A length that is cut
+        short is not given out."""
+        letters, zero = [self._parts(v) for v in self.generators], self.ring.from_dict({})
         level = [new for i, v in enumerate(self.generators) for new in self._insert((i,), v)]
         while level:
             yield level
@@ -109,10 +111,9 @@ class Algebra:
             for parent in parents:
                 if time.monotonic() > self.deadline or self.terms_left < 0:
                     self.exhausted = True
-                    yield level
                     return
                 dw, w = self._parts(parent.field)
-                for i, (dv, v) in enumerate(generators):
+                for i, (dv, v) in enumerate(letters):
                     bracket = sum((dw[j] * v[j] - dv[j] * w[j] for j in range(self.m)), zero)
                     level += self._insert((i, *parent.word), bracket)
         self.closed = not self.truncated
@@ -142,11 +143,21 @@ def generates_polynomials(
 
     Low degrees may need brackets of higher ones, so the working degree rises until the answer is
     known, it has reached `max_degree`, or `budget` seconds have passed.
+
+    Args:
+        fields: A system of polynomial fields. A drift counts as one more field.
+        degree: The greatest degree of the fields that are sought.
+        max_degree: The greatest degree of the brackets to work with. By default there is no limit.
+        budget: The seconds after which no new brackets are begun.
+
+    Returns:
+        The `verdict`, and how many of the `dimension` fields were `found`.
     """
     require_count(degree, "the degree", 0)
     require_count(highest := 10**6 if max_degree is None else max_degree, "max_degree", degree)
     require_positive(budget, "the time budget")
-    if (polynomials := getattr(fields, "polynomials", None)) is None:
+    polynomials = generators(fields).polynomials if isinstance(fields, VectorFields) else None
+    if polynomials is None:
         raise ReluodeError("this check needs polynomial fields: see polynomial_fields")
     dimension, deadline = fields.m * math.comb(fields.m + degree, degree), time.monotonic() + budget
     working, found = degree, 0

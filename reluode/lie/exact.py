@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Bool, Shaped
 
 from reluode.fields.polynomials import PolynomialField
 from reluode.lie.algebra import Algebra, Element, Polynomial, residue
@@ -22,13 +22,20 @@ Values = Shaped[np.ndarray, " n"]  # Its entries are residues, or FLINT's ration
 
 
 def exact_rank(
-    fields: Sequence[PolynomialField], readings: list[Reading], max_length: int, deadline: float
+    fields: Sequence[PolynomialField],
+    readings: list[Reading],
+    greatest: int,
+    max_length: int,
+    deadline: float,
 ) -> Span:
-    """The span in the reading of least rank. The points must be distinct in every reading."""
-    found = _rank(Algebra(fields, _prime(fields, readings), deadline), readings, max_length)
+    """The span in the reading of least rank. The points must be distinct in every reading, and
+    the search ends at the rank `greatest`, which none can pass."""
+    found = _rank(
+        Algebra(fields, _prime(fields, readings), deadline), readings, greatest, max_length
+    )
     if found.closed_dimension is None:
         return found
-    return _rank(Algebra(fields, None, deadline), readings, max_length)
+    return _rank(Algebra(fields, None, deadline), readings, greatest, max_length)
 
 
 def _prime(fields: Sequence[PolynomialField], readings: list[Reading]) -> int | None:
@@ -44,10 +51,14 @@ def _prime(fields: Sequence[PolynomialField], readings: list[Reading]) -> int | 
     return None
 
 
-def _rank(algebra: Algebra, readings: list[Reading], max_length: int) -> Span:
+def _rank(algebra: Algebra, readings: list[Reading], greatest: int, max_length: int) -> Span:
     matrices, size = [_Matrix(algebra, points) for points in readings], readings[0].size
     elements: list[Element] = []
-    ends, levels, wanted = [], itertools.islice(algebra.levels(), max_length), size * 1.02
+    ends, levels, wanted = (
+        [],
+        itertools.islice(algebra.levels(), max_length),
+        max(greatest, 1) * 1.02,
+    )
     while True:
         for level in levels:
             elements += level
@@ -55,21 +66,23 @@ def _rank(algebra: Algebra, readings: list[Reading], max_length: int) -> Span:
             if len(elements) >= wanted:
                 break
         ended, found = len(elements) < wanted, [matrices[0].pivots(elements)]
-        wanted = len(elements) * max(1.25, size / max(len(found[0]), 1))
+        wanted = len(elements) * max(1.25, greatest / max(len(found[0]), 1))
         limited = algebra.exhausted or wanted * size > MAX_MATRIX
         # The other reading matters only once the first would end the search.
-        if not (ended or limited or len(found[0]) == size):
+        if not (ended or limited or len(found[0]) >= greatest):
             continue
         found += [matrix.pivots(elements) for matrix in matrices[1:]]
         pivots = min(found, key=len)
         growth = np.searchsorted(pivots, ends).tolist() or [0]
         words = [elements[k].word for k in pivots]
-        if len(pivots) == size:
-            return Span(growth[: growth.index(size) + 1], words)
+        if len(pivots) >= greatest:
+            return Span(growth[: growth.index(len(pivots)) + 1], words)
         if ended or limited:
             cause = "longer brackets would pass the time budget or the size limit"
             closed = len(elements) if algebra.closed else None
-            return Span(growth, words, cause if limited else None, closed, size in map(len, found))
+            return Span(
+                growth, words, cause if limited else None, closed, greatest in map(len, found)
+            )
 
 
 class _Matrix:
@@ -96,7 +109,7 @@ class _Matrix:
             value = self.monomials[exponents] = self._reduced(value * self.x[j])
         return value
 
-    def _column(self, field: Polynomial) -> Values:
+    def column(self, field: Polynomial) -> Values:
         column = np.zeros_like(self.x)
         for powers, c in zip(field.monoms(), field.coeffs(), strict=True):
             powers = tuple(map(int, powers))
@@ -106,19 +119,37 @@ class _Matrix:
 
     def pivots(self, elements: list[Element]) -> list[int]:
         """The first independent columns."""
-        import flint
+        self.columns += [self.column(element.field) for element in elements[len(self.columns) :]]
+        return _pivots(np.stack(self.columns, 1).tolist(), self.prime) if self.columns else []
 
-        self.columns += [self._column(element.field) for element in elements[len(self.columns) :]]
-        if not self.columns:
-            return []
-        rows = np.stack(self.columns, 1).tolist()
-        # FLINT reads a list of integers faster than a list of residues.
-        matrix = (
-            flint.nmod_mat(flint.fmpz_mat(rows), self.prime) if self.prime else flint.fmpq_mat(rows)
-        )
-        echelon, rank = matrix.rref()
-        pivots: list[int] = []
-        for k in range(len(self.columns)):
-            if len(pivots) < rank and echelon[len(pivots), k] != 0:
-                pivots.append(k)
-        return pivots
+
+def _pivots(rows: list[list], prime: int | None) -> list[int]:
+    import flint
+
+    # FLINT reads a list of integers faster than a list of residues.
+    matrix = flint.nmod_mat(flint.fmpz_mat(rows), prime) if prime else flint.fmpq_mat(rows)
+    echelon, rank = matrix.rref()
+    pivots: list[int] = []
+    for k in range(len(rows[0])):
+        if len(pivots) < rank and echelon[len(pivots), k] != 0:
+            pivots.append(k)
+    return pivots
+
+
+def point_pivots(fields: Sequence[PolynomialField], points: Reading) -> list[list[int]]:
+    """At each point by itself, the first fields that are independent over the rationals."""
+    if not fields:
+        return [[] for _ in points]
+    algebra = Algebra(fields)
+    values = np.stack(list(map(_Matrix(algebra, points).column, algebra.generators)), 1)
+    blocks = values.reshape(-1, len(points), len(fields)).swapaxes(0, 1)
+    return [_pivots(rows, None) for rows in blocks.tolist()]
+
+
+def moving(fields: Sequence[PolynomialField], points: Reading) -> Bool[np.ndarray, " N"]:
+    """At each point, whether some field is not zero."""
+    moves = np.zeros(len(points), bool)
+    for field in fields:
+        if len(resting := np.flatnonzero(~moves)):
+            moves[resting] = list(map(bool, point_pivots([field], points[resting])))
+    return moves

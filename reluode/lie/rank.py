@@ -1,4 +1,4 @@
-"""`hormander_rank`: can these fields steer these points in every direction?"""
+"""`hormander_rank`: in how many directions can these fields move these points?"""
 
 import time
 from collections.abc import Sequence
@@ -12,41 +12,72 @@ from jaxtyping import ArrayLike, Float
 from reluode._base import checks
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
-from reluode.fields.systems import VectorField, VectorFields, as_fields
-from reluode.lie.algebra import Verdict
+from reluode.fields.systems import Invariant, VectorField, VectorFields, as_fields
+from reluode.lie import jacobians
+from reluode.lie.ball_series import Enclosure, expand
+from reluode.lie.brackets import generators
 from reluode.lie.exact import exact_rank
-from reluode.lie.numerical import numerical_rank
-from reluode.lie.readings import Reading, readings
-from reluode.lie.words import Bracket, Word, bracket_name, nested
+from reluode.lie.formulas import Formulas, formulas
+from reluode.lie.invariants import limits
+from reluode.lie.proof import enclose_words, independent
+from reluode.lie.readings import Reading, readings, rounding_radius
+from reluode.lie.search import BallTaylorSeries, TaylorSeries, search
+from reluode.lie.words import Bracket, Span, Word, bracket_name, nested
 
-Method = Literal["auto", "exact", "numerical"]
+Method = Literal["auto", "exact", "ball", "numerical", "jacfwd"]
 MAX_DIMENSION = 5000
+MAX_REPEATS = 16  # `growth` keeps this many lengths after the last one that added a direction.
+MAX_PROVED = 1000  # By default, no proof in ball arithmetic is tried for a greater rank.
+
+HOW = {
+    "exact": "in exact arithmetic",
+    "ball": "in ball arithmetic, at all points within rounding of those given",
+    "numerical": "above the tolerance",
+}
 
 
 class Rank(Result):
-    """The rank of the brackets at a tuple of points, out of `dimension` = N·m.
+    """The rank of the brackets at a tuple of points.
 
-    `growth[k]` is the rank up to length k + 1, and `brackets` span it. Unless the verdict is
-    "full", or the algebra closed, these are lower bounds. `proved` says that the verdict does not
-    rest on a tolerance. A numerical rank counts the `singular_values` above `tolerance`.
+    Attributes:
+        dimension: The number of directions in all, N·m.
+        greatest: The greatest rank that the invariants, and points that coincide or rest, allow.
+        growth: `growth[k]` is the rank up to length k + 1. A long run of equal ranks at the end is
+            cut short. Unless the verdict is decided, these are lower bounds.
+        length: The length up to which all brackets were tried.
+        question: "controllability", or "accessibility" for a system with a drift.
+        verdict: "full", or "accessible" under a drift, if the brackets span every direction. Either
+            is followed by "on the level set" if they span all that the given invariants leave.
+            Otherwise it is "deficient" or "undecided".
+        proved: Whether the verdict rests on no tolerance.
+        reason: The grounds of the verdict, in words.
+        invariants: The polynomial invariants that were found, as text.
+        equal_rows: Two points that coincide, if any do.
+        singular_values: In floating point, those of the brackets' balanced matrix.
+        tolerance: The singular values above this were counted.
     """
 
     dimension: int = eqx.field(static=True)
+    greatest: int = eqx.field(static=True)
     growth: tuple[int, ...] = eqx.field(static=True)
+    length: int = eqx.field(static=True)
     _words: tuple[Word, ...] = eqx.field(static=True)
-    verdict: Verdict = eqx.field(static=True)
+    question: str = eqx.field(static=True)
+    verdict: str = eqx.field(static=True)
     proved: bool = eqx.field(static=True)
     reason: str = eqx.field(static=True)
+    invariants: tuple[str, ...] = eqx.field(static=True)
     equal_rows: tuple[int, ...] = eqx.field(static=True)
     singular_values: Float[np.ndarray, " r"] | None = None
     tolerance: float | None = None
 
     @property
     def ok(self) -> bool:
-        return self.verdict == "full"
+        return self.verdict not in ("deficient", "undecided")
 
     @property
     def brackets(self) -> tuple[Bracket, ...]:
+        """Brackets that span the rank, as `lie.bracket_field` takes them."""
         return tuple(map(nested, self._words))
 
     @property
@@ -55,6 +86,7 @@ class Rank(Result):
 
     @property
     def words(self) -> list[str]:
+        """The names of `brackets`, such as "[V1, V2]". V0 is the drift."""
         return [bracket_name(bracket) for bracket in self.brackets]
 
     def __repr__(self) -> str:
@@ -69,19 +101,35 @@ def hormander_rank(
     points: ArrayLike,
     method: Method = "auto",
     *,
+    invariants: Invariant | Sequence[Invariant] | None = None,
     max_length: int | None = None,
     budget: float = 60.0,
 ) -> Rank:
-    """The rank at the points [N, m] of the Lie algebra of the N-point stacked system.
+    """The number of directions in which the fields and their brackets move N points together.
 
-    "exact" is for polynomial fields, and is the default for them. "numerical" takes any smooth
-    JAX functions. No new brackets are begun after `budget` seconds. Integers and fractions are
-    taken exactly, and a proof about floats holds both for their binary values and as they print.
+    Without a drift, full rank means that every nearby tuple of points can be reached. With one it
+    means only accessibility: the tuples that can be reached have an interior.
+
+    Args:
+        fields: A system, or a list of JAX functions from Rᵐ to Rᵐ.
+        points: The points [N, m]. Integers and fractions are taken exactly. A proof about floats
+            holds both for their binary values and as they print.
+        method: "exact" proves the rank of polynomial fields, and "ball" that of fields written with
+            elementary functions. "numerical" uses Taylor series and a tolerance, and "jacfwd" uses
+            nested `jax.jacfwd` and a tolerance. "auto" takes the first of these that applies.
+        invariants: Quantities that no field changes, each a JAX function of one point or a
+            polynomial such as "x1^2 + x2^2". They are checked, and the verdict is then about their
+            level set. By default they are the system's own, and `[]` gives none.
+        max_length: The length of the longest brackets to try. By default the method's cost decides.
+        budget: The seconds after which no new brackets are begun.
+
+    Returns:
+        The rank, its growth with the length of the brackets, and the verdict.
     """
     checks.require_choice(method, "the method", get_args(Method))
     checks.require_positive(budget, "the time budget")
-    length = 10**6 if max_length is None else max_length
-    checks.require_count(length, "max_length")
+    if max_length is not None:
+        checks.require_count(max_length, "max_length")
     x = checks.as_points(points)
     checks.require_size(x.size, "the stacked state", MAX_DIMENSION)
     system, deadline = as_fields(fields, x.shape[1]), time.monotonic() + budget
@@ -91,49 +139,147 @@ def hormander_rank(
     distinct = (firsts == np.arange(len(x))).all(0)
     coincident = (firsts == firsts[0]).all(0) & ~distinct
     rows = np.flatnonzero(distinct)
-    inside = system.radius == np.inf or all(
-        ((reading**2).sum(1) < Fraction(system.radius) ** 2).all() for reading in exact
-    )
-    polynomials = system.polynomials if inside and method != "numerical" else None
-    if polynomials is not None:
-        found = exact_rank(polynomials, [reading[rows] for reading in exact], length, deadline)
-    elif method == "exact":
-        raise ReluodeError(
-            "an exact rank needs polynomial fields, with every point inside their cutoff"
-        )
-    else:
-        checks.require_float64("A numerical rank")
-        try:
-            found = numerical_rank(system, x[rows], length, deadline)
-        except RowError as error:
-            raise RowError(rows[list(error.rows)], error.cause) from None
 
-    verdict: Verdict = "undecided"
-    reason = found.stopped or f"only brackets up to length {length} were tried"
+    letters = _near(generators(system), exact)
+    if not letters.polynomials or method not in ("auto", "exact"):
+        checks.require_float64("A numerical rank")
+    read, balls = formulas(letters.functions, system.m), _enclosed(x, exact)
+    given = _listed(system.invariants if invariants is None else invariants)
+    bounds = limits(letters.functions, read, given, exact, balls, deadline)
+    most = np.minimum(bounds.given, bounds.certain)
+    try:
+        found, how = _span(
+            letters,
+            read,
+            method,
+            [reading[rows] for reading in exact],
+            Enclosure(*(part[rows] for part in balls)),
+            int(most[rows].sum()),
+            max_length,
+            deadline,
+        )
+    except RowError as error:
+        raise RowError(rows[list(error.rows)], error.cause) from None
+
+    rank, length, certain = found.growth[-1], len(found.growth), int(bounds.certain.sum())
+    greatest, spans = int(most[~coincident].sum()), f"brackets up to length {length} span"
+    verdict, proved = "undecided", False
+    reason = f"only brackets up to length {length} were tried"
+    reason += f"; {found.stopped}" if found.stopped else ", and longer ones may add directions"
     if coincident.any():
-        verdict, reason = "deficient", "two points coincide, and every control moves them together"
-    elif found.growth[-1] == x.size:
-        how = "in exact arithmetic" if polynomials else "above the tolerance"
-        reason = f"brackets up to length {len(found.growth)} span every direction {how}"
-        verdict = "full"
+        verdict, proved = "deficient", True
+        reason = "two points coincide, and every control moves them together"
+    elif rank == bounds.given.sum():
+        verdict, proved = "full" if system.driftless else "accessible", how != "numerical"
+        reason = f"{spans} every direction {HOW[how]}"
+        if rank < x.size:
+            verdict, proved = f"{verdict} on the level set", proved and certain == rank
+            reason = f"{spans} every direction that the invariants leave, {HOW[how]}"
+            reason += "; the invariants were only checked numerically" * (certain != rank)
+        reason += "; with a drift that does not imply controllability" * (not system.driftless)
     elif not distinct.all() or found.ambiguous:
         reason = (
             "the rank depends on whether the points are read as decimals or as binary floats; "
             "give them as fractions"
         )
     elif found.closed_dimension is not None:
-        verdict, reason = "deficient", f"the algebra closes at dimension {found.closed_dimension}"
+        verdict, proved = "deficient", True
+        reason = f"the algebra closes at dimension {found.closed_dimension}"
+    elif certain < bounds.given.sum():
+        verdict, proved = "deficient", True
+        cause = "invariants" if bounds.certain.all() else "invariants and points at rest"
+        reached = (
+            f"brackets up to length {length} reach it {HOW[how]}" if rank == certain else reason
+        )
+        reason = f"{cause} allow a rank of at most {certain}, and {reached}"
+    # The drift is the last of the letters, and its index −1 names it V0.
+    words = tuple(tuple(-1 if i == len(system) else i for i in word) for word in found.words)
     return Rank(
         x.size,
-        tuple(found.growth),
-        tuple(found.words),
+        greatest,
+        tuple(found.growth[: found.growth.index(rank) + 1 + MAX_REPEATS]),
+        length,
+        words,
+        "controllability" if system.driftless else "accessibility",
         verdict,
-        verdict == "deficient" or (verdict == "full" and polynomials is not None),
+        proved,
         reason,
+        bounds.found,
         tuple(int(row) for j in np.flatnonzero(coincident)[:1] for row in (firsts[0, j], j)),
         found.singular_values,
         found.tolerance,
     )
+
+
+def _span(
+    letters: VectorFields,
+    read: list[Formulas],
+    method: Method,
+    exact: list[Reading],
+    balls: Enclosure,
+    greatest: int,
+    max_length: int | None,
+    deadline: float,
+) -> tuple[Span, str]:
+    """What the brackets span at distinct points, and the kind of arithmetic that vouches for it."""
+    x = balls.mid
+    if method in ("auto", "exact"):
+        written = (
+            read[0].polynomials() if read and read[0].exact and not letters.polynomials else ()
+        )
+        if polynomials := letters.polynomials or written:
+            return exact_rank(polynomials, exact, greatest, max_length or 10**6, deadline), "exact"
+        if method == "exact":
+            raise ReluodeError(
+                "an exact rank needs polynomial fields with exact coefficients, and every point "
+                "inside their cutoff"
+            )
+    if method == "jacfwd":
+        source = jacobians.NestedJacobians(letters, x)
+        return search(source, greatest, max_length or jacobians.LONGEST, deadline), "numerical"
+    if read:
+        used = sorted({j for reading in read for j in reading.used}) or [0]
+        try:
+            series = BallTaylorSeries(letters, x, rounding_radius(x), used)
+            found = search(series, greatest, max_length, deadline)
+        except RowError:
+            # At a kink there is no series to enclose, but JAX still has a rule for the derivative.
+            if method == "ball":
+                raise
+        else:
+            wanted = method == "ball" or (method == "auto" and greatest <= MAX_PROVED)
+            if not (wanted and len(found.words) == greatest > 0):
+                return found, "numerical"
+            jets = expand(letters.functions, balls, used, len(found.growth) - 1)
+            proved = independent(enclose_words(jets, len(used), found.words))
+            return found, "ball" if proved else "numerical"
+    if method == "ball":
+        raise ReluodeError(
+            "ball arithmetic cannot follow these fields: they are too large, or use a loop or a "
+            'function that it lacks; try method="numerical"'
+        )
+    return search(TaylorSeries(letters, x), greatest, max_length, deadline), "numerical"
+
+
+def _near(fields: VectorFields, exact: list[Reading]) -> VectorFields:
+    """The fields as they are near the points: polynomials, if those all lie inside a cutoff."""
+    if fields.radius == np.inf:
+        inside = True
+    else:
+        inside = all(((x**2).sum(1) < Fraction(fields.radius) ** 2).all() for x in exact)
+    functions = fields.polynomials if inside and fields.polynomials else fields.functions
+    return fields if inside and functions == fields.functions else VectorFields(functions, fields.m)
+
+
+def _enclosed(x: checks.Points, exact: list[Reading]) -> Enclosure:
+    """Balls about the floats that hold their rounding, and every reading of the points."""
+    floats = np.frompyfunc(Fraction, 1, 1)(x)
+    gaps = np.max([np.abs(reading - floats).astype(float) for reading in exact], 0)
+    return Enclosure(x, np.maximum(rounding_radius(x), 1.01 * gaps))
+
+
+def _listed(invariants: Invariant | Sequence[Invariant]) -> list[Invariant]:
+    return list(invariants) if isinstance(invariants, list | tuple) else [invariants]  # type: ignore[list-item]
 
 
 def _first_equal_rows(points: Reading) -> list[int]:

@@ -10,9 +10,10 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
 from reluode._base.errors import ReluodeError
+from reluode._base.floats import EPS
 
 Number = int | Fraction | Decimal
 Reading = Shaped[np.ndarray, "N m"]  # Its entries are Fractions.
@@ -31,6 +32,19 @@ def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
     merged = written != printed and len(set(written)) > len(set(printed))
     found = [binary] if computed and not merged else dict.fromkeys([binary, printed, written])
     return [np.reshape(list(map(Fraction, each)), shape) for each in found]
+
+
+def as_decimal(value: float) -> Fraction | None:
+    """The decimal that a float prints as, unless that is too long to have been typed."""
+    printed = Decimal(repr(float(value)))
+    return Fraction(printed) if len(printed.normalize().as_tuple().digits) <= KEPT_DIGITS else None
+
+
+def rounding_radius(x: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    """How far the number that was meant may lie from each float. The float nearest π/2 is not
+    π/2, and a few operations add more rounding. A float such as 3 or 0.25 means itself."""
+    exact = [np.isfinite(v) and as_decimal(v) == Fraction(v) for v in np.ravel(x).tolist()]
+    return np.where(np.reshape(exact, np.shape(x)), 0, 2 * EPS * np.abs(x))
 
 
 def _entries(points: Any) -> list[Any]:

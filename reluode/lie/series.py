@@ -12,12 +12,15 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+import scipy.sparse
+from jaxtyping import Float, Int, UInt64
 
 from reluode._base.floats import Numbers, backend
 
 Coefficients = Float[Numbers, "n ..."]
 Indices = Int[np.ndarray, "..."]
+
+CHUNK = 2**22  # One sparse matrix of a product may hold about this many numbers.
 
 
 def size(m: int, order: int) -> int:
@@ -26,42 +29,84 @@ def size(m: int, order: int) -> int:
 
 @functools.cache
 def exponents(m: int, order: int) -> Int[np.ndarray, "n m"]:
-    choices = (itertools.combinations_with_replacement(range(m), k) for k in range(order + 1))
-    return np.array([np.bincount(np.array(c, int), minlength=m) for c in itertools.chain(*choices)])
+    if order == 0:
+        return np.zeros((1, m), int)
+    choices = np.array(list(itertools.combinations_with_replacement(range(m), order)))
+    return np.vstack([exponents(m, order - 1), (choices[..., None] == np.arange(m)).sum(1)])
 
 
-def _places(wanted: Int[np.ndarray, "... m"], m: int, order: int) -> Indices:
-    known = {row.tobytes(): i for i, row in enumerate(exponents(m, order))}
-    return np.reshape([known[row.tobytes()] for row in wanted.reshape(-1, m)], wanted.shape[:-1])
+def _keys(m: int, order: int) -> UInt64[np.ndarray, " n"]:
+    """A number for each monomial, such that the key of a product is the sum of the keys."""
+    weights = np.random.default_rng(0).integers(2**64, size=m, dtype=np.uint64)
+    return exponents(m, order).astype(np.uint64) @ weights
 
 
-@functools.cache
+def _places(wanted: UInt64[np.ndarray, "..."], m: int, order: int) -> Indices:
+    keys, places = np.unique(_keys(m, order), return_index=True)
+    assert len(keys) == size(m, order), "two monomials have one key"
+    return places[np.searchsorted(keys, wanted)]
+
+
+@functools.lru_cache(64)
 def _pairs(m: int, order: int) -> tuple[Indices, Indices, Indices]:
     """The coefficients i and j whose product belongs to coefficient k, sorted by k."""
     e = exponents(m, order)
     partners = [size(m, order - degree) for degree in e.sum(1)]
     i, j = np.repeat(np.arange(len(e)), partners), np.concatenate(list(map(np.arange, partners)))
-    k = _places(e[i] + e[j], m, order)
+    keys = _keys(m, order)
+    k = _places(keys[i] + keys[j], m, order)
     by_k = np.argsort(k, kind="stable")
     return i[by_k], j[by_k], k[by_k]
+
+
+def most_terms(m: int, order: int) -> int:
+    """The greatest number of terms in one coefficient of a product."""
+    return int((exponents(m, order) + 1).prod(1).max())
 
 
 def product(
     a: Coefficients, b: Coefficients, m: int, order: int, times: Callable = operator.mul
 ) -> Coefficients:
     """The Cauchy product, for any bilinear `times` that maps over the first axis."""
+    if times is operator.mul and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return _sparse_product(*sorted((a, b), key=lambda factor: factor[0].size), m, order)
     i, j, k = _pairs(m, order)
-    terms = times(a[i], b[j])
-    if isinstance(terms, np.ndarray):
-        return np.add.reduceat(terms, np.flatnonzero(np.diff(k, prepend=-1)), 0)
-    return jax.ops.segment_sum(terms, k, size(m, order), indices_are_sorted=True)
+    return jax.ops.segment_sum(times(a[i], b[j]), k, size(m, order), indices_are_sorted=True)
+
+
+def _sparse_product(a: Coefficients, b: Coefficients, m: int, order: int) -> Coefficients:
+    """Multiplying by one series is a sparse matrix, which serves all the series that it meets."""
+    n, shape = size(m, order), np.broadcast_shapes(a.shape[1:], b.shape[1:])
+    used = a[:n].reshape(n, -1).any(1)
+    if not used.any() or not b[:n].any():
+        return np.zeros((n, *shape))
+    if not used[1:].any():
+        return a[:1] * b[:n]
+    i, j, k = _pairs(m, order)
+    if not used.all():
+        i, j, k = (indices[kept] for kept in [np.flatnonzero(used[i])] for indices in (i, j, k))
+    starts = np.searchsorted(k, np.arange(n))
+    own = [axis for axis in range(1, a.ndim) if a.shape[axis] > 1]
+    axes = [*own, 0, *(axis for axis in range(1, a.ndim) if axis not in own)]
+    left = a[:n].transpose(axes).reshape(-1, n)
+    right = np.broadcast_to(b[:n], (n, *shape)).transpose(axes)
+    blocks, parts, step = right.reshape(len(left), n, -1), [], max(1, CHUNK // len(i))
+    for first in range(0, len(left), step):
+        data = left[first : first + step].take(i, 1)
+        offsets, side = np.arange(len(data))[:, None], len(data) * n
+        rows = np.append(starts + len(i) * offsets, data.size)
+        matrix = scipy.sparse.csr_array(
+            (data.ravel(), (j + n * offsets).ravel(), rows), (side, side)
+        )
+        parts.append(matrix @ blocks[first : first + step].reshape(side, -1))
+    return np.concatenate(parts).reshape(right.shape).transpose(np.argsort(axes))
 
 
 @functools.cache
 def _raised(m: int, order: int) -> tuple[Indices, Indices]:
     """For each variable and each coefficient below the order: the one above it, and its power."""
-    lower = exponents(m, order - 1)
-    return _places(lower + np.eye(m, dtype=int)[:, None], m, order), lower.T + 1
+    raised = _keys(m, order - 1) + _keys(m, 1)[1:, None]
+    return _places(raised, m, order), exponents(m, order - 1).T + 1
 
 
 def gradient(a: Coefficients, m: int, order: int) -> Coefficients:
@@ -78,11 +123,16 @@ def integrate(value: Numbers, partials: Numbers, m: int, order: int) -> Coeffici
     return xp.concatenate([value[None], partials.reshape(-1, *value.shape)[first] / divisors])
 
 
+def along(f: Coefficients, g: Coefficients, m: int, order: int) -> Coefficients:
+    """Df·g to this order, from fields [coefficients, components, ...] known to one more.
+
+    The m variables are the first m coordinates, and the fields depend on no others.
+    """
+    places, powers = _raised(m, order + 1)
+    powers = powers.reshape(*powers.shape, *(1,) * (f.ndim - 1)).astype(f.dtype)
+    return sum(product(f[places[j]] * powers[j], g[:, j, None], m, order) for j in range(m))
+
+
 def bracket(u: Coefficients, v: Coefficients, m: int, order: int) -> Coefficients:
-    """[U, V] to this order, from fields [coefficients, m, ...] known to one more."""
-
-    def along(f: Coefficients, g: Coefficients) -> Coefficients:
-        partials = gradient(f, m, order + 1)
-        return sum(product(partials[j], g[:, j, None], m, order) for j in range(m))
-
-    return along(v, u) - along(u, v)
+    """[U, V] to this order, from fields as `along` takes them."""
+    return along(v, u, m, order) - along(u, v, m, order)

@@ -29,7 +29,16 @@ class Variation(NamedTuple):
 
 
 def first_variation(control: Control, x: ArrayLike, solver: Diffrax | None = None) -> Variation:
-    """Integrate J′ = Df(X)·J from the identity along the ODE, for the points x [..., m]."""
+    """Integrate J′ = Df(X)·J from the identity along the ODE, for the points x [..., m].
+
+    Args:
+        control: The control of an ODE.
+        x: The points at which the flow starts.
+        solver: The ODE solver. By default it is `Diffrax()`.
+
+    Returns:
+        For each point, its `end`, the `jacobian` of the flow and a `bound` on that Jacobian's norm.
+    """
     if control.scheme == "euler":
         raise ReluodeError("the first variation needs the control of an ODE, not of Euler steps")
     control, states = points_last(control, x := as_states(control, x))
@@ -62,7 +71,17 @@ def _first_variation(control: Control, x: Array, solver: Diffrax) -> Variation:
 
 
 def commutator(u: VectorField, v: VectorField, x: ArrayLike, t: ArrayLike) -> Float[Array, "... m"]:
-    """The point reached along U, V, −U and −V, each for time t: x + t²[U, V](x) + O(t³)."""
+    """The point reached along U, V, −U and −V, each for time t: x + t²[U, V](x) + O(t³).
+
+    Args:
+        u: The field U, as a JAX function from Rᵐ to Rᵐ.
+        v: The field V.
+        x: The points [..., m] at which the flows start.
+        t: The time of each of the four flows.
+
+    Returns:
+        The end points.
+    """
     require_float64("A commutator")
     x = jnp.asarray(x, float)
     square = t * jnp.array([[1.0, 0], [0, 1], [-1, 0], [0, -1]])
@@ -73,7 +92,17 @@ def commutator_order(
     u: VectorField, v: VectorField, x: ArrayLike, times: Sequence[float] = (0.04, 0.02, 0.01, 0.005)
 ) -> tuple[float, Float[np.ndarray, " times"]]:
     """The fitted power of t in the commutator's distance from x + t²[U, V](x), usually 3, and
-    those distances. The power is infinite if the distances are all rounding."""
+    those distances. The power is infinite if the distances are all rounding.
+
+    Args:
+        u: The field U, as a JAX function from Rᵐ to Rᵐ.
+        v: The field V.
+        x: One point.
+        times: The values of t to fit.
+
+    Returns:
+        The power, and the distance at each time.
+    """
     point, t = jnp.asarray(x, float), np.asarray(times, float)[:, None]
     ends = np.asarray(jax.vmap(lambda time: commutator(u, v, point, time))(t[:, 0]))
     errors = np.abs(ends - np.asarray(point) - t**2 * np.asarray(lie_bracket(u, v)(point)))

@@ -14,9 +14,10 @@ Word = tuple[int, ...]
 
 
 class Span(NamedTuple):
-    """What a search through the brackets found. `growth[k]` is the rank up to length k + 1, and
-    `words` span it. `stopped` says why no longer ones were tried, unless the caller's limit was
-    the cause. An `ambiguous` rank is full in only some readings of the points."""
+    """What a search through the brackets found. `growth[k]` is the rank up to length k + 1, for
+    each length that was finished, and `words` span it. `stopped` says why no longer ones were
+    tried, unless a limit on the length was the cause. An `ambiguous` rank is the greatest possible
+    in only some readings of the points."""
 
     growth: list[int]
     words: list[Word]
@@ -39,6 +40,13 @@ def witt(q: int, length: int) -> int:
     """The number of independent brackets of this length in q free generators.
 
     Witt's formula is the Möbius inverse of qⁿ = Σ_{k|n} k·witt(q, k), which is solved here.
+
+    Args:
+        q: The number of generators.
+        length: The number of letters in each bracket.
+
+    Returns:
+        The dimension of that part of the free Lie algebra.
     """
     require_count(q, "the number of fields")
     require_count(length, "the length")
@@ -48,7 +56,15 @@ def witt(q: int, length: int) -> int:
 
 
 def lyndon_words(q: int, length: int) -> list[Bracket]:
-    """The standard bracketings of the Lyndon words up to this length, shortest first: a basis."""
+    """The standard bracketings of the Lyndon words up to this length, shortest first: a basis.
+
+    Args:
+        q: The number of letters, which are the indices 0 to q − 1.
+        length: The number of letters in the longest words.
+
+    Returns:
+        The brackets, each an index or a pair of brackets.
+    """
     require_count(length, "the length")
     for n in range(1, length + 1):
         require_size(witt(q, n), f"the words of length {n}", 10**6)
@@ -68,7 +84,14 @@ def lyndon_words(q: int, length: int) -> list[Bracket]:
 
 
 def bracket_name(bracket: Bracket) -> str:
-    """(0, (0, 1)) is "[V1, [V1, V2]]"."""
+    """(0, (0, 1)) is "[V1, [V1, V2]]". The index −1 stands for the drift, "V0".
+
+    Args:
+        bracket: A field's index, counted from 0, or a pair of brackets.
+
+    Returns:
+        The name, in which the fields are counted from 1.
+    """
     lefts = []  # Brackets nest hundreds deep on the right, so that side is a loop.
     while isinstance(bracket, tuple):
         lefts.append(f"[{bracket_name(bracket[0])}, ")

@@ -1,0 +1,74 @@
+"""Proving in ball arithmetic that some brackets are independent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reluode._base.floats import EPS
+from reluode.lie import series
+from reluode.lie.ball_series import TINY, Enclosure, Table, bilinear, rounded
+from reluode.lie.words import Word
+
+
+def enclose_words(jets: Enclosure, variables: int, words: Sequence[Word]) -> Enclosure:
+    """The matrix [m·N, words] of the brackets, from the series of the fields as `expand` gives
+    them. Each column is scaled by some power of two."""
+    jets, longest = _normalised(jets), max(map(len, words))
+    known = {(i,): _taken(jets, [i]) for i in range(jets.mid.shape[2])}
+    for length in range(2, longest + 1):
+        tails = sorted({word[-length:] for word in words if len(word) >= length})
+        for letter in {tail[0] for tail in tails}:
+            group = [tail for tail in tails if tail[0] == letter]
+            inner = _joined([known[tail[1:]] for tail in group])
+            outer = _normalised(_bracket(known[letter,], inner, variables, longest - length))
+            known |= {tail: _taken(outer, [k]) for k, tail in enumerate(group)}
+    values = _joined([Enclosure(*(part[:1] for part in known[word])) for word in words])
+    return Enclosure(*(part[0].mT.reshape(-1, len(words)) for part in values))
+
+
+def _taken(jets: Enclosure, words: list[int]) -> Enclosure:
+    return Enclosure(*(part[:, :, words] for part in jets))
+
+
+def _joined(pieces: Sequence[Enclosure]) -> Enclosure:
+    return Enclosure(*(np.concatenate(parts, 2) for parts in zip(*pieces, strict=True)))
+
+
+def _normalised(jets: Enclosure, axes: tuple[int, ...] = (0, 1, 3)) -> Enclosure:
+    """Scaling by a power of two is exact, and keeps long brackets within the range of floats."""
+    power = -np.frexp((np.abs(jets.mid) + jets.radius).max(axes, keepdims=True))[1]
+    return rounded(np.ldexp(jets.mid, power), np.ldexp(jets.radius, power) + TINY * (jets.mid != 0))
+
+
+def _bracket(u: Enclosure, v: Enclosure, m: int, order: int) -> Enclosure:
+    def bound(f: Table, g: Table) -> Table:
+        return series.along(g, f, m, order) + series.along(f, g, m, order)
+
+    steps = series.most_terms(m, order) + m + 2
+    return bilinear(lambda f, g: series.bracket(f, g, m, order), bound, u, v, steps)
+
+
+def independent(matrix: Enclosure) -> bool:
+    """Whether every matrix M in the enclosure has independent columns, and so a nonzero minor.
+
+    It has if some X brings XM close enough to the identity: |I − XM|·v < v for a positive v shows
+    that the spectral radius of I − XM is below 1.
+    """
+    if not np.isfinite(matrix).all():
+        return False
+    mid, radius = _normalised(_normalised(matrix, (0,)), (1,))
+    rows, columns = mid.shape
+    # The rows that are known best get the most weight.
+    weights = 1 / (radius.max(1) + EPS)
+    q, r = np.linalg.qr(weights[:, None] * mid)
+    with np.errstate(all="ignore"):
+        if not np.diag(r).all():
+            return False
+        x = np.linalg.solve(r, q.T) * weights
+        gap = np.abs(np.eye(columns) - x @ mid) + np.abs(x) @ (radius + rows * EPS * np.abs(mid))
+        v = np.ones(columns)
+        for _ in range(20):
+            v = gap @ v
+            v = v / v.max() + 1e-30
+        # The margin covers the rounding of these last sums, whose terms are all positive.
+        return bool((gap @ v < 0.99 * v).all())
