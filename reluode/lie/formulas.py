@@ -63,7 +63,8 @@ def _variable(meaning: Hashable, table: dict[Hashable, int]) -> Formula:
 
 
 def _opaque(name: str, *args: Formula) -> Formula:
-    return _variable((name, *(frozenset(arg.terms.items()) for arg in args)), args[0].table)
+    meaning: tuple[Hashable, ...] = (name, *(frozenset(arg.terms.items()) for arg in args))
+    return _variable(meaning, args[0].table)
 
 
 _RULES: dict[str, Callable[..., Formula]] = {
@@ -76,14 +77,14 @@ _RULES: dict[str, Callable[..., Formula]] = {
 
 
 class Formulas(NamedTuple):
-    """The components of some fields, in `count` variables of which the m coordinates come first.
+    """The components of some fields, in `variables` of which the m coordinates come first.
 
     The fields depend only on the coordinates that are `used`. They are `exact` unless one of their
     constants may be the rounding of another number.
     """
 
     fields: list[list[Formula]]
-    count: int
+    variables: int
     used: list[int]
     exact: bool
 

@@ -4,8 +4,10 @@ Every bracket then has DI·W = 0 too. So k invariants with independent gradients
 at most m − k directions there, and a search through the brackets can end when it has found those.
 """
 
+import functools
 import itertools
 import math
+import operator
 import time
 from collections.abc import Sequence
 from fractions import Fraction
@@ -36,11 +38,13 @@ Counts = Int[np.ndarray, " N"]
 
 class Limits(NamedTuple):
     """How many directions each point has at most. `given` counts only the given invariants, and
-    `certain` only what is proved. `found` lists the invariants that the search came upon."""
+    `certain` only what is proved. `found` lists the invariants that the search came upon, and
+    `proved` says whether the given ones are known to be invariants without a tolerance."""
 
     given: Counts
     certain: Counts
     found: tuple[str, ...]
+    proved: bool
 
 
 def limits(
@@ -53,7 +57,7 @@ def limits(
 ) -> Limits:
     """Check the given invariants, and find others from the fields' formulas, `read`."""
     n, m = points.mid.shape
-    given, certain = np.full(n, m), np.full(n, m)
+    given, certain, proved = np.full(n, m), np.full(n, m), True
     if invariants:
         given, proved = _given(fields, invariants, exact, points)
         certain = given if proved else certain
@@ -70,7 +74,7 @@ def limits(
     if all(isinstance(v, PolynomialField) for v in fields):
         # Where every field vanishes, so does every bracket.
         certain = certain * np.any([moving(fields, x) for x in exact], 0)  # type: ignore[arg-type]
-    return Limits(given, certain, tuple(names))
+    return Limits(given, certain, tuple(names), proved)
 
 
 def _gradient(polynomial: Polynomial, m: int) -> PolynomialField:
@@ -92,7 +96,7 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
 
     q, m = len(read.fields), len(read.fields[0])
     coefficients = [c for field in read.fields for part in field for c in part.terms.values()]
-    work = len(coefficients) * (q + read.count) / m
+    work = len(coefficients) * (q + read.variables) / m
     most = MAX_WORK / max(work, 1)
     affordable = (d for d in MONOMIALS if math.comb(m + d, d) <= min(MONOMIALS[d], most))
     if not (degree := max(affordable, default=0)):
@@ -100,13 +104,13 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
     scale = math.lcm(*(c.denominator for c in coefficients))
     rates = [
         {
-            powers((i,), q) + powers(monomial, read.count): int(c * scale)
+            powers((i,), q) + powers(monomial, read.variables): int(c * scale)
             for i, field in enumerate(read.fields)
             for monomial, c in field[j].terms.items()
         }
         for j in range(m)
     ]
-    variables = ("x", q + read.count)
+    variables = ("x", q + read.variables)
     # Most systems have no invariant, which a prime shows much sooner than the rationals do.
     for ring in (
         flint.nmod_mpoly_ctx.get(variables, modulus=PRIMES[0], ordering="lex"),
@@ -118,7 +122,7 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
         for monomial in itertools.chain(*choices):
             if time.monotonic() > deadline:
                 return []
-            p = math.prod(x[j] for j in monomial)
+            p = functools.reduce(operator.mul, (x[j] for j in monomial))
             p += sum(p.derivative(q + j) * velocity[j] for j in set(monomial))
             while (lead := p.monomial(0)) in basis:
                 p -= basis[lead] * p.leading_coefficient()
@@ -149,7 +153,7 @@ def _given(
         changes = [_change(r.fields[place], v) for r in read for v in r.fields[:q]]
         if not read or any(change.terms for change in changes):
             # Only a polynomial with exact constants is known to be nonzero from its formula.
-            decided = read and read[0].exact and read[0].count == m
+            decided = read and read[0].exact and read[0].variables == m
             if decided or _changes_nearby(gradient, fields, points.mid):
                 raise ReluodeError(f"invariant {k + 1} is not one: the fields change its value")
             proved = False
@@ -163,7 +167,7 @@ def _given(
             part[0].transpose(2, 0, 1) for part in expand(functions, points, range(m), 0)
         )
     else:
-        mid = np.stack([jax.vmap(g)(points.mid) for g in functions], 2)
+        mid = np.stack([jax.vmap(g)(jnp.asarray(points.mid)) for g in functions], 2)
         radius = TOLERANCE * np.abs(mid)
     return m - np.array(list(map(_least_rank, mid, radius))), proved
 

@@ -69,4 +69,4 @@ def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N 
 
     pairs, shakes = jnp.stack([points, shaken(points)], 1), jnp.array([0, SHAKE])
     twins = jax.vmap(jax.vmap(at, (0, 0, None), -1), (0, None, 0))
-    return twins(pairs, shakes, noise((len(points), q, m, m + 1)))
+    return twins(pairs, shakes, jnp.asarray(noise((len(points), q, m, m + 1))))

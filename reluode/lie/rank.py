@@ -173,9 +173,9 @@ def hormander_rank(
         verdict, proved = "full" if system.driftless else "accessible", how != "numerical"
         reason = f"{spans} every direction {HOW[how]}"
         if rank < x.size:
-            verdict, proved = f"{verdict} on the level set", proved and certain == rank
+            verdict, proved = f"{verdict} on the level set", proved and bounds.proved
             reason = f"{spans} every direction that the invariants leave, {HOW[how]}"
-            reason += "; the invariants were only checked numerically" * (certain != rank)
+            reason += "; the invariants were only checked numerically" * (not bounds.proved)
         reason += "; with a drift that does not imply controllability" * (not system.driftless)
     elif not distinct.all() or found.ambiguous:
         reason = (

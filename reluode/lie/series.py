@@ -69,7 +69,8 @@ def product(
 ) -> Coefficients:
     """The Cauchy product, for any bilinear `times` that maps over the first axis."""
     if times is operator.mul and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return _sparse_product(*sorted((a, b), key=lambda factor: factor[0].size), m, order)
+        a, b = sorted((a, b), key=lambda factor: factor[0].size)
+        return _sparse_product(a, b, m, order)
     i, j, k = _pairs(m, order)
     return jax.ops.segment_sum(times(a[i], b[j]), k, size(m, order), indices_are_sorted=True)
 
