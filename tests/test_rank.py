@@ -379,7 +379,7 @@ def test_with_a_drift_the_verdict_is_accessibility():
         assert rank.growth == (1, 1, 2) and rank.words[1] in ("[V1, [V1, V0]]", "[V1, [V0, V1]]")
     assert lie.bracket_field(one_way, (0, (0, -1)))(np.zeros(2)).tolist() == [2, 0]
     assert lie.stacked(one_way, 2).drift(jnp.arange(4.0)).tolist() == [1, 0, 9, 0]
-    assert lie.rank_kernel(one_way, [[0, 0]], 3).growth.tolist() == [1, 1, 2]
+    assert jax.jit(lambda: lie.rank_kernel(one_way, [[0, 0]], 3))().growth.tolist() == [1, 1, 2]
     pendulum = polynomial_fields(["0, 1"]).with_drift(lambda x: jnp.array([x[1], -jnp.sin(x[0])]))
     rank = hormander_rank(pendulum, [[np.pi, 0]])
     assert (rank.verdict, rank.proved, rank.growth) == ("accessible", True, (1, 2))
