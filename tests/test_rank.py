@@ -471,3 +471,7 @@ def test_the_command_takes_invariants_and_a_drift(tmp_path):
     ]
     wrong = cli("rank", tmp_path / "p.csv", "--fields", "bloch", "--invariant", "x1")
     assert wrong.exit_code == 1 and "is not one" in wrong.stderr
+
+
+def test_the_numerical_method_takes_a_point_turned_onto_an_axis_to_be_on_it():
+    assert hormander_rank(lifting(jnp.sin), [[np.cos(np.pi / 2), 1]], "numerical").growth == (1, 2)

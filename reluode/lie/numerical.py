@@ -45,16 +45,21 @@ def noise(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
     return 0.7 * normal + 0.4 * np.sign(normal)
 
 
+def bulk(jets: Jets, points: Numbers, variables: int, order: int) -> Jets:
+    """The size of the numbers whose rounding each coefficient may hold. Even one that should be 0
+    may hold that of the field's value and slope, as at a point that was turned onto an axis."""
+    xp, jets, points = backend(jets, points)
+    degrees = series.exponents(variables, order).sum(1)[:, None, None, None]
+    reach = xp.maximum(xp.abs(points).max(), 1) ** -degrees.astype(float)
+    return xp.abs(jets[: 1 + variables] / reach[: 1 + variables]).max((0, 1), keepdims=True) * reach
+
+
 def twin_series(fields: VectorFields, points: Numbers, order: int) -> Jets:
     """The series of each field scaled to size 1, beside its shaken copy."""
     both = _expand(fields, jnp.concatenate([points, shaken(points)]), order)
     jets, moved = jnp.split(both, 2, -1)
-    degrees = series.exponents(points.shape[1], order).sum(1)[:, None, None, None]
-    reach = jnp.maximum(jnp.abs(points).max(), 1) ** -degrees.astype(float)
-    # A coefficient that should be 0 may hold the rounding of the field's value and slope.
-    bulk = jnp.abs(jets / reach)[: 1 + points.shape[1]].max((0, 1), keepdims=True)
     scale = jnp.abs(jets).max((0, 1, 3), keepdims=True, where=jnp.isfinite(jets), initial=1e-300)
-    shake = SHAKE * noise(jets.shape) * (jnp.abs(jets) + bulk * reach)
+    shake = SHAKE * noise(jets.shape) * (jnp.abs(jets) + bulk(jets, points, fields.m, order))
     return jnp.stack([jets / scale, (moved + shake) / scale], -1)
 
 

@@ -240,7 +240,9 @@ def _span(
     if read:
         used = sorted({j for reading in read for j in reading.used}) or [0]
         try:
-            series = BallTaylorSeries(letters, x, rounding_radius(x), used)
+            series = BallTaylorSeries(
+                letters, x, rounding_radius(x), used, wary=method == "numerical"
+            )
             found = search(series, greatest, max_length, deadline)
         except RowError:
             # At a kink there is no series to enclose, but JAX still has a rule for the derivative.

@@ -182,10 +182,15 @@ class TaylorSeries(Source):
 @dataclass
 class BallTaylorSeries(TaylorSeries):
     """The same from series in ball arithmetic, whose radii say how much each coefficient is to be
-    shaken. Nothing is compiled, and only the coordinates that are `used` are variables."""
+    shaken. Nothing is compiled, and only the coordinates that are `used` are variables.
+
+    The radii take each coordinate to be good to its own last digits. A `wary` search also allows
+    for the rounding of the larger numbers from which a small coordinate may have come.
+    """
 
     radius: Points
     used: Sequence[int]
+    wary: bool
 
     @property
     def variables(self) -> int:
@@ -196,8 +201,10 @@ class BallTaylorSeries(TaylorSeries):
             self.fields.functions, Enclosure(self.points, self.radius), self.used, order
         )
         # The tolerance has a margin of its own, so a part of the radius is enough.
-        shake = SHAKE * numerical.noise(mid.shape) * (np.abs(mid) + radius / (8 * EPS))
-        return _scaled(np.stack([mid, mid + shake], -1))
+        sizes = np.abs(mid) + radius / (8 * EPS)
+        if self.wary:
+            sizes += numerical.bulk(mid, self.points, self.variables, order)
+        return _scaled(np.stack([mid, mid + SHAKE * numerical.noise(mid.shape) * sizes], -1))
 
     def is_cheap(self, depth: int) -> bool:
         return depth <= LONGEST and self._work(depth - 2, len(self.fields) ** 2) < CHEAP
