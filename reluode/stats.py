@@ -8,7 +8,7 @@ import numpy as np
 
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
-from reluode._base.labels import as_labels
+from reluode._base.labels import Classes, as_labels
 
 
 def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
@@ -34,6 +34,30 @@ class Evaluation(NamedTuple):
     rate: float
     interval: tuple[float, float]
     per_class: dict[Any, float]
+
+
+class Estimate(NamedTuple):
+    """The accuracy to expect on new rows.
+
+    Attributes:
+        accuracy: The share of rows that were labelled rightly while they were held out.
+        low: The lower end of Wilson's 95% interval for that share.
+        high: Its upper end.
+        majority_rate: The accuracy of always giving the commonest label.
+        rows: How many rows were held out in turn.
+    """
+
+    accuracy: float
+    low: float
+    high: float
+    majority_rate: float
+    rows: int
+
+    @classmethod
+    def of(cls, predicted: Classes, classes: Classes) -> "Estimate":
+        """The estimate from the predicted and the true classes of held-out rows."""
+        right, rows = int((predicted == classes).sum()), len(classes)
+        return cls(right / rows, *wilson(right, rows), int(np.bincount(classes).max()) / rows, rows)
 
 
 class Discordance(NamedTuple):

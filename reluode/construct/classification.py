@@ -1,4 +1,4 @@
-"""`classify`: try the constructions of a method, and return the shortest control that verifies."""
+"""`classify`: its arguments, and the shortest control of a method's constructions that verifies."""
 
 import math
 import time
@@ -26,6 +26,7 @@ from reluode.construct.shear import Knots, Shear
 SHORTEST = (Runs(), Clusters(optional=True), Shear())
 METHODS: dict[str, tuple[Construction, ...]] = {
     "auto": SHORTEST,
+    "shortest": SHORTEST,
     "shear": (Shear(),),
     "runs": (Runs(),),
     "clusters": (Clusters(),),
@@ -50,19 +51,37 @@ def classify(
     key: Key | None = None,
     seed: int = 0,
 ) -> Classification:
-    """A control whose true flow takes each point of x [N, d] into the strip of its label in y.
+    """A control whose true flow takes each row of x into the strip of its label in y.
 
-    "runs" takes layers in proportion to the label changes along a direction; "shear" lands
-    every point exactly, with one neuron each; "clusters" moves d points with three neurons;
-    "auto" returns whichever is shortest. "search" spends `budget` seconds looking for fewer
-    layers still, or else that many `generations`, which do not depend on the machine's speed.
-    The method may also be a `Construction`. The result is verified, or a `ReluodeError` says why
-    there is none.
+    The result is verified on these rows, or a `ReluodeError` says why there is none.
 
-    Heights are measured along `direction`, or along (sin φ, cos φ) for an `angle` φ in degrees,
-    turned as little as it takes to part tied heights. By default a search chooses it, which `key`
-    or `seed` makes repeatable. `knots` and `targets` (a landing position for each class, k + ½ by
-    default) belong to "shear". `added_dimensions` appends zero coordinates to the points.
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        method: "auto" fits a flow that generalises, mends the rows that it gets wrong, and
+            estimates its accuracy on new rows. It returns a short construction where that does as
+            well, or where there is nothing to learn. The other methods only memorise. "runs" takes
+            layers in proportion to the label changes along a direction. "shear" lands every point
+            exactly, with one neuron each. "clusters" moves d points with three neurons. "shortest"
+            returns whichever of these three has the fewest layers, and "search" looks for fewer
+            still. The method may also be your own `Construction`.
+        width: The number of neurons in a layer.
+        horizon: The total time.
+        angle: An angle φ in degrees, to measure heights along (sin φ, cos φ). Like `direction`,
+            `knots` and `targets`, it asks for a construction, so that "auto" fits nothing.
+        direction: The direction along which to measure heights. It is turned as little as it
+            takes to part tied heights. By default a search chooses it.
+        knots: Where "shear" puts its knots: at the "previous" height, or at the "midpoint".
+        targets: For "shear", where each class lands in x¹. The default for class k is k + ½.
+        added_dimensions: How many zero coordinates to append to the points.
+        budget: The seconds that "search" may spend.
+        generations: A bound on the work of "search" that does not depend on the machine's speed.
+            It replaces the budget.
+        key: A JAX key or an integer, for all random choices.
+        seed: The integer to use if there is no key. So the same call always gives the same control.
+
+    Returns:
+        The verified classifier, with `predict`, `control` and the figures of the construction.
     """
     checks.require_choice(knots, "knots", get_args(Knots))
     checks.require_positive(budget, "the time budget")
@@ -71,7 +90,7 @@ def classify(
     problem = Problem.of(x, y, seed if key is None else key, width, horizon, added_dimensions)
     job = Job(replace(problem, direction=_given_direction(angle, direction, problem)))
     on_line, landing = problem.x.shape[1] == 1, targets is not None or knots != "previous"
-    if landing and (method not in ("auto", "shear") or on_line):
+    if landing and (method not in ("auto", "shortest", "shear") or on_line):
         raise ReluodeError("knots and targets belong to the method shear, in dimension 2 or more")
     if isinstance(method, Construction):
         if job.attempt(method).best:
@@ -82,18 +101,27 @@ def classify(
             [job.worst_row], f"no control of {method.name} verified: this point misses its strip"
         )
     checks.require_choice(str(method), "the method, if it is no Construction,", METHODS)
-    if on_line:
-        return job.attempt(Monotone()).result()
     constructions = (Shear(knots, targets),) if landing else METHODS[method]
-    for construction in constructions:
-        job.attempt(construction)
-    for construction in () if job.best else constructions:
-        job.attempt(Standardised(construction))
-    if method == "search":
+    if method == "auto" and not landing and job.problem.direction is None:
+        from reluode.construct.learned.choice import generalising  # It needs much of SciPy.
+
+        return generalising(problem, lambda rows: _attempt(Job(rows), constructions).result())
+    _attempt(job, constructions)
+    if method == "search" and not on_line:
         from reluode.construct.search import search  # Only the search needs optax.
 
         search(job, deadline, generations)
     return job.result()
+
+
+def _attempt(job: Job, constructions: tuple[Construction, ...]) -> Job:
+    if job.problem.x.shape[1] == 1:
+        return job.attempt(Monotone())
+    for construction in constructions:
+        job.attempt(construction)
+    for construction in () if job.best else constructions:
+        job.attempt(Standardised(construction))
+    return job
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,28 @@ from reluode.construct.problem import Candidate, Construction, Problem
 from reluode.control import Control
 from reluode.models.base import lift
 from reluode.models.classifier import Classifier
+from reluode.stats import Estimate
 from reluode.verify.replay import least_margins
 
 
 class Classification(Classifier, Result):
-    """A verified classifier. `margin` is a lower bound on the distance of the training points'
-    final states from the edges of their regions, and `direction` measures the heights."""
+    """A classifier that is verified on the rows that it was built from.
+
+    Attributes:
+        method: The construction that gave the control.
+        margin: A lower bound on the distance of the rows' final states from the edges of their
+            strips. It does not say how far an input can move; `robust_radius` does.
+        direction: The direction along which the heights are measured, if there is just one.
+        estimate: The accuracy to expect on new rows, by cross-validation. Only the method "auto"
+            has one.
+        mended: How many rows the fitted scores got wrong, or nearly so, and were moved singly.
+    """
 
     method: str = eqx.field(static=True, kw_only=True)
     margin: float = eqx.field(kw_only=True)
     direction: Vector | None = eqx.field(default=None, kw_only=True)
+    estimate: Estimate | None = eqx.field(default=None, static=True, kw_only=True)
+    mended: int = eqx.field(default=0, static=True, kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -38,10 +50,14 @@ class Classification(Classifier, Result):
         return self.control.l1_cost
 
     def __repr__(self) -> str:
-        return (
-            f"Classification({self.method}, layers={self.layers}, switches={self.switches}, "
-            f"margin={self.margin:.4g}, sup_cost={self.sup_cost:.4g}, l1_cost={self.l1_cost:.4g})"
+        figures = (
+            f"margin={self.margin:.4g}, sup_cost={self.sup_cost:.4g}, l1_cost={self.l1_cost:.4g}"
         )
+        if self.estimate:
+            figures += f", estimated_accuracy={self.estimate.accuracy:.3f}"
+            figures += f", majority_rate={self.estimate.majority_rate:.3f}"
+        counts = f"layers={self.layers}, switches={self.switches}"
+        return f"Classification({self.method}, {counts}, {figures})"
 
 
 class Job:

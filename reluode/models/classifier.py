@@ -13,6 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.labels import Classes, Label, classes_of, margins, strip_of
 from reluode.models.base import Map, Model, States, require_finite
+from reluode.models.calibration import Calibration
 from reluode.models.regions import Region, depths
 
 
@@ -36,6 +37,7 @@ class Labeller(Map):
         default=None, static=True, kw_only=True, converter=_regions
     )
     label_column: str | None = eqx.field(default=None, static=True, kw_only=True)
+    calibration: Calibration | None = eqx.field(default=None, kw_only=True)
 
     def classes(self, x: Any) -> Classes:
         """The index in `labels` of each point's label. Outside all regions, the nearest wins.

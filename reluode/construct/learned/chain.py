@@ -1,0 +1,216 @@
+"""Scores after a chain of shears, whose directions and profiles are trained."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.spatial import KDTree
+
+from reluode._backend.processor import using_cpu
+from reluode.construct.learned.evidence import Sample, Table
+from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
+from reluode.learn.descent import begin, clipped_adam, descend
+from reluode.models.calibration import fit_gain
+
+DEPTH = 24
+BATCH = 128
+MAX_STEPS = 12_000
+RESTARTS = 5
+# The points of training are drawn once, near the rows. There are at most this many points, and
+# this many numbers. One size for all tables means one compilation for each dimension.
+POOL, POOL_ENTRIES = 2**16, 2**22
+# Up to this dimension a vote of neighbours is a good teacher, and up to the second it is tried.
+FEW, SEVERAL = 3, 6
+
+Params = dict[str, Array]
+
+
+class Recipe(NamedTuple):
+    """How to train.
+
+    A profile is a sum of cosines, which are damped beyond the frequency `roughness`. `decay`
+    penalises the squared coefficients and `sparsity` the ℓ¹ norm of the unit normals, both against
+    the summed loss. Training points are rows with noise of the deviation `jitter`. Where that is
+    0, they fill the space between the rows and are labelled by their neighbours' vote.
+    """
+
+    steps: int
+    rate: float
+    roughness: float
+    decay: float = 0.0
+    sparsity: float = 0.0
+    jitter: float = 0.0
+
+
+TAUGHT = Recipe(6000, 0.005, 5.0)
+GENTLE = Recipe(1500, 0.01, 1.3, decay=3.0, sparsity=1.0, jitter=0.1)
+DETAILED = Recipe(4000, 0.005, 2.5, decay=0.1, sparsity=0.3, jitter=0.15)
+
+
+def _unit(v: Array) -> Array:
+    return v / jnp.linalg.norm(v, axis=1, keepdims=True)
+
+
+def _shears(params: Params, roughness: float) -> tuple[Array, Array, Array]:
+    a, order = _unit(params["a"]), np.arange(len(KNOTS), dtype=np.float32)
+    u = _unit(params["u"] - a * (a * params["u"]).sum(1, keepdims=True))
+    cosines = np.cos(np.pi * order[:, None] * (order + 0.5) / len(order))
+    damped = params["c"] / (1 + (order / roughness) ** 2)
+    return a, u, jnp.matmul(damped, cosines, precision="highest")
+
+
+def _loss(params: Params, z: Array, wanted: Array, recipe: Recipe) -> Array:
+    """The penalised cross-entropy of points [d, B]. `Scores` is the same model on the host."""
+    knots, spacing = KNOTS.astype(np.float32)[:, None], float(KNOTS[1] - KNOTS[0])
+
+    def shear(z: Array, parts: tuple[Array, ...]) -> tuple[Array, None]:
+        a, u, profile = (part[:, None] for part in parts)
+        height = jnp.clip((a * z).sum(0), knots[0], knots[-1])
+        hats = jnp.maximum(1 - jnp.abs(height - knots) / spacing, 0)
+        return z + u * (profile * hats).sum(0), None
+
+    shears, summary = _shears(params, recipe.roughness), _summary(params)
+    scores = summary[:, :-1] @ jax.lax.scan(shear, z, shears)[0] + summary[:, -1:]
+    if "prototypes" in params:
+        scores = -((scores - params["prototypes"][..., None]) ** 2).sum(1) / 2
+    penalty = recipe.decay * ((params["c"] ** 2).sum() + (summary[:, :-1] ** 2).sum())
+    penalty += recipe.sparsity * jnp.abs(shears[0]).sum()
+    return penalty - (wanted * jax.nn.log_softmax(scores, 0)).sum(0).mean()
+
+
+def _summary(params: Params) -> Array:
+    return jnp.exp(params["log_gain"]) * params["summary"]
+
+
+@jax.jit
+def _train(
+    params: Params, z: Float[Array, "batches d B"], wanted: Array, recipe: Recipe
+) -> tuple[Params, tuple[Array, ...]]:
+    def rate(step: Array) -> Array:
+        """The rate rises over the first twentieth of the steps, and then falls to 0."""
+        done = (step + 1).astype(jnp.float32) / recipe.steps
+        return recipe.rate * jnp.minimum(20 * done, 1) * jnp.cos(jnp.pi / 2 * done) ** 2
+
+    def value_and_grad(params: Params, step: Array) -> tuple[Array, Params]:
+        return jax.value_and_grad(_loss)(params, z[step % len(z)], wanted[step % len(z)], recipe)
+
+    optimiser = clipped_adam(rate, recipe.steps)
+    stop = jnp.asarray(recipe.steps)
+    params = descend(optimiser, value_and_grad, begin(optimiser, params), MAX_STEPS, stop=stop)[
+        0
+    ].params
+    return params, (*_shears(params, recipe.roughness), _summary(params))
+
+
+def _start(sample: Sample, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Shears that do not move yet, in random directions."""
+    d, count = sample.z.shape[1], sample.count
+    size = summary_size(d, count)
+    full = size == count - 1
+    summary = rng.normal(0, (0.3 if full else 0.7) * d**-0.5, (count if full else size, d + 1))
+    a, u = rng.normal(0, d**-0.5, (2, DEPTH, d))
+    params = {"a": a, "u": u, "c": np.zeros((DEPTH, len(KNOTS))), "summary": summary}
+    params["log_gain"] = np.ones(())
+    if not full:
+        means = sample.one_hot.T @ sample.z / np.maximum(sample.one_hot.sum(0), 1)[:, None]
+        params["prototypes"] = np.e * (means @ summary[:, :-1].T + summary[:, -1])
+        params["prototypes"] += rng.normal(0, 0.1, (count, size))
+    return params
+
+
+def _pool(
+    sample: Sample, jitter: float, voters: int, rng: np.random.Generator
+) -> tuple[np.ndarray, Table]:
+    """Points near the rows, and the probabilities of the classes that are wanted at them."""
+    z, classes = sample.z, sample.classes
+    size = max(min(POOL, POOL_ENTRIES // max(z.shape[1], sample.count)) // BATCH, 1) * BATCH
+    rows = np.resize(rng.permutation(len(z)), size)
+    noise = rng.normal(size=(size, z.shape[1]))
+    if jitter:
+        return z[rows] + jitter * noise, sample.one_hot[rows]
+    tree = KDTree(z)
+    distances, near = tree.query(z, list(range(1, min(8, len(z)) + 1)))
+    # A point wanders about as far as the nearest other class, so that the boundary is taught too.
+    reach = distances[:, distances.shape[1] // 2]
+    for k in np.unique(classes):
+        own = classes == k
+        if not own.all():
+            reach[own] = np.maximum(reach[own], KDTree(z[~own]).query(z[own])[0])
+    # Points between neighbours of one class close the gaps through which a boundary might slip.
+    other = near[rows, rng.integers(near.shape[1], size=size)]
+    along, away = rng.random((2, size, 1))
+    along[classes[rows] != classes[other]] = 0
+    points = z[rows] + along * (z[other] - z[rows]) + away * reach[rows, None] * noise
+    nearest = tree.query(points, list(range(1, min(voters, len(z)) + 1)), workers=-1)[1]
+    return points, sum(sample.one_hot[column] for column in nearest.T) / nearest.shape[1]
+
+
+class Fit(NamedTuple):
+    params: Params
+    scores: Scores
+
+
+def _fit(
+    sample: Sample, recipe: Recipe, voters: int, rng: np.random.Generator, start: Params | None
+) -> Fit:
+    pool = _pool(sample, recipe.jitter, voters, rng)
+    batches = (v.reshape(-1, BATCH, v.shape[1]).transpose(0, 2, 1) for v in pool)
+    recipe = recipe._replace(
+        decay=recipe.decay / len(sample), sparsity=recipe.sparsity / len(sample)
+    )
+    single = functools.partial(jax.tree.map, lambda v: np.asarray(v, np.float32))
+    with using_cpu(), jax.enable_x64(False):
+        params, parts = _train(single(start or _start(sample, rng)), *single([*batches]), recipe)
+    *shears, summary = (np.asarray(part, float) for part in parts)
+    if "prototypes" in params:
+        return Fit(
+            params, Scores(Shears(*shears), summary, np.asarray(params["prototypes"], float))
+        )
+    return Fit(params, Scores(Shears(*shears), summary[1:] - summary[0]))
+
+
+class Chain:
+    """`held_out` scores each row of the sample by a chain that has not seen it.
+
+    The first fold chooses the recipe. Every fold starts afresh, so the folds are also the restarts
+    from which the final chain is picked.
+    """
+
+    def __init__(self, sample: Sample, rng: np.random.Generator) -> None:
+        self._rng, self._voters = rng, sample.best_voters
+        d = int(np.count_nonzero(np.ptp(sample.z, axis=0)))
+        recipes = [TAUGHT] * (d <= SEVERAL) + [GENTLE, DETAILED] * (d > FEW)
+
+        def fit(recipe: Recipe, held: np.ndarray) -> Fit:
+            return _fit(sample[~held], recipe, self._voters, rng, None)
+
+        def loss(fit: Fit, rows: Sample) -> float:
+            return fit_gain(fit.scores(rows.z), rows.classes).loss
+
+        first, *later = sample.held_out
+        tried = {recipe: fit(recipe, first) for recipe in recipes}
+        self._recipe = min(tried, key=lambda recipe: loss(tried[recipe], sample[first]))
+        fits = [tried[self._recipe], *(fit(self._recipe, held) for held in later)]
+        # A fold that is stuck in a poor minimum, as its own training rows show, starts again.
+        misfits = [
+            loss(one, sample[~held]) for one, held in zip(fits, sample.held_out, strict=True)
+        ]
+        for _ in range(RESTARTS):
+            worst = int(np.argmax(misfits))
+            if misfits[worst] < 1.2 * min(misfits) + 0.02:
+                break
+            again = fit(self._recipe, sample.held_out[worst])
+            if (misfit := loss(again, sample[~sample.held_out[worst]])) < misfits[worst]:
+                fits[worst], misfits[worst] = again, misfit
+        self.held_out: Table = np.zeros(sample.one_hot.shape)
+        for held, (_, scores) in zip(sample.held_out, fits, strict=True):
+            self.held_out[held] = scores(sample.z[held])
+        self._best = min(fits, key=lambda fit: loss(fit, sample)).params
+
+    def refit(self, rows: Sample) -> Scores:
+        """The best fold's chain, trained further on all the rows, more slowly."""
+        recipe = self._recipe._replace(steps=2 * self._recipe.steps, rate=self._recipe.rate / 2)
+        return _fit(rows, recipe, self._voters, self._rng, self._best).scores

@@ -1,0 +1,161 @@
+"""The default of `classify`: the simplest control that does as well on rows it has not seen."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Int
+
+from reluode._base.errors import ReluodeError
+from reluode._base.keys import generator
+from reluode._base.labels import Classes
+from reluode._base.scales import Units
+from reluode.construct.job import Classification, Job
+from reluode.construct.learned.evidence import Sample, Table, pattern_in, significance
+from reluode.construct.learned.linear import Linear
+from reluode.construct.learned.realisation import CLIP, realise
+from reluode.construct.learned.scores import Scores, summary_size
+from reluode.construct.problem import Problem
+from reluode.construct.runs import Runs
+from reluode.models.calibration import Calibration, fit_gain
+from reluode.stats import Estimate
+
+# Cross-validation uses at most this many rows, and the final fit at most this many numbers.
+SAMPLE, FIT_ENTRIES = 4096, 2**21
+# With fewer rows, or with more classes, nothing is fitted.
+LEAST_ROWS, MOST_CLASSES = 10, 128
+# In standard errors, a fit must beat the classes' shares, and a pattern stand out, by this much.
+SIGNAL, PATTERN = 2.0, 3.0
+# One direction can be found from the data only if there are this many rows for each coordinate.
+ROWS_PER_COORDINATE = 20
+
+Construct = Callable[[Problem], Classification]
+
+
+class Learner(Protocol):
+    """A kind of scores, after its cross-validation."""
+
+    held_out: Table
+
+    def refit(self, rows: Sample) -> Scores: ...
+
+
+def generalising(problem: Problem, shortest: Construct) -> Classification:
+    """A verified classifier with its estimate and its probabilities: a fitted one, if that is
+    better on new rows than the `shortest`."""
+    trial = Trial(problem)
+    for result in trial.results() if trial.is_learnable else ():
+        if result:
+            return result
+    result = shortest(problem)
+    return trial.described(result, trial.cross_validate(shortest))
+
+
+def _runs(problem: Problem) -> Classification:
+    return Job(problem).attempt(Runs()).result()
+
+
+class Trial:
+    """A cross-validation on a random sample of a problem's rows."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.rng = problem, generator(problem.key)
+        self.size, self.d = problem.x.shape
+        self.count = len(problem.labels)
+        rows = max(SAMPLE, FIT_ENTRIES // (self.d * self.count))
+        self.rows = self.rng.choice(self.size, min(rows, self.size), replace=False)
+        x = problem.x[self.rows]
+        self.units = Units.of(x)
+        z = np.clip(self.units.standard(x), -CLIP, CLIP)
+        self.all = Sample(z, problem.classes[self.rows], self.count)
+        self.sample = self.all[:SAMPLE]
+
+    @property
+    def is_learnable(self) -> bool:
+        few_classes = 2 <= self.count <= min(MOST_CLASSES, self.size / 2)
+        return self.d > 1 and self.size >= LEAST_ROWS and few_classes
+
+    def results(self) -> Iterator[Classification | None]:
+        """The controls that are worth building, best first. None is one that did not verify."""
+        sample, shares = self.sample, self.sample.one_hot.mean(0)
+        linear = Linear(sample) if summary_size(self.d, self.count) == self.count - 1 else None
+        learners: list[Learner] = [linear] if linear and self._has_signal(linear) else []
+        explained = fit_gain(linear.held_out, sample.classes).probabilities if linear else shares
+        curved = pattern_in(sample.one_hot - explained, sample) > PATTERN
+        if not (learners or curved):
+            return
+
+        votes = sample.votes(sample.best_voters)
+        rivals = [votes, *(learner.held_out for learner in learners)]
+        errors = min((rival.argmax(1) != sample.classes for rival in rivals), key=np.sum)
+        if len(sample) >= ROWS_PER_COORDINATE * self.d:
+            predicted = self.cross_validate(_runs)
+            if predicted is not None and self._does_as_well(predicted, errors, curved):
+                short = Job(self.problem).attempt(Runs()).best
+                yield short and self.described(short, predicted)
+
+        if curved and (not learners or self._errors(learners[0]).mean() > 0.005):
+            from reluode.construct.learned.chain import Chain  # Only a chain needs optax.
+
+            chain = Chain(sample, self.rng)
+            if self._has_signal(chain):
+                learners.insert(0 if learners and self._beats(chain, learners[0]) else 1, chain)
+        yield from map(self._realised, learners)
+
+    def _errors(self, learner: Learner) -> Int[np.ndarray, " N"]:
+        return (learner.held_out.argmax(1) != self.sample.classes).astype(int)
+
+    def _has_signal(self, learner: Learner) -> bool:
+        """Whether its probabilities beat the classes' shares. It is their squared error that is
+        compared, as one confident mistake would swamp a logarithmic loss."""
+        truth = self.sample.one_hot
+        fitted = fit_gain(learner.held_out, self.sample.classes).probabilities
+        return significance(((truth - truth.mean(0)) ** 2 - (truth - fitted) ** 2).sum(1)) > SIGNAL
+
+    def _beats(self, chain: Learner, linear: Learner) -> bool:
+        """A chain is longer and its robustness is harder to prove, so it must gain 1.5 points of
+        accuracy, or halve the errors."""
+        gains = self._errors(linear) - self._errors(chain)
+        enough = min(0.015, self._errors(linear).mean() / 2)
+        return bool(gains.mean() >= enough) and significance(gains) > 1
+
+    def _does_as_well(self, predicted: Classes, errors: np.ndarray, curved: bool) -> bool:
+        """Two classes that a line parts as well as anything may lose a point of accuracy and a
+        standard error. Nothing else may lose a row."""
+        losses = (predicted != self.sample.classes).astype(int) - errors
+        allowed = 0.01 * len(losses) + np.linalg.norm(losses)
+        return bool(losses.sum() <= (0 if curved or self.count > 2 else allowed))
+
+    def _realised(self, learner: Learner) -> Classification | None:
+        scores = learner.refit(self.all)
+        with np.errstate(all="ignore"):  # Verification refuses whatever has overflowed.
+            control, layer, readout, mended = realise(scores, self.problem, self.units)
+        job = Job(self.problem)
+        if not job.offer("linear" if scores.shears is None else "chain", control):
+            return None
+        calibration = Calibration.of_scores(layer, readout, learner.held_out, self.sample.classes)
+        estimate = Estimate.of(learner.held_out.argmax(1), self.sample.classes)
+        return job.result().replace(estimate=estimate, calibration=calibration, mended=mended)
+
+    def cross_validate(self, construct: Construct) -> Classes | None:
+        """Each row's class under a construction that has not seen it, if all folds can be built."""
+        problem, rows = self.problem, self.rows[:SAMPLE]
+        if len(rows) < 2:
+            return None
+        predicted = np.zeros(len(rows), int)
+        for held in self.sample.held_out:
+            kept = {name: getattr(problem, name)[rows[~held]] for name in ("x", "classes", "rows")}
+            try:
+                model = construct(replace(problem, **kept, added_dimensions=0, columns=None))
+                predicted[held] = model.classes(problem.x[rows[held]])
+            except ReluodeError:
+                return None
+        return predicted
+
+    def described(self, result: Classification, predicted: Classes | None) -> Classification:
+        if predicted is None:
+            return result
+        classes = self.sample.classes
+        calibration = Calibration.of_predictions(predicted, classes, self.count)
+        return result.replace(estimate=Estimate.of(predicted, classes), calibration=calibration)
