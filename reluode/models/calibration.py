@@ -21,6 +21,13 @@ def log_softmax(scores: Table, axis: int = -1) -> Table:
     return scores - xp.log(xp.exp(scores).sum(axis, keepdims=True))
 
 
+def strip_scores(count: int, dimension: int) -> Float[np.ndarray, "M d+1"]:
+    """Affine scores of a final state, of which that of its strip is the greatest."""
+    k, readout = np.arange(count), np.zeros((count, dimension + 1))
+    readout[:, 0], readout[:, -1] = k, -k * (k + 1) / 2
+    return readout
+
+
 def _humility(rows: int, count: int) -> Float[np.ndarray, "M M"]:
     """So many rows cannot show that a class is impossible, so each keeps a little probability."""
     return (rows * np.eye(count) + 1 / count) / (rows + 1)

@@ -1,7 +1,7 @@
 """Models that read a label from the final states."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.labels import Classes, Label, classes_of, margins, strip_of
 from reluode.models.base import Map, Model, States, require_finite
-from reluode.models.calibration import Calibration
+from reluode.models.calibration import Calibration, log_softmax, strip_scores
 from reluode.models.regions import Region, depths
 
 
@@ -24,6 +24,11 @@ def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
 
 def _regions(regions: Iterable[Region] | None) -> tuple[Region, ...] | None:
     return tuple(regions or ()) or None
+
+
+def _product(rows: Numbers, matrix: Numbers) -> Numbers:
+    xp, rows, matrix = backend(rows, matrix)
+    return rows @ matrix if xp is np else jnp.matmul(rows, matrix, precision="highest")
 
 
 class Labeller(Map):
@@ -72,6 +77,62 @@ class Labeller(Map):
         lost = jnp.iinfo(known.dtype).min if integer else np.nan if known.dtype != bool else False
         return jnp.append(known, jnp.asarray(lost, known.dtype))[classes]
 
+    def predict_proba(self, x: Any) -> Float[Numbers, "... M"]:
+        """The probability of each label at new points, in the order of `labels`.
+
+        Args:
+            x: The points.
+
+        Returns:
+            One row of probabilities for each point. They are calibrated: among new points that are
+            given 0.8 for a label, about eight in ten have it.
+        """
+        if self.calibration is None:
+            raise ReluodeError(
+                "this classifier has not been tried on held-out rows, so it has no probabilities; "
+                "use model.calibrate(x, y) with rows that it was not built from"
+            )
+        mixing, readout = self.calibration.mixing, self.calibration.readout
+        if readout is None:
+            xp, classes = backend(self.classes(x))
+            start = xp.where(classes[..., None] < 0, np.nan, xp.eye(len(self.labels))[classes])
+        else:
+            xp, states = backend(self._state_after(self.calibration.layer, x))
+            require_finite(states)
+            start = xp.exp(log_softmax(_product(states, readout[:, :-1].T) + readout[:, -1]))
+        probabilities = _product(start, mixing)
+        return probabilities if isinstance(x, jax.Array) else xp.atleast_2d(probabilities)
+
+    def _state_after(self, layer: int, x: Any) -> States:
+        raise ReluodeError("a model without a control has no states between its layers")
+
+    def calibrate(self, x: Any, y: Any) -> Self:
+        """A copy whose `predict_proba` is fitted to rows that the classifier was not built from.
+
+        Args:
+            x: The held-out points.
+            y: Their labels.
+        """
+        predicted, count = np.ravel(self.classes(x)), len(self.labels)
+        classes = classes_of(y, len(predicted), self.labels)
+        options = [Calibration.of_predictions(predicted, classes, count)]
+        if scores := self._scores():
+            layer, readout = scores
+            values = np.reshape(self._state_after(layer, x), (len(classes), -1)) @ readout[:, :-1].T
+            values += readout[:, -1]
+            gains = np.geomspace(1e-2, 1e2, 81) / (np.median(np.ptp(values, axis=1)) or 1)
+            options.append(Calibration.of_scores(layer, readout, values, classes, gains))
+
+        def likelihood(model: Self) -> float:
+            table = np.reshape(model.predict_proba(x), (len(classes), count))
+            return np.log(table[np.arange(len(classes)), classes]).sum()
+
+        return max((self.replace(calibration=option) for option in options), key=likelihood)
+
+    def _scores(self) -> tuple[int, Float[np.ndarray, "M d+1"]] | None:
+        """A layer, and affine scores of the state after it whose greatest is the label, if any."""
+        return None
+
     def accuracy(self, x: Any, y: Any) -> float:
         predicted = np.ravel(self.classes(x))
         return float(np.mean(predicted == classes_of(y, len(predicted), self.labels)))
@@ -85,3 +146,13 @@ class Labeller(Map):
 
 class Classifier(Labeller, Model):
     """A control and its labels: `Classifier(control, labels)`."""
+
+    def _state_after(self, layer: int, x: Any) -> States:
+        return self.replace(control=self.control[:layer]).transform(x) if layer else self.states(x)
+
+    def _scores(self) -> tuple[int, Float[np.ndarray, "M d+1"]] | None:
+        if self.calibration is not None and self.calibration.readout is not None:
+            return self.calibration.layer, np.asarray(self.calibration.readout)
+        if self.regions:
+            return None
+        return len(self.control.durations), strip_scores(len(self.labels), self.control.dimension)

@@ -1,6 +1,8 @@
 """Scores after a chain of shears, whose directions and profiles are trained."""
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -18,7 +20,6 @@ from reluode.models.calibration import fit_gain
 DEPTH = 24
 BATCH = 128
 MAX_STEPS = 12_000
-RESTARTS = 5
 # The points of training are drawn once, near the rows. There are at most this many points, and
 # this many numbers. One size for all tables means one compilation for each dimension.
 POOL, POOL_ENTRIES = 2**16, 2**22
@@ -99,9 +100,8 @@ def _train(
 
     optimiser = clipped_adam(rate, recipe.steps)
     stop = jnp.asarray(recipe.steps)
-    params = descend(optimiser, value_and_grad, begin(optimiser, params), MAX_STEPS, stop=stop)[
-        0
-    ].params
+    state, _ = descend(optimiser, value_and_grad, begin(optimiser, params), MAX_STEPS, stop=stop)
+    params = state.params
     return params, (*_shears(params, recipe.roughness), _summary(params))
 
 
@@ -181,34 +181,35 @@ class Chain:
 
     def __init__(self, sample: Sample, rng: np.random.Generator) -> None:
         self._rng, self._voters = rng, sample.best_voters
-        d = int(np.count_nonzero(np.ptp(sample.z, axis=0)))
+        folds, d = sample.held_out, int(np.count_nonzero(np.ptp(sample.z, axis=0)))
         recipes = [TAUGHT] * (d <= SEVERAL) + [GENTLE, DETAILED] * (d > FEW)
 
-        def fit(recipe: Recipe, held: np.ndarray) -> Fit:
-            return _fit(sample[~held], recipe, self._voters, rng, None)
+        def fit_all(jobs: list[tuple[Recipe, int]]) -> list[Fit]:
+            """One training keeps one core busy, so the folds run side by side."""
 
-        def loss(fit: Fit, rows: Sample) -> float:
-            return fit_gain(fit.scores(rows.z), rows.classes).loss
+            def fit(job: tuple[Recipe, int], rng: np.random.Generator) -> Fit:
+                return _fit(sample[~folds[job[1]]], job[0], self._voters, rng, None)
 
-        first, *later = sample.held_out
-        tried = {recipe: fit(recipe, first) for recipe in recipes}
-        self._recipe = min(tried, key=lambda recipe: loss(tried[recipe], sample[first]))
-        fits = [tried[self._recipe], *(fit(self._recipe, held) for held in later)]
+            with ThreadPoolExecutor(min(len(jobs), os.cpu_count() or 1)) as threads:
+                return list(threads.map(fit, jobs, rng.spawn(len(jobs))))
+
+        def loss(fit: Fit, rows: np.ndarray | slice) -> float:
+            return fit_gain(fit.scores(sample.z[rows]), sample.classes[rows]).loss
+
+        tried = dict(zip(recipes, fit_all([(recipe, 0) for recipe in recipes]), strict=True))
+        self._recipe = recipe = min(tried, key=lambda recipe: loss(tried[recipe], folds[0]))
+        fits = [tried[recipe], *fit_all([(recipe, k) for k in range(1, len(folds))])]
         # A fold that is stuck in a poor minimum, as its own training rows show, starts again.
-        misfits = [
-            loss(one, sample[~held]) for one, held in zip(fits, sample.held_out, strict=True)
-        ]
-        for _ in range(RESTARTS):
-            worst = int(np.argmax(misfits))
-            if misfits[worst] < 1.2 * min(misfits) + 0.02:
-                break
-            again = fit(self._recipe, sample.held_out[worst])
-            if (misfit := loss(again, sample[~sample.held_out[worst]])) < misfits[worst]:
-                fits[worst], misfits[worst] = again, misfit
+        misfits = np.array([loss(fit, ~held) for fit, held in zip(fits, folds, strict=True)])
+        stuck = np.flatnonzero(misfits > 1.2 * misfits.min() + 0.02).tolist()
+        for k, fit in zip(
+            stuck, fit_all([(recipe, k) for k in stuck]) if stuck else (), strict=True
+        ):
+            fits[k] = fit if loss(fit, ~folds[k]) < misfits[k] else fits[k]
         self.held_out: Table = np.zeros(sample.one_hot.shape)
-        for held, (_, scores) in zip(sample.held_out, fits, strict=True):
+        for held, (_, scores) in zip(folds, fits, strict=True):
             self.held_out[held] = scores(sample.z[held])
-        self._best = min(fits, key=lambda fit: loss(fit, sample)).params
+        self._best = min(fits, key=lambda fit: loss(fit, slice(None))).params
 
     def refit(self, rows: Sample) -> Scores:
         """The best fold's chain, trained further on all the rows, more slowly."""

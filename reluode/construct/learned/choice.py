@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 from jaxtyping import Int
+from threadpoolctl import threadpool_limits
 
 from reluode._base.errors import ReluodeError
 from reluode._base.keys import generator
@@ -45,9 +46,11 @@ def generalising(problem: Problem, shortest: Construct) -> Classification:
     """A verified classifier with its estimate and its probabilities: a fitted one, if that is
     better on new rows than the `shortest`."""
     trial = Trial(problem)
-    for result in trial.results() if trial.is_learnable else ():
-        if result:
-            return result
+    # The products are small, and idle threads of BLAS would spin on the cores that training needs.
+    with threadpool_limits(1, "blas"):
+        for result in trial.results() if trial.is_learnable else ():
+            if result:
+                return result
     result = shortest(problem)
     return trial.described(result, trial.cross_validate(shortest))
 
