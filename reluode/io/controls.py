@@ -17,6 +17,7 @@ from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
 from reluode.models import regions
 from reluode.models.base import Map, Model
+from reluode.models.calibration import Calibration
 from reluode.models.classifier import Classifier, Labeller
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
@@ -37,6 +38,8 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
         if isinstance(model, Labeller) and model.labels:
             described = model.regions and list(map(regions.describe, model.regions))
             meta.update(labels=model.labels, regions=described, label_column=model.label_column)
+            if model.calibration is not None:
+                meta["calibration"] = model.calibration.describe()
         else:
             gain = getattr(model, "gain", None)
             meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
@@ -144,6 +147,8 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
             "label_column": meta.get("label_column"),
             "regions": list(map(regions.from_description, meta.get("regions") or ())),
         }
+        if meta.get("calibration"):
+            known["calibration"] = Calibration.from_description(meta["calibration"], len(labels))
     if meta["field"] == "narrow":
         known |= {name: arrays[name] for name in NARROW}
         model: Map = NarrowNetwork(**known)

@@ -1,11 +1,12 @@
 """Probabilities of the classes, fitted on rows that a classifier was not built from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
+from reluode._base.checks import require_count
 from reluode._base.floats import Numbers, backend
 from reluode._base.labels import Classes
 from reluode._base.results import Module
@@ -87,3 +88,15 @@ class Calibration(Module):
         table = (np.eye(count) + 1 / count) / 2
         np.add.at(table, (predicted, classes), 1)
         return cls(table / table.sum(1, keepdims=True))
+
+    def describe(self) -> dict[str, Any]:
+        """What a saved file holds, as plain numbers and lists."""
+        readout = None if self.readout is None else np.asarray(self.readout).tolist()
+        return {"mixing": np.asarray(self.mixing).tolist(), "readout": readout, "layer": self.layer}
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any], count: int) -> "Calibration":
+        mixing, readout = np.array(described["mixing"], float), described["readout"]
+        readout = None if readout is None else np.array(readout, float).reshape(count, -1)
+        require_count(described["layer"], "the layer of the calibration", 0)
+        return cls(mixing.reshape(count, count), readout, described["layer"])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -15,14 +16,15 @@ from reluode._backend.processor import using_cpu
 from reluode.construct.learned.evidence import Sample, Table
 from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
 from reluode.learn.descent import begin, clipped_adam, descend
-from reluode.models.calibration import fit_gain
+from reluode.models.calibration import fit_gain, log_softmax
 
 DEPTH = 24
 BATCH = 128
-MAX_STEPS = 12_000
+MAX_STEPS = 9000
 # The points of training are drawn once, near the rows. There are at most this many points, and
 # this many numbers. One size for all tables means one compilation for each dimension.
 POOL, POOL_ENTRIES = 2**16, 2**22
+JUDGES = 2**13  # So many fresh points of the same kind choose among the trained chains.
 # Up to this dimension a vote of neighbours is a good teacher, and up to the second it is tried.
 FEW, SEVERAL = 3, 6
 
@@ -46,7 +48,7 @@ class Recipe(NamedTuple):
     jitter: float = 0.0
 
 
-TAUGHT = Recipe(6000, 0.005, 5.0)
+TAUGHT = Recipe(6000, 0.005, 4.0)
 GENTLE = Recipe(1500, 0.01, 1.3, decay=3.0, sparsity=1.0, jitter=0.1)
 DETAILED = Recipe(4000, 0.005, 2.5, decay=0.1, sparsity=0.3, jitter=0.15)
 
@@ -122,11 +124,11 @@ def _start(sample: Sample, rng: np.random.Generator) -> dict[str, np.ndarray]:
 
 
 def _pool(
-    sample: Sample, jitter: float, voters: int, rng: np.random.Generator
+    sample: Sample, jitter: float, voters: int, rng: np.random.Generator, size: int = POOL
 ) -> tuple[np.ndarray, Table]:
     """Points near the rows, and the probabilities of the classes that are wanted at them."""
     z, classes = sample.z, sample.classes
-    size = max(min(POOL, POOL_ENTRIES // max(z.shape[1], sample.count)) // BATCH, 1) * BATCH
+    size = max(min(size, POOL_ENTRIES // max(z.shape[1], sample.count)) // BATCH, 1) * BATCH
     rows = np.resize(rng.permutation(len(z)), size)
     noise = rng.normal(size=(size, z.shape[1]))
     if jitter:
@@ -144,8 +146,8 @@ def _pool(
     along, away = rng.random((2, size, 1))
     along[classes[rows] != classes[other]] = 0
     points = z[rows] + along * (z[other] - z[rows]) + away * reach[rows, None] * noise
-    nearest = tree.query(points, list(range(1, min(voters, len(z)) + 1)), workers=-1)[1]
-    return points, sum(sample.one_hot[column] for column in nearest.T) / nearest.shape[1]
+    nearest = tree.query(points, list(range(1, min(voters + 1, len(z)) + 1)))
+    return points, sample.vote(*nearest)
 
 
 class Fit(NamedTuple):
@@ -172,6 +174,12 @@ def _fit(
     return Fit(params, Scores(Shears(*shears), summary[1:] - summary[0]))
 
 
+def _side_by_side(work: Callable[..., Fit], jobs: Sequence, rng: np.random.Generator) -> list[Fit]:
+    """One training keeps only one core busy. Each has its own random numbers, whenever it runs."""
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(work, jobs, rng.spawn(len(jobs))))
+
+
 class Chain:
     """`held_out` scores each row of the sample by a chain that has not seen it.
 
@@ -184,34 +192,41 @@ class Chain:
         folds, d = sample.held_out, int(np.count_nonzero(np.ptp(sample.z, axis=0)))
         recipes = [TAUGHT] * (d <= SEVERAL) + [GENTLE, DETAILED] * (d > FEW)
 
-        def fit_all(jobs: list[tuple[Recipe, int]]) -> list[Fit]:
-            """One training keeps one core busy, so the folds run side by side."""
+        def fit(job: tuple[Recipe, int], rng: np.random.Generator) -> Fit:
+            return _fit(sample[~folds[job[1]]], job[0], self._voters, rng, None)
 
-            def fit(job: tuple[Recipe, int], rng: np.random.Generator) -> Fit:
-                return _fit(sample[~folds[job[1]]], job[0], self._voters, rng, None)
-
-            with ThreadPoolExecutor(min(len(jobs), os.cpu_count() or 1)) as threads:
-                return list(threads.map(fit, jobs, rng.spawn(len(jobs))))
-
-        def loss(fit: Fit, rows: np.ndarray | slice) -> float:
+        def loss(fit: Fit, rows: np.ndarray) -> float:
             return fit_gain(fit.scores(sample.z[rows]), sample.classes[rows]).loss
 
-        tried = dict(zip(recipes, fit_all([(recipe, 0) for recipe in recipes]), strict=True))
-        self._recipe = recipe = min(tried, key=lambda recipe: loss(tried[recipe], folds[0]))
-        fits = [tried[recipe], *fit_all([(recipe, k) for k in range(1, len(folds))])]
+        self._recipe, fits = recipes[0], []
+        if len(recipes) > 1:
+            tried = _side_by_side(fit, [(recipe, 0) for recipe in recipes], rng)
+            best = int(np.argmin([loss(one, folds[0]) for one in tried]))
+            self._recipe, fits = recipes[best], [tried[best]]
+        fits += _side_by_side(fit, [(self._recipe, k) for k in range(len(fits), len(folds))], rng)
         # A fold that is stuck in a poor minimum, as its own training rows show, starts again.
-        misfits = np.array([loss(fit, ~held) for fit, held in zip(fits, folds, strict=True)])
-        stuck = np.flatnonzero(misfits > 1.2 * misfits.min() + 0.02).tolist()
-        for k, fit in zip(
-            stuck, fit_all([(recipe, k) for k in stuck]) if stuck else (), strict=True
-        ):
-            fits[k] = fit if loss(fit, ~folds[k]) < misfits[k] else fits[k]
+        misfits = np.array([loss(one, ~held) for one, held in zip(fits, folds, strict=True)])
+        stuck = [k for k in np.argsort(-misfits)[:2] if misfits[k] > 1.2 * misfits.min() + 0.03]
+        again = _side_by_side(fit, [(self._recipe, k) for k in stuck], rng)
+        for k, one in zip(stuck, again, strict=True):
+            fits[k] = one if loss(one, ~folds[k]) < misfits[k] else fits[k]
+        self._fits = fits
         self.held_out: Table = np.zeros(sample.one_hot.shape)
         for held, (_, scores) in zip(folds, fits, strict=True):
             self.held_out[held] = scores(sample.z[held])
-        self._best = min(fits, key=lambda fit: loss(fit, slice(None))).params
 
     def refit(self, rows: Sample) -> Scores:
-        """The best fold's chain, trained further on all the rows, more slowly."""
-        recipe = self._recipe._replace(steps=2 * self._recipe.steps, rate=self._recipe.rate / 2)
-        return _fit(rows, recipe, self._voters, self._rng, self._best).scores
+        """The two best chains are trained further on all the rows, and the better one is kept."""
+        recipe = self._recipe._replace(
+            steps=3 * self._recipe.steps // 2, rate=self._recipe.rate / 3
+        )
+        points, wanted = _pool(rows, recipe.jitter, self._voters, self._rng, JUDGES)
+
+        def misfit(fit: Fit) -> float:
+            return float(-(wanted * log_softmax(fit.scores(points))).sum())
+
+        def further(fit: Fit, rng: np.random.Generator) -> Fit:
+            return _fit(rows, recipe, self._voters, rng, fit.params)
+
+        best = sorted(self._fits, key=misfit)[:2]
+        return min(_side_by_side(further, best, self._rng), key=misfit).scores

@@ -10,7 +10,7 @@ from reluode._base.checks import Points
 from reluode._base.labels import Classes
 
 FOLDS = 5
-VOTERS = (1, 3, 7, 15, 31)  # These numbers of nearest neighbours are tried.
+VOTERS = (1, 3, 6, 12, 24, 48)  # These numbers of nearest neighbours are tried.
 
 Table = Float[np.ndarray, "N M"]
 
@@ -46,14 +46,25 @@ class Sample:
         z = self.z.astype(np.float32)
         distances = (z * z).sum(1) - 2 * z @ z.T  # A row's own square does not change its order.
         np.fill_diagonal(distances, np.inf)
-        size = min(VOTERS[-1], len(z) - 1)
+        size = min(VOTERS[-1] + 1, len(z) - 1)
         nearest = np.argpartition(distances, size - 1, 1)[:, :size]
         order = np.take_along_axis(distances, nearest, 1).argsort(1)
         return np.take_along_axis(nearest, order, 1)
 
+    @functools.cached_property
+    def _distances(self) -> Float[np.ndarray, "N voters"]:
+        return np.stack([np.linalg.norm(self.z[k] - self.z, axis=1) for k in self.neighbours.T], 1)
+
     def votes(self, voters: int) -> Table:
-        """Each class's share among a row's nearest other rows."""
-        return self.one_hot[self.neighbours[:, :voters]].mean(1)
+        """Each row's `vote` by its nearest other rows."""
+        return self.vote(self._distances[:, : voters + 1], self.neighbours[:, : voters + 1])
+
+    def vote(self, distances: Float[np.ndarray, "Q k"], rows: Int[np.ndarray, "Q k"]) -> Table:
+        """Each class's share among a point's nearest rows. A row's weight falls with its distance,
+        and is 0 at the last one's."""
+        weights = (distances[:, -1:] - distances) ** 2 + 1e-30
+        weights /= weights.sum(1, keepdims=True)
+        return sum(w[:, None] * self.one_hot[k] for w, k in zip(weights.T, rows.T, strict=True))
 
     @functools.cached_property
     def best_voters(self) -> int:
