@@ -2,7 +2,7 @@
 
 import typer
 
-from reluode.cli import classification, demo, figures, geometry, learning, steering
+from reluode.cli import classification, demo, figures, geometry, learning, proofs, steering
 from reluode.cli.commands import command
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ for function in (
     classification.classify,
     geometry.interpolate,
     classification.predict,
-    classification.certify,
+    proofs.certify,
     learning.train,
     learning.gradcheck,
     geometry.rank,
