@@ -107,6 +107,10 @@ class Field(ABC):
         """The velocity of one layer on balls [N, d], if its Euler steps can be certified."""
         return None
 
+    def flow_on_balls(self, params: Params, durations: Durations) -> list[BallMap] | None:
+        """The flow as maps of balls [N, d], if it can be certified without a closed form."""
+        return None
+
     def describe(self) -> dict[str, Any]:
         """What a control file says about the field. A custom one must be handed to `load`."""
         return {"field": "custom", "activation": None}

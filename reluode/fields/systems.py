@@ -16,7 +16,7 @@ from reluode._base import ball_functions, balls
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import backend
-from reluode.fields import five
+from reluode.fields import five, series_flow
 from reluode.fields.base import ClosedForm, Durations, Field, Params, State
 from reluode.fields.polynomials import PolynomialField
 
@@ -179,6 +179,15 @@ class VectorFields(Field):
     def require_shapes(self, params: Params) -> None:
         if (shape := params["u"].shape)[1:] != (len(self),) or 0 in shape:
             raise ReluodeError(f"u must have shape [K, {len(self)}] with K ≥ 1, not {shape}")
+
+    def flow_on_balls(self, params: Params, durations: Durations) -> list[balls.BallMap] | None:
+        fields, u = [*self, *([self.drift] if self.drift else [])], np.asarray(params["u"]).tolist()
+        polynomials = [v for v in fields if isinstance(v, PolynomialField)]
+        if len(polynomials) < len(fields):
+            return None
+        drift, times = [1.0] * (not self.driftless), np.asarray(durations).tolist()
+        layers = zip(u, times, strict=True)
+        return [series_flow.layer(polynomials, row + drift, t) for row, t in layers if t]
 
     def coordinate_names(self) -> tuple[str, ...]:
         return self.coordinates or ()

@@ -10,6 +10,8 @@ from reluode.control import Control, require_control
 
 # This many operations on balls take about ten minutes.
 MAX_OPERATIONS = 2e9
+# A layer by Taylor series takes about this many operations for each coordinate of a point.
+SERIES_COST = 1e4
 # The balls of this many points are held at once.
 CHUNK = 4096
 
@@ -53,7 +55,13 @@ def _steps(control: Control, points: int) -> list[balls.BallMap]:
         if None not in velocities:
             return list(map(_euler_step, velocities, control.durations.tolist()))  # type: ignore[arg-type]
     elif reason := control.closed_form_failure():
-        raise ReluodeError(f"only closed-form flows and ResNets can be certified, and {reason}")
+        if (series := control.field.flow_on_balls(params, control.durations)) is not None:
+            _require_affordable(SERIES_COST * points * len(series) * control.dimension)
+            return series
+        raise ReluodeError(
+            "only closed-form flows, polynomial systems and ResNets can be certified, "
+            f"and {reason}"
+        )
     elif form and (steps := form.on_balls(control.params, control.durations)) is not None:
         # A ridge map, or the flow of one field, costs about as much as one neuron.
         width = control.width if control.field.sigma and not control.is_ridge_flow else 1
