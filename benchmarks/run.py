@@ -27,6 +27,8 @@ NAMES = [
     "steering",
     "steering_peers",
     "steering_frontier",
+    "optimal_control",
+    "optimal_frontier",
     "few_layers",
     "scaling",
 ]

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from typer import Option
 
 import reluode
-from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
 from reluode.cli.geometry import Family
 from reluode.cli.options import Data, Out, Reading
@@ -25,13 +24,7 @@ def steer(
     ] = "auto",
     layers: Annotated[int | None, Option(help="Of an optimal control. Default: 64 to 256.")] = None,
     horizon: options.Horizon = 1.0,
-    bounds: Annotated[
-        tuple[str, str] | None,
-        Option(
-            metavar="LOW HIGH",
-            help="The least and the greatest input: one number each, or lists such as 0,-1 2,1",
-        ),
-    ] = None,
+    bounds: options.Bounds = None,
     starts: Annotated[
         int | None, Option(help="Random controls to minimise the energy from.")
     ] = None,
@@ -55,7 +48,7 @@ def steer(
             method=method,
             layers=layers,
             horizon=horizon,
-            bounds=bounds and (_numbers(bounds[0]), _numbers(bounds[1])),
+            bounds=options.bounds_of(bounds),
             starts=starts,
             readout=readout,
             tolerance=tolerance,
@@ -79,10 +72,3 @@ def steer(
     figures = "converged method layers error predict_error energy optimality confined_optimality "
     figures += "cost stretch gain seconds"
     return Report(attributes(result, figures), failure)
-
-
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(word) for word in text.split(",")]
-    except ValueError:
-        raise ReluodeError(f"--bounds takes numbers separated by commas, not {text!r}") from None

@@ -290,7 +290,7 @@ def _refine(
 
 
 def _iterate(
-    fields: VectorFields, problem: Problem, now: Iterate, aim: Array, flat: Scalar, tune: Array
+    fields: VectorFields, problem: Problem, now: Iterate, aim: Array, flat: Scalar
 ) -> Iterate:
     def merit(v: Inputs, path: Path) -> Scalar:
         c = _misses(problem, path[-1])
@@ -306,7 +306,7 @@ def _iterate(
     noise = ROUNDING * (energy + (pull * jnp.abs(now.path).max(0)).sum())
     # Damping hides a part of what is left to gain.
     left = jnp.abs(fall) * (1 + now.damping)
-    level = definite & (left <= flat * energy + noise)
+    level = definite & (left <= flat * energy + noise / 30)
     solved = level & (jnp.abs(c) <= aim).all()
 
     def shorten(state: tuple) -> tuple:
@@ -319,20 +319,19 @@ def _iterate(
         (jnp.array(2.0), now.v, now.path, jnp.array(False)),
     )
     v, path = jnp.where(better, v, now.v), jnp.where(better, path, now.path)
-    factor = jnp.where(
-        better, jnp.where(share == 1, tune[0], jnp.where(share > 0.3, 1, 2)), tune[1]
-    )
-    damping = jnp.maximum(now.damping * factor, jnp.where(better, 1e-9, tune[2]))
+    factor = jnp.where(better, jnp.where(share == 1, 0.5, jnp.where(share > 0.3, 1, 2)), 3)
+    damping = jnp.maximum(now.damping * factor, jnp.where(better, 1e-9, 1e-2))
 
+    # The multipliers and the penalty move once little is left to gain with the present ones.
     c = _misses(problem, path[-1])
-    settled = better & (level | (left <= tune[3] * now.penalty * (c * c).sum()))
+    settled = better & (level | (100 * left <= jnp.minimum(now.penalty * (c * c).sum(), energy)))
     missing = settled & (jnp.abs(c) > aim).any()
     stuck = (missing & (now.penalty >= MAX_PENALTY)) | (damping > MAX_DAMPING)
     moved = Iterate(
         v,
         path,
         now.multipliers + missing * now.penalty * c,
-        now.penalty * jnp.where(missing, tune[4], 1),
+        now.penalty * jnp.where(missing, 3, 1),
         damping,
         now.substeps,
         jax.tree.map(lambda new, old: jnp.where(definite, new, old), derivatives, now.derivatives),
@@ -357,13 +356,12 @@ def descend(
     aim: Array,
     flat: Scalar,
     until: Count,
-    tune: Array,
 ) -> Iterate:
     """Iterate until the weighted misses are within `aim` [m, 1] and no more than the share `flat`
     of the energy is left to gain, or until the count of iterations reaches `until`."""
     path = _path(fields, problem, now.v, now.substeps)
     return jax.lax.while_loop(
         lambda now: (now.status == RUNNING) & (now.iterations < until),
-        lambda now: _iterate(fields, problem, now, aim, flat, tune),
+        lambda now: _iterate(fields, problem, now, aim, flat),
         now._replace(path=path, status=0 * now.status),
     )

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 
 from reluode._base.checks import require_size
-from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode.control import Control
 from reluode.fields.systems import VectorFields
@@ -31,13 +30,12 @@ Optimum = tuple[Control, dict[str, float]]
 
 DRAWS = 6  # This many random controls show how far inputs of a given size move the points.
 HARMONICS = 6  # A random control has this many cosines.
-PENALTY = 30.0  # This is the first weight of the squared miss against the energy.
+PENALTY = 300.0  # This is the first weight of the squared miss against the energy.
 ROUGH = 1e-4  # Starts are compared once their weighted miss is this small.
 ITERATIONS = 3000  # A descent is given up after this many iterations.
 BETWEEN_CHECKS = 25  # The clock is read after this many iterations.
 WIDENINGS = 3  # A fence is moved three times as far out, at most this often.
 WIDENING_ITERATIONS = 100  # Each of those descents may take this many iterations.
-TUNE = [1 / 3, 4, 1e-2, 0.1, 4]
 
 
 class Settings(NamedTuple):
@@ -51,24 +49,6 @@ class Settings(NamedTuple):
     @property
     def bounded(self) -> bool:
         return bool(np.isfinite(self.bounds).any())
-
-
-def read_bounds(
-    bounds: tuple[ArrayLike | None, ArrayLike | None] | None, fields: VectorFields
-) -> Bounds:
-    """The least and the greatest value of each input."""
-    try:
-        pair = zip((None, None) if bounds is None else bounds, (-np.inf, np.inf), strict=True)
-        ends = [np.asarray(endless if end is None else end, float) for end, endless in pair]
-        low, high = (np.broadcast_to(end, len(fields)) for end in ends)
-    except (TypeError, ValueError):
-        raise ReluodeError(
-            f"the bounds must be a pair (low, high), each one number or one for each of the "
-            f"{len(fields)} inputs, not {bounds!r}"
-        ) from None
-    if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
-        raise ReluodeError(f"no input lies between the bounds {low} and {high}")
-    return np.array([low, high])
 
 
 class Reach(NamedTuple):
@@ -212,9 +192,7 @@ class Minimisation:
     def _descend(self, found: Found, aim: np.ndarray, flat: float, iterations: int) -> Found:
         now, problem = found
         for until in now.iterations + np.arange(BETWEEN_CHECKS, iterations + 1, BETWEEN_CHECKS):
-            now = jax.device_get(
-                ddp.descend(self.fields, problem, now, aim, flat, until, np.array(TUNE))
-            )
+            now = jax.device_get(ddp.descend(self.fields, problem, now, aim, flat, until))
             found = Found(now, problem)
             if now.status != ddp.RUNNING or self.expired:
                 break
@@ -246,11 +224,13 @@ class Minimisation:
                 return found
         return found if wider.confined else wider
 
-    def start_at_random(self) -> None:
-        """If none of the starts lands, a default number of them is followed by larger ones."""
+    def start_at_random(self, patience: float = np.inf) -> None:
+        """If none of the starts lands, a default number of them is followed by larger ones. After
+        `patience` starts of which none has landed, no more are made."""
         for size in (1,) if self.settings.starts else (1, 4):
             for draw in self._random(0 if size > 1 and self.landed else self.starts):
-                if not (self.found and self.expired):
+                hopeless = len(self.found) >= patience and not self.landed
+                if not (self.found and (self.expired or hopeless)):
                     self._start_from(self.rest + size * self.unit * draw)
 
     def start_along(self, control: Control) -> None:
@@ -271,7 +251,7 @@ class Minimisation:
         near.sort(key=lambda found: (found.confined, (found.now.v**2).sum()))
         finished = []
         for found in near:
-            finished.append(found := self._descend(found, self.aim, 1e-14, ITERATIONS // 10))
+            finished.append(found := self._descend(found, self.aim, 1e-15, ITERATIONS // 10))
             exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
             if (exact <= 10 * self.aim).all() or self.expired:
                 break

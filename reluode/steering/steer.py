@@ -18,6 +18,7 @@ from reluode._base.columns import Names, column_names
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.progress import reporting
 from reluode.control import Control
+from reluode.control.bounds import BoundsLike, as_bounds
 from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.models.transport import Approximation, Transport
 from reluode.steering import explicit, optimal
@@ -31,6 +32,7 @@ Readout = Literal["identity", "displacement"]
 MAX_STATE = 400  # This limits N·m in the search.
 MAX_OPTIMAL = 200  # This limits N·m when the energy is minimised.
 TRACTABLE = 16  # Without a drift, the energy is minimised by default up to this N·m.
+PATIENCE = 3  # If so many starts all fail, the default turns to a method that merely lands.
 QUICK_STATE = 30  # The search is quick up to this N·m.
 
 
@@ -94,7 +96,7 @@ def steer(
     method: Method = "auto",
     layers: int | None = None,
     horizon: float = 1.0,
-    bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    bounds: BoundsLike = None,
     drift: VectorField | str | None = None,
     starts: int | None = None,
     readout: Readout = "identity",
@@ -150,7 +152,7 @@ def steer(
     goals, batch = read_goals(fields, sources, targets, direct, tolerance)
     system = as_fields(fields, goals[0].x.shape[1])
     system = system if drift is None else system.with_drift(drift)
-    settings = optimal.Settings(layers, float(horizon), optimal.read_bounds(bounds, system), starts)
+    settings = optimal.Settings(layers, float(horizon), as_bounds(bounds, len(system)), starts)
     job = _Job(system, settings, direct, limit, started, started + budget, column_names(sources))
     job.require(method)
 
@@ -220,7 +222,7 @@ class _Job:
             return self._minimise(goal, key, report)
         # Half the budget is kept for a method that merely lands.
         hurried = replace(self, deadline=(time.monotonic() + self.deadline) / 2)
-        if (result := hurried._minimise(goal, key, report)).ok:
+        if (result := hurried._minimise(goal, key, report, PATIENCE)).ok:
             return result
         other = self._reach(goal, self._without_optimising(goal), key, report)
         return min(result, other, key=lambda r: (not r.ok, r.error))
@@ -244,13 +246,15 @@ class _Job:
                 model = model.replace(control=_in_time(model.control, self.settings.horizon))
         return self._result(goal, model, method, misses, _rounded(model, goal), stretch=stretch)
 
-    def _minimise(self, goal: Goal, key: keys.Key | None, report: Report) -> Steering:
+    def _minimise(
+        self, goal: Goal, key: keys.Key | None, report: Report, patience: float = math.inf
+    ) -> Steering:
         with using_cpu():
             rng = keys.generator(key)
             work = optimal.Minimisation(
                 self.fields, goal, self.settings, self.deadline, rng, report
             )
-            work.start_at_random()
+            work.start_at_random(patience)
             # The search ignores bounds, so it is no help where they keep every start from landing.
             if self.fields.driftless and _few(goal) and (work.landed or not self.settings.bounded):
                 work.start_along(self._search(goal, key, lambda *_: None, 1)[0].control)
@@ -320,5 +324,5 @@ def _in_time(control: Control, horizon: float) -> Control:
     """Exactly the same map as a control of horizon 1. Only a power of two rescales time without
     rounding, so an idle layer fills what is left."""
     control = control.rescale(power := 2.0 ** math.floor(math.log2(horizon)))
-    idle = control[:1].replace(u=0 * control.u[:1], durations=np.array([horizon - power]))
+    idle = Control.of(control.field, {"u": 0 * control.u[:1]}, horizon - power)
     return control if power == horizon else control.concatenate(idle)
