@@ -35,12 +35,14 @@ def towing(x, v, w):
     return [v * np.cos(x[2]), v * np.sin(x[2]), w, v * first / 2, v * second / 2]
 
 
+def driving(x, v, w):
+    rear = v * np.cos(x[3])
+    return [rear * np.cos(x[2]), rear * np.sin(x[2]), rear * np.tan(x[3]) / 2.5, w]
+
+
 EQUATIONS = {
     "unicycle": ((), lambda x, v, w: [v * np.cos(x[2]), v * np.sin(x[2]), w]),
-    "car": (
-        (2.5,),
-        lambda x, v, w: [v * np.cos(x[2]), v * np.sin(x[2]), v * np.tan(x[3]) / 2.5, w],
-    ),
+    "car": ((2.5,), driving),
     "trailers": ((2, 2), towing),
     "brockett": ((), lambda x, u, v: [u, v, x[0] * v - x[1] * u]),
     "chained": ((5,), lambda x, u, v: [u, v, x[1] * u, x[2] * u, x[3] * u]),

@@ -54,14 +54,16 @@ class _Towing:
 
 @dataclass(frozen=True)
 class _Driving:
-    """A car whose rear axle moves forward at unit speed."""
+    """A car whose front wheels roll forward at unit speed."""
 
     wheelbase: float
 
     def __call__(self, x: Float[Array, " 4"]) -> Float[Array, " 4"]:
         x = jnp.asarray(x) * 1.0
-        turn = jnp.sin(x[3]) / (self.wheelbase * jnp.cos(x[3]))
-        return jnp.stack([jnp.cos(x[2]), jnp.sin(x[2]), turn, jnp.zeros((), x.dtype)])
+        speed, turn = jnp.cos(x[3]), jnp.sin(x[3]) / self.wheelbase
+        return jnp.stack(
+            [speed * jnp.cos(x[2]), speed * jnp.sin(x[2]), turn, jnp.zeros((), x.dtype)]
+        )
 
 
 def unicycle() -> VectorFields:
@@ -74,10 +76,12 @@ def unicycle() -> VectorFields:
 
 
 def car(wheelbase: float = 1.0) -> VectorFields:
-    """The kinematic car: x′ = v cos θ, y′ = v sin θ, θ′ = v tan φ / wheelbase, φ′ = ω.
+    """The kinematic car with front-wheel drive.
 
-    The point (x, y) is the middle of the rear axle, θ is the heading and φ the steering angle.
-    The equations hold while |φ| < π/2.
+    It is x′ = v cos φ cos θ, y′ = v cos φ sin θ, θ′ = v sin φ / wheelbase and φ′ = ω. The point
+    (x, y) is the middle of the rear axle, θ is the heading, φ is the steering angle and v is the
+    front wheels' speed. With the rear axle's speed v cos φ as the input, θ′ would contain tan φ,
+    which has a pole. The paths are the same.
 
     Args:
         wheelbase: The distance between the axles, in the unit of x and y.

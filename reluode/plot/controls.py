@@ -111,7 +111,7 @@ def control_over_time(
             raise ReluodeError("this control is drawn as its norm, to which bounds do not apply")
         curves = [(f"$|{name}|$", np.linalg.norm(values, axis=1))]
     ax = style.axes(ax, "time", "amplitude" if neurons else "input", title="Control")
-    width, colours = 1.2 if len(values) < 200 else 0.5, {}
+    width, colours = 1.2 if len(values) <= 500 else 0.5, {}
     for j, (label, curve) in zip([*shown, 0], curves, strict=False):
         steps = np.append(curve, curve[-1])
         (line,) = ax.plot(edges, steps, drawstyle="steps-post", label=label, linewidth=width)
