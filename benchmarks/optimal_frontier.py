@@ -16,7 +16,8 @@ BOX = 5.0  # A confined path of reluode's goes about this far.
 
 
 def ours(n: int, seed: int, budget: float) -> Row:
-    result = steer(five_fields(2), *pairing(seed, n, 2), key=seed, method="optimal", budget=budget)
+    options = {"method": "optimal", "layers": 64 if n <= 6 else 128, "budget": budget}
+    result = steer(five_fields(2), *pairing(seed, n, 2), key=seed, **options)
     names = "ok", "energy", "error", "optimality", "confined_optimality"
     return {name: getattr(result, name) for name in names} | {"reluode_s": result.seconds}
 
@@ -40,7 +41,7 @@ def peer(n: int, seed: int, budget: float, box: float) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rows, budget = [], 5 if quick else 60
-    for n in (2,) if quick else (4, 6, 8, 10, 12):
+    for n in (2,) if quick else (4, 5, 6, 7, 8, 12):
         rows.append({"case": f"reluode, N={n}"} | isolated(ours, n, 0, budget))
         for name, box in (("IPOPT", np.inf), ("IPOPT in a box", BOX))[quick:]:
             rows.append({"case": f"{name}, N={n}"} | isolated(peer, n, 0, budget, box))

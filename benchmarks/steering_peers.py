@@ -47,10 +47,12 @@ def attempt(name: str, seed: int, n: int, budget: float) -> Row:
     """The time to reach 1e-7, or infinity. Peers are judged by their own discretisation."""
     (x, y), rng, started = pairing(seed, n, 2), np.random.default_rng(seed), time.perf_counter()
     if name == "reluode":
-        result = steer(five_fields(2), x, y, key=seed, budget=budget)
+        # The peers only land, so reluode is not asked to minimise the energy either.
+        options = {"key": seed, "budget": budget, "method": "search" if n <= 6 else "explicit"}
+        result = steer(five_fields(2), x, y, **options)
         first, again = (
             time.perf_counter() - started,
-            steer(five_fields(2), x, y, key=seed, budget=budget).seconds,
+            steer(five_fields(2), x, y, **options).seconds,
         )
         return {
             "seconds": first if result.error <= 1e-7 and first <= budget else np.inf,

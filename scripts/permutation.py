@@ -12,7 +12,8 @@ targets = np.stack([np.cos(angles), np.sin(angles)], 1)
 sources = targets[[1, 0] if args.quick else [2, 0, 4, 1, 5, 3]]
 # Of a few solutions, the one that stretches least is the easiest to watch.
 keys = range(1 if args.quick else 8)
-results = [reluode.steer(reluode.five_fields(2), sources, targets, key=key) for key in keys]
+fields = reluode.five_fields(2)
+results = [reluode.steer(fields, sources, targets, key=key, method="search") for key in keys]
 result = min(results, key=lambda result: result.stretch)
 print(result)
 reluode.plot.animate(

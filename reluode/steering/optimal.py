@@ -112,6 +112,8 @@ class Minimisation:
         require_size(self.layers * x.size * (q + x.shape[1]), "the layers' derivatives", 2e7)
         self.rest = np.tile(np.clip(0, *self.settings.bounds), (self.layers, 1))
         self.found: list[Found] = []
+        # A fifth of the time is kept for making the best start exact.
+        self.until = self.deadline - max(self.deadline - time.monotonic(), 0) / 5
         self.unit, self.substeps, reach = self._calibrate()
         away = np.abs(reach.idle - (x + y).T / 2).max((0, 2))
         fence = np.fmax(4 * reach.way, 2 * away)
@@ -179,7 +181,7 @@ class Minimisation:
 
     @property
     def expired(self) -> bool:
-        return time.monotonic() > self.deadline
+        return time.monotonic() > self.until
 
     @property
     def landed(self) -> bool:
@@ -249,7 +251,7 @@ class Minimisation:
         minimum comes before any confined one."""
         near = [found for found in self.found if self._near(found)]
         near.sort(key=lambda found: (found.confined, (found.now.v**2).sum()))
-        finished = []
+        finished, self.until = [], self.deadline
         for found in near:
             finished.append(found := self._descend(found, self.aim, 1e-15, ITERATIONS // 10))
             exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
