@@ -103,8 +103,12 @@ def test_the_flow_and_what_keeps_it():
 def test_known_flows_do_not_hide_the_drift():
     # V₁ = (y, 0) acts alone, so without the drift this layer would have a closed form.
     control = Control.affine(five_fields(2).with_drift("0, -x1"), [[1.0, 0, 0, 0, 0]])
-    assert_allclose(flow(control, X), X @ expm(np.array([[0, 1], [-1, 0]])).T, atol=1e-9)
-    for call in (lambda: flow(control, X, reluode.Exact()), lambda: reluode.certify(control, X, X)):
+    ends = X @ expm(np.array([[0, 1], [-1, 0]])).T
+    assert_allclose(flow(control, X), ends, atol=1e-9)
+    assert reluode.certify(control, X, ends).proved
+    assert reluode.certify(control, X, X @ [[1, 0], [1, 1]]).wrong == (0, 1)
+    other = control.replace(field=control.field.with_drift(jnp.sin))
+    for call in (lambda: flow(control, X, reluode.Exact()), lambda: reluode.certify(other, X, X)):
         with pytest.raises(ReluodeError, match="drift"):
             call()
 

@@ -135,9 +135,9 @@ class VectorFields(Field):
             The new system. It carries no `invariants`, since another drift may change them.
         """
         parsed = PolynomialField.parse(drift) if isinstance(drift, str) else drift
-        return (
-            self if parsed == self.drift else dataclasses.replace(self, drift=parsed, invariants=())
-        )
+        if parsed is self.drift or (callable(parsed) and parsed == self.drift):
+            return self
+        return dataclasses.replace(self, drift=parsed, invariants=())
 
     @property
     def driftless(self) -> bool:

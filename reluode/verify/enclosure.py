@@ -55,12 +55,11 @@ def _steps(control: Control, points: int) -> list[balls.BallMap]:
         if None not in velocities:
             return list(map(_euler_step, velocities, control.durations.tolist()))  # type: ignore[arg-type]
     elif reason := control.closed_form_failure():
-        if (series := control.field.flow_on_balls(params, control.durations)) is not None:
+        if (series := control.field.flow_on_balls(control.params, control.durations)) is not None:
             _require_affordable(SERIES_COST * points * len(series) * control.dimension)
             return series
         raise ReluodeError(
-            "only closed-form flows, polynomial systems and ResNets can be certified, "
-            f"and {reason}"
+            f"only closed-form flows, polynomial systems and ResNets can be certified, and {reason}"
         )
     elif form and (steps := form.on_balls(control.params, control.durations)) is not None:
         # A ridge map, or the flow of one field, costs about as much as one neuron.
