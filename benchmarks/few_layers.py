@@ -16,7 +16,7 @@ DRAWS, GENERATIONS = 5, 30
 def draw(d: int, seed: int, generations: int) -> Row:
     x, y = np.random.default_rng([2027, d, seed]).random((60, d)), np.arange(60) % 2
     seconds, found = timed(lambda: classify(x, y, "search", generations=generations))
-    counts = {method: classify(x, y, method).layers for method in ("clusters", "auto")}
+    counts = {method: classify(x, y, method).layers for method in ("clusters", "shortest")}
     proved = certify(found, x, y).proved
     return counts | {"search": found.layers, "proved": proved, "seconds": seconds}
 
@@ -24,7 +24,7 @@ def draw(d: int, seed: int, generations: int) -> Row:
 def over_draws(d: int, draws: int, generations: int) -> Row:
     results = [draw(d, seed, generations) for seed in range(draws)]
     row: Row = {"case": f"d={d}", "published": 4 * math.ceil(30 / d)}
-    for method in ("clusters", "auto", "search"):
+    for method in ("clusters", "shortest", "search"):
         counts = [result[method] for result in results]
         row[method] = f"{min(counts)} to {max(counts)}"
     return row | {

@@ -18,6 +18,7 @@ NAMES = [
     "construction",
     "closed_form",
     "generalisation",
+    "accuracy",
     "laboratory_sweep",
     "training_defaults",
     "bracket_rank",

@@ -10,6 +10,7 @@ import mpmath
 import numpy as np
 from typer.testing import CliRunner
 
+import reluode
 from reluode import Control, Integrator
 from reluode.cli import app
 
@@ -79,3 +80,17 @@ class RK4(Integrator):
         k2 = field(layer, x + h / 2 * k1)
         k3 = field(layer, x + h / 2 * k2)
         return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + field(layer, x + h * k3))
+
+
+def classified(x, y, **options):
+    """Classify, and confirm it by `predict`, by a plain NumPy replay and in ball arithmetic."""
+    result = reluode.classify(x, y, **options)
+    np.testing.assert_array_equal(result.predict(x), np.ravel(y))
+    final = replay(result.control, result.states(x))
+    np.testing.assert_array_equal(
+        np.array(result.labels)[strips(final[:, 0], len(result.labels))], np.ravel(y)
+    )
+    proof = reluode.certify(result, x, y)
+    assert proof.proved
+    assert 0 < result.margin <= proof.margin * (1 + 1e-13)
+    return result

@@ -7,28 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import precise, python, replay, strips
+from oracles import classified, precise, python, strips
 from sklearn import datasets as tables
 
-from reluode import Diffrax, ReluodeError, certify, classify, construct, datasets, flow
+from reluode import Diffrax, ReluodeError, classify, construct, datasets, flow
 
 CLOUD, LABELS = datasets.cloud()
-METHODS = [{}, {"method": "runs"}, {"method": "shear"}, {"knots": "midpoint"}]
+METHODS = [
+    {},
+    {"method": "shortest"},
+    {"method": "runs"},
+    {"method": "shear"},
+    {"knots": "midpoint"},
+]
 each_method = pytest.mark.parametrize("options", METHODS, ids=str)
-
-
-def classified(x, y, **options):
-    """Classify, and confirm it by `predict`, by a plain NumPy replay and in ball arithmetic."""
-    result = classify(x, y, **options)
-    assert_array_equal(result.predict(x), np.ravel(y))
-    final = replay(result.control, result.states(x))
-    assert_array_equal(
-        np.array(result.labels)[strips(final[:, 0], len(result.labels))], np.ravel(y)
-    )
-    proof = certify(result, x, y)
-    assert proof.proved
-    assert 0 < result.margin <= proof.margin * (1 + 1e-13)
-    return result
+each_construction = pytest.mark.parametrize("options", METHODS[1:], ids=str)
 
 
 @each_method
@@ -42,7 +35,11 @@ def classified(x, y, **options):
         ([[0, 0], [1e-9, 0], [100, 100]], [0, 1, 1]),
         ([[0, 3], [1, 3], [2, 3], [3, 3]], [1, 0, 2, 0]),
         (np.eye(5), [0, 1, 2, 0, 1]),
-        (list(itertools.product([0, 1], repeat=6)), [i.bit_count() % 2 for i in range(64)]),
+        pytest.param(
+            list(itertools.product([0, 1], repeat=6)),
+            [i.bit_count() % 2 for i in range(64)],
+            marks=pytest.mark.slow,
+        ),
         (np.indices((30, 30)).reshape(2, -1).T, np.indices((30, 30)).sum(0).ravel() % 2),
         (CLOUD * 1e6, LABELS),
         (CLOUD * 1e-6, LABELS),
@@ -61,7 +58,7 @@ def test_known_traps(x, y, options):
     assert result.predict(x).dtype.kind == np.asarray(y).dtype.kind
 
 
-@each_method
+@each_construction
 def test_tied_heights_in_a_given_direction(options):
     classified([[0, 1], [1, 0]], [0, 1], angle=45, **options)
     classified([[0, 0], [1, 0], [0, 0.0005]], [0, 1, 0], angle=0, **options)
@@ -69,14 +66,14 @@ def test_tied_heights_in_a_given_direction(options):
     classified(grid, grid.sum(1) % 2, angle=45, **options)
 
 
-@each_method
+@each_construction
 def test_ten_thousand_overlapping_points_obliquely(options):
     x, y = datasets.two_gaussians(jax.random.key(0), 10_000, deviation=2)
     result = classified(x, y, angle=60, **options)
     assert_allclose(result.direction, [np.sin(np.pi / 3), 0.5])
 
 
-@each_method
+@each_construction
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
 def test_real_tables(name, options):
     classified(*getattr(tables, f"load_{name}")(return_X_y=True), **options)
@@ -85,7 +82,7 @@ def test_real_tables(name, options):
 def test_separable_tables_take_at_most_two_layers():
     x, y = tables.load_iris(return_X_y=True)
     assert classified(x[:, :2], y == 0).layers <= 2
-    assert classified(*tables.load_breast_cancer(return_X_y=True)).layers <= 2
+    assert classified(*tables.load_breast_cancer(return_X_y=True), method="shortest").layers <= 2
 
 
 @pytest.mark.slow
@@ -108,9 +105,10 @@ def test_random_tables_in_mixed_units(seed, options, d, width):
 
 
 @pytest.mark.parametrize(("classes", "seed"), [(2, 0), (3, 1), (30, 2)])
-def test_auto_is_the_shortest(classes, seed):
+@pytest.mark.parametrize("method", ["shortest", "auto"])
+def test_random_labels_get_the_shortest(method, classes, seed):
     x, y = datasets.random_labels(jax.random.key(seed), 30, classes=classes)
-    assert classify(x, y).layers <= min(
+    assert classify(x, y, method).layers <= min(
         classify(x, y, m).layers for m in ("runs", "shear", "clusters")
     )
 
@@ -129,6 +127,7 @@ def test_a_solver_agrees(options):
     assert_array_equal(strips(flow(result.control, x, Diffrax())[:, 0], 3), y)
 
 
+@pytest.mark.slow
 def test_default_generalises():
     fresh = datasets.two_gaussians(jax.random.key(0), 20_000)
     draws = (datasets.two_gaussians(key, 72) for key in jax.random.split(jax.random.key(1), 200))

@@ -19,7 +19,7 @@ Y = np.arange(36) % 2
 def test_search_beats_auto_and_is_certified(offset, classes):
     x, y = X + offset, np.arange(36) % classes
     found = classify(x, y, "search", generations=12)
-    assert found.layers < classify(x, y).layers
+    assert found.layers < classify(x, y, "shortest").layers
     assert_array_equal(strips(precise(found.control, x)[:, 0], classes), y)
 
 
@@ -42,6 +42,6 @@ def test_a_failed_proof_falls_back_on_a_longer_control(failures, monkeypatch):
         return SimpleNamespace(proved=False)
 
     monkeypatch.setattr(search, "certify", failing)
-    found, start = classify(X, Y, "search", generations=4), classify(X, Y)
+    found, start = classify(X, Y, "search", generations=4), classify(X, Y, "shortest")
     assert found.layers > max(refused) and certify(found, X, Y).proved
     assert found.method == ("search" if failures == 1 else start.method)

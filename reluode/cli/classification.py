@@ -4,14 +4,17 @@ import csv
 import io
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 import reluode
+from reluode._base.checks import Points
+from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
+from reluode.cli.inputs import Input
 from reluode.cli.options import Data, Label, Out, Reading, Saved
-from reluode.cli.terminal import Report, attributes
+from reluode.cli.terminal import Report, attributes, note
 
 # A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
 FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
@@ -22,8 +25,8 @@ class Construction:
     """The options that `classify` passes on to the library."""
 
     method: Annotated[
-        Literal["auto", "shear", "runs", "clusters", "search"],
-        Option(help="auto takes the fewest layers."),
+        Literal["auto", "shortest", "shear", "runs", "clusters", "search"],
+        Option(help="auto generalises to new rows. The others only memorise."),
     ] = "auto"
     width: options.Width = 1
     horizon: options.Horizon = 1.0
@@ -44,22 +47,62 @@ def classify(
         result = reluode.classify(x, y, **vars(settings))
     reluode.save(out, result.replace(**names))
     sizes = {"points": len(x), "dimension": x.shape[1], "classes": len(result.labels)}
-    return Report(sizes | attributes(result, "method layers switches margin sup_cost l1_cost"))
+    figures = sizes | attributes(result, "method layers switches margin sup_cost l1_cost")
+    if estimate := result.estimate:
+        figures |= {
+            "estimated_accuracy": estimate.accuracy,
+            "estimate_interval": [estimate.low, estimate.high],
+            "majority_rate": estimate.majority_rate,
+        }
+    return Report(figures)
 
 
-def predict(control: Saved, data: Data, reading: Reading) -> Report:
+def predict(
+    control: Saved,
+    data: Data,
+    reading: Reading,
+    label: Label = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Print each label's probability too, under a header.")
+    ] = False,
+) -> Report:
     """Print each row's label, or its image if the control has no labels. Columns match by name."""
-    model = files.load_map(control)
-    with reading.open(data) as given:
-        predicted = model.predict(given.points_for(model))
+    model: Any = files.load_map(control)
+    if probabilities and not getattr(model, "labels", ()):
+        raise ReluodeError(f"{control} holds no classifier, so it has no probabilities")
+    with reading.open(data, label) as given:
+        points = given.points_for(model)
+        predicted = model.predict(points)
+        chances = model.predict_proba(points).tolist() if probabilities else [[]] * len(points)
     lines, results = given.table.lines.tolist(), predicted.reshape(len(predicted), -1).tolist()
-    rows = {line: list(map(_inert, row)) for line, row in zip(lines, results, strict=True)}
+    figures = {"labels" if predicted.ndim == 1 else "points": predicted.tolist(), "rows": lines}
+    rows = {
+        line: [*map(_inert, row), *more]
+        for line, row, more in zip(lines, results, chances, strict=True)
+    }
     # A row of empty cells keeps its place, so that the output can be pasted beside the input.
-    rows |= {line: [""] * len(results[0]) for line in given.table.empty_lines if line < lines[-1]}
+    empty = [""] * len(rows[lines[0]])
+    rows |= {line: empty for line in given.table.empty_lines if line < lines[-1]}
+    if probabilities:
+        rows[0] = ["label", *(f"P({name})" for name in model.labels)]
+        figures |= {"classes": list(model.labels), "probabilities": chances}
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows[line] for line in sorted(rows))
-    key = "labels" if predicted.ndim == 1 else "points"
-    return Report({key: predicted.tolist(), "rows": lines}, text=text.getvalue())
+    return Report(figures | _accuracy(model, given, points), text=text.getvalue())
+
+
+def _accuracy(model: Any, given: Input, points: Points) -> dict[str, float]:
+    """The accuracy, if the table has a column of the model's labels."""
+    if not given.has_labels(model):
+        return {}
+    try:
+        accuracy = model.accuracy(points, given.labelled(model)[1])
+    except ReluodeError:
+        # Labelling rows needs no labels, so a column that is partly empty does not stop it.
+        note("note: no accuracy is given, as the other column does not hold only known labels")
+        return {}
+    note(f"accuracy {accuracy:.4g} on the labels of these {len(points)} rows")
+    return {"accuracy": accuracy}
 
 
 def _inert(cell: object) -> object:

@@ -92,7 +92,9 @@ class Input:
         """The points in the model's coordinates, without any labels beside them."""
         last, labels = len(self.table.cells) - 1, getattr(model, "labels", ())
         label = last if labels and self._has_one_more(model) else None
-        if label is not None:
+        if self.label is not None:
+            label = self.table.position(self.label)
+        elif label is not None:
             # Without names, the extra column could be an index in front as well as labels behind.
             try:
                 classes_of(self.table.labels(last), len(self.table.lines), labels)

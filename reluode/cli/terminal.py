@@ -12,6 +12,9 @@ from reluode._base.errors import ReluodeError
 # These JSON keys are too short to say what was measured, so they are printed in full.
 WORDS = {
     "accuracy": "training accuracy",
+    "estimated_accuracy": "accuracy to expect on new rows",
+    "estimate_interval": "its 95% interval",
+    "majority_rate": "that of the commonest label",
     "loss": "training loss",
     "margin": "margin in output space",
     "error": "largest error on these points",

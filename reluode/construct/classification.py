@@ -26,11 +26,11 @@ from reluode.construct.shear import Knots, Shear
 SHORTEST = (Runs(), Clusters(optional=True), Shear())
 METHODS: dict[str, tuple[Construction, ...]] = {
     "auto": SHORTEST,
-    "shortest": SHORTEST,
     "shear": (Shear(),),
     "runs": (Runs(),),
     "clusters": (Clusters(),),
     "search": SHORTEST,
+    "shortest": SHORTEST,
 }
 
 

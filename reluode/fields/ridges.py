@@ -174,6 +174,7 @@ def enclose(
         h, piece, rise = _locate(r, x)
         steepest, size = np.abs(r.slopes).max(0), np.abs(r.a)
         doubt = radius @ size + (np.count_nonzero(size) + 1) * EPS * (np.abs(x) @ size)
+        before = radius
         if replayable and len(run.knots) > 1:
             rounding = EPS * np.maximum(h - r.knots[0], 0)
             leak = 2 * np.sqrt(piece) * (steepest @ size)
@@ -188,6 +189,11 @@ def enclose(
         adjacent = np.maximum(np.abs(r.slopes[low]), np.abs(r.slopes[high]))
         slopes[near] = np.where((high - low <= 1)[:, None], adjacent, steepest)
         radius += slopes * doubt[:, None]
+        if len(run.knots) == 1:
+            # A coordinate's own error has been counted at 1 + |gain|, and a contraction makes it
+            # |1 + gain|. A little of the difference stays, to cover the rounding of the gain.
+            gain = np.clip(-r.slopes[1] * r.a, 0, 1) * (1 - 1e-12)
+            radius -= 2 * gain * before * (rise > doubt[:, None]) * piece[:, None]
         x = _moved(r, x, piece, rise)
     return x, radius
 
