@@ -2,9 +2,10 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import classified, precise, strips
+from oracles import classified, cli_json, precise, strips
 from scipy.stats import norm
 from sklearn import datasets as tables
 from sklearn.linear_model import LogisticRegression
@@ -150,3 +151,30 @@ def test_held_out_accuracy_is_near_the_best_peer(make, slack):
     # On the two smallest tables, one held-out row is worth more than two points.
     x, new, y, truth = train_test_split(*map(np.asarray, make()), random_state=0)
     assert classified(x, y).accuracy(new, truth) >= best_peer(x, y, new, truth) - slack
+
+
+@pytest.mark.slow
+def test_a_near_twin_with_another_label_does_not_spoil_the_fit():
+    x, y = map(np.asarray, datasets.spirals(1, 600))
+    result = classified(np.r_[x, x[:1] + 1e-9] * [1e9, 1e-7], np.r_[y, 1 - y[:1]], width=8)
+    new, truth = datasets.spirals(2, 4000)
+    assert result.accuracy(new * np.array([1e9, 1e-7]), truth) > 0.97
+
+
+def test_the_commands_report_the_estimate_the_accuracy_and_probabilities(tmp_path):
+    (x, y), (new, truth) = blobs(5, 90), blobs(6, 60)
+    names = np.array(["ash", "elm", "oak"])
+    old, fresh, out = (tmp_path / name for name in ("old.csv", "new.csv", "control.npz"))
+    table = pd.DataFrame(new, columns=list("uvwxyz")).assign(tree=names[truth])
+    pd.DataFrame(x, columns=list("uvwxyz")).assign(tree=names[y]).to_csv(old, index=False)
+    table[table.columns[::-1]].to_csv(fresh, index=False)
+    model, built = classify(x, y), cli_json("classify", old, "--out", out)
+    assert built["estimated_accuracy"] == model.estimate.accuracy
+    assert built["majority_rate"] == pytest.approx(1 / 3)
+    found = cli_json("predict", out, fresh, "--probabilities")
+    assert found["accuracy"] == np.mean(found["labels"] == names[truth])
+    assert_allclose(found["probabilities"], model.predict_proba(new), atol=1e-9)
+    # Labels that are partly unknown do not stop the prediction.
+    table.assign(tree=["", *names[truth][1:]]).to_csv(fresh, index=False)
+    again = cli_json("predict", out, fresh)
+    assert again["labels"] == found["labels"] and "accuracy" not in again

@@ -15,7 +15,7 @@ from reluode.control import Control
 from reluode.models.base import lift
 from reluode.models.classifier import Classifier
 from reluode.stats import Estimate
-from reluode.verify.replay import least_margins
+from reluode.verify.replay import deep_margins, least_margins
 
 
 class Classification(Classifier, Result):
@@ -83,7 +83,9 @@ class Job:
                 break
         return self
 
-    def offer(self, method: str, control: Control, direction: Vector | None = None) -> bool:
+    def offer(
+        self, method: str, control: Control, direction: Vector | None = None, deep: bool = False
+    ) -> bool:
         """Whether the control verifies. If so, it is kept unless an earlier one is as short."""
         problem = self.problem
         added = control.dimension - problem.x.shape[1]
@@ -98,7 +100,9 @@ class Job:
             control = control.rescale(self.horizon)
         total = problem.added_dimensions + added
         model = Classifier(control, problem.labels, columns=problem.columns, added_dimensions=total)
-        margins = least_margins(model, lift(problem.x, added), problem.classes)
+        margins = (deep_margins if deep else least_margins)(
+            model, lift(problem.x, added), problem.classes
+        )
         self.worst_row, margin = problem.rows[margins.argmin()], float(margins.min())
         if margin > 0 and control.layers < self.fewest:
             self.best = Classification(

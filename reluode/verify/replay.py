@@ -20,6 +20,8 @@ from reluode.verify.enclosure import enclose_flow
 
 # The solver takes this many layers at a time, so that it compiles once for every depth.
 PIECE = 512
+# Ball arithmetic places this many rows within some seconds.
+MOST_IN_DOUBT = 20_000
 
 
 def solve_precisely(control: Control, x: Points) -> Points:
@@ -58,6 +60,23 @@ def least_margins(
     doubt = np.linalg.norm(radius, axis=1) if model.regions else radius[:, 0]
     least = model.margins(ends, classes) - doubt
     return np.where(np.isfinite(ends).all(1) & ~np.isnan(least), least, -np.inf)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def deep_margins(model: Classifier, states: Points, classes: Classes) -> Float[np.ndarray, " N"]:
+    """`least_margins` for a chain of many ridge maps, read by strips.
+
+    A running bound grows with every map, whatever the true error does. So the rows that it leaves
+    in doubt are placed in ball arithmetic, and must hold ten times their error in float64.
+    """
+    least = least_margins(model, states, classes)
+    rows = np.flatnonzero(~(least > 0))
+    if 0 < len(rows) <= MOST_IN_DOUBT:
+        lower, upper, _ = enclose_flow(model.control, states[rows], 768)
+        ends = ridges.replay(model.control.params, model.control.durations, states[rows])
+        error = np.maximum(upper - ends, ends - lower)[:, 0]
+        least[rows] = np.nan_to_num(model.margins(ends, classes[rows]) - 10 * error, nan=-np.inf)
+    return least
 
 
 @np.errstate(invalid="ignore", over="ignore")

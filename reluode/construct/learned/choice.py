@@ -1,9 +1,11 @@
 """The default of `classify`: the simplest control that does as well on rows it has not seen."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
 
+import jax
 import numpy as np
 from jaxtyping import Int
 from threadpoolctl import threadpool_limits
@@ -51,8 +53,10 @@ def generalising(problem: Problem, shortest: Construct) -> Classification:
         for result in trial.results() if trial.is_learnable else ():
             if result:
                 return result
-    result = shortest(problem)
-    return trial.described(result, trial.cross_validate(shortest))
+    # Much of either job is compilation, which another core can do meanwhile.
+    with ThreadPoolExecutor(1) as thread:
+        predicted = thread.submit(jax.enable_x64(True)(trial.cross_validate), shortest)
+        return trial.described(shortest(problem), predicted.result())
 
 
 def _runs(problem: Problem) -> Classification:
@@ -135,7 +139,7 @@ class Trial:
         with np.errstate(all="ignore"):  # Verification refuses whatever has overflowed.
             control, layer, readout, mended = realise(scores, self.problem, self.units)
         job = Job(self.problem)
-        if not job.offer("linear" if scores.shears is None else "chain", control):
+        if not job.offer("linear" if scores.shears is None else "chain", control, deep=True):
             return None
         calibration = Calibration.of_scores(layer, readout, learner.held_out, self.sample.classes)
         estimate = Estimate.of(learner.held_out.argmax(1), self.sample.classes)
