@@ -113,7 +113,8 @@ def test_empty_rows_keep_their_place_among_predictions(small):
     first, *rows = small[:4].to_csv(index=False).splitlines()
     Path("new.csv").write_text("\n".join([first, rows[0], ",,,", rows[1], "", *rows[2:], ",,,"]))
     assert cli("predict", "c.npz", "new.csv").stdout == '0\n""\n1\n0\n1\n'
-    assert cli_json("predict", "c.npz", "new.csv") == {"labels": list("0101"), "rows": [2, 4, 6, 7]}
+    expected = {"labels": list("0101"), "rows": [2, 4, 6, 7], "accuracy": 1}
+    assert cli_json("predict", "c.npz", "new.csv") == expected
 
 
 def test_a_label_is_never_printed_as_a_formula(small):

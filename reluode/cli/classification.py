@@ -4,17 +4,19 @@ import csv
 import io
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 import reluode
-from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
-from reluode.cli.inputs import Input
 from reluode.cli.options import Data, Label, Out, Reading, Saved
 from reluode.cli.terminal import Report, attributes, note
+
+if TYPE_CHECKING:
+    from reluode._base.checks import Points
+    from reluode.cli.inputs import Input
 
 # A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
 FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
@@ -81,7 +83,7 @@ def predict(
         for line, row, more in zip(lines, results, chances, strict=True)
     }
     # A row of empty cells keeps its place, so that the output can be pasted beside the input.
-    empty = [""] * len(rows[lines[0]])
+    empty: list[object] = [""] * len(rows[lines[0]])
     rows |= {line: empty for line in given.table.empty_lines if line < lines[-1]}
     if probabilities:
         rows[0] = ["label", *(f"P({name})" for name in model.labels)]
@@ -91,7 +93,7 @@ def predict(
     return Report(figures | _accuracy(model, given, points), text=text.getvalue())
 
 
-def _accuracy(model: Any, given: Input, points: Points) -> dict[str, float]:
+def _accuracy(model: Any, given: "Input", points: "Points") -> dict[str, float]:
     """The accuracy, if the table has a column of the model's labels."""
     if not given.has_labels(model):
         return {}

@@ -64,7 +64,9 @@ class Sample:
         and is 0 at the last one's."""
         weights = (distances[:, -1:] - distances) ** 2 + 1e-30
         weights /= weights.sum(1, keepdims=True)
-        return sum(w[:, None] * self.one_hot[k] for w, k in zip(weights.T, rows.T, strict=True))
+        cells = np.arange(len(rows))[:, None] * self.count + self.classes[rows]
+        shares = np.bincount(cells.ravel(), weights.ravel(), len(rows) * self.count)
+        return shares.reshape(-1, self.count)
 
     @functools.cached_property
     def best_voters(self) -> int:
