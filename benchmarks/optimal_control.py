@@ -74,6 +74,6 @@ def pulse(count: int) -> Row:
 def run(quick: bool) -> list[Row]:
     # IPOPT's linear solver is not safe in threads, so it gets a process for each core.
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
-        cases = [(4, 1, 1)] if quick else [(100, 1, 3), (100, 4, 3)]
+        cases = [(4, 1, 1)] if quick else [(100, starts, 3) for starts in (1, 4, 12)]
         rows = [batch(*case, pool) for case in cases]
     return rows if quick else [*rows, pulse(20)]

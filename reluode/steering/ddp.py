@@ -319,7 +319,11 @@ def _iterate(
         (jnp.array(2.0), now.v, now.path, jnp.array(False)),
     )
     v, path = jnp.where(better, v, now.v), jnp.where(better, path, now.path)
-    factor = jnp.where(better, jnp.where(share == 1, 0.5, jnp.where(share > 0.3, 1, 2)), 3)
+    # Little damping shows that the quadratic model is good, so everything can then move faster.
+    easy = now.damping < 0.1
+    factor = jnp.where(
+        better, jnp.where(share == 1, 0.5 - 0.3 * easy, jnp.where(share > 0.3, 1, 2)), 3
+    )
     damping = jnp.maximum(now.damping * factor, jnp.where(better, 1e-9, 1e-2))
 
     # The multipliers and the penalty move once little is left to gain with the present ones.
@@ -331,7 +335,7 @@ def _iterate(
         v,
         path,
         now.multipliers + missing * now.penalty * c,
-        now.penalty * jnp.where(missing, 3, 1),
+        now.penalty * jnp.where(missing, 3 + 5 * easy, 1),
         damping,
         now.substeps,
         jax.tree.map(lambda new, old: jnp.where(definite, new, old), derivatives, now.derivatives),

@@ -95,7 +95,11 @@ class Found(NamedTuple):
 
 @dataclass
 class Minimisation:
-    """One problem of least energy. `report` takes the work done, the work in all, and the miss."""
+    """One problem of least energy. `report` takes the work done, the work in all, and the miss.
+
+    With `sketch`, a small problem's starts have a quarter of the layers, and only the best gets
+    them all. That is faster, but compiles a second program.
+    """
 
     fields: VectorFields
     goal: Goal
@@ -103,6 +107,7 @@ class Minimisation:
     deadline: float
     rng: np.random.Generator
     report: Report = lambda *_: None
+    sketch: bool = False
 
     @np.errstate(all="ignore")
     def __post_init__(self) -> None:
@@ -110,6 +115,8 @@ class Minimisation:
         layers, starts = (64, 12) if x.size <= 8 else (128, 3) if x.size <= 16 else (256, 2)
         self.layers, self.starts = self.settings.layers or layers, self.settings.starts or starts
         require_size(self.layers * x.size * (q + x.shape[1]), "the layers' derivatives", 2e7)
+        self.pieces = 4 if self.sketch and x.size <= 8 and self.layers % 64 == 0 else 1
+        self.layers //= self.pieces
         self.rest = np.tile(np.clip(0, *self.settings.bounds), (self.layers, 1))
         self.found: list[Found] = []
         # A fifth of the time is kept for making the best start exact.
@@ -160,7 +167,7 @@ class Minimisation:
         power of two, so that it scales the bounds exactly."""
         draws = self._random(DRAWS)
         # A fast drift needs short steps whatever the inputs are, and so do few layers.
-        substeps = -(-32 // self.layers)
+        substeps = -(-16 // self.layers)
         moving = self.rest.any() or not self.fields.driftless
         while moving and substeps < 64 and not self._reach(0 * draws, substeps).resolved:
             substeps *= 2
@@ -193,8 +200,10 @@ class Minimisation:
 
     def _descend(self, found: Found, aim: np.ndarray, flat: float, iterations: int) -> Found:
         now, problem = found
-        for until in now.iterations + np.arange(BETWEEN_CHECKS, iterations + 1, BETWEEN_CHECKS):
-            now = jax.device_get(ddp.descend(self.fields, problem, now, aim, flat, until))
+        # The clock is read less often where iterations are cheap.
+        between = BETWEEN_CHECKS * (4 if now.path.size < 1000 else 1)
+        for until in now.iterations + np.arange(between, iterations + 1, between):
+            now = jax.tree.map(np.asarray, ddp.descend(self.fields, problem, now, aim, flat, until))
             found = Found(now, problem)
             if now.status != ddp.RUNNING or self.expired:
                 break
@@ -245,6 +254,18 @@ class Minimisation:
         if not self.expired:
             self._start_from(np.diff(integrals).T * self.layers / self.settings.horizon)
 
+    def _in_full(self, found: Found) -> Found:
+        """The same control, with each layer of a sketch cut into its pieces."""
+        if self.pieces == 1:
+            return found
+        now, problem = found
+        v, substeps = (
+            np.repeat(a, self.pieces, 0) for a in (now.v, -(-now.substeps // self.pieces))
+        )
+        kept = {name: getattr(now, name) for name in ("multipliers", "penalty", "damping")}
+        full = ddp.Iterate.at(v, problem.x, PENALTY, 1)._replace(substeps=substeps, **kept)
+        return Found(full, problem._replace(duration=np.asarray(problem.duration / self.pieces)))
+
     @np.errstate(all="ignore")
     def best(self) -> Optimum:
         """The start of least energy that can be made exact, or else the nearest. A true local
@@ -253,7 +274,9 @@ class Minimisation:
         near.sort(key=lambda found: (found.confined, (found.now.v**2).sum()))
         finished, self.until = [], self.deadline
         for found in near:
-            finished.append(found := self._descend(found, self.aim, 1e-15, ITERATIONS // 10))
+            finished.append(
+                found := self._descend(self._in_full(found), self.aim, 1e-15, ITERATIONS // 10)
+            )
             exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
             if (exact <= 10 * self.aim).all() or self.expired:
                 break
@@ -266,4 +289,4 @@ class Minimisation:
         if found.confined:
             figures["confined_optimality"] = found.residual(derivatives.toll)
         u = np.clip(np.nan_to_num(found.now.v * self.unit), *self.settings.bounds)
-        return Control.affine(self.fields, u, self.settings.horizon / self.layers), figures
+        return Control.affine(self.fields, u, self.settings.horizon / len(u)), figures

@@ -268,8 +268,10 @@ class _Job:
         """Each goal on whichever core is free, and then all of them verified together."""
 
         def minimise(goal: Goal, rng: np.random.Generator) -> optimal.Optimum:
-            work = optimal.Minimisation(self.fields, goal, self.settings, self.deadline, rng)
-            work.start_at_random()
+            given = self.fields, goal, self.settings, self.deadline, rng
+            (work := optimal.Minimisation(*given, sketch=True)).start_at_random()
+            if work.pieces > 1 and not work.landed:
+                (work := optimal.Minimisation(*given)).start_at_random()
             return work.best()
 
         checks.require_size(goals[0].x.size, "the optimal method's stacked state", MAX_OPTIMAL)
