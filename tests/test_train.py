@@ -15,6 +15,7 @@ from reluode import (
     Ball,
     Diffrax,
     Exact,
+    Objective,
     ReluodeError,
     certify,
     classify,
@@ -55,8 +56,13 @@ def test_defaults_on_digits_in_float32():
     [{}, {"activation": "tanh"}, {"integrator": Exact(), "width": 1, "layers": None}],
     ids=str,
 )
-def test_units_do_not_matter(options):
+@pytest.mark.parametrize(
+    "key", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(1, 8))]
+)
+def test_units_do_not_matter(options, key):
     labels = np.where(Y, "no", "yes")
+    # Some starts need more than 100 steps to fit every point, in whatever units.
+    options = options | {"key": key, "steps": 300}
     results = [
         train(X * scale + shift, labels, **SMALL | options)
         for scale, shift in (([1e6, 1e-6], 0), (1e-6, 0), (1, 1e6))
@@ -280,6 +286,10 @@ def test_command(tmp_path):
         ({"key": 0, "depth": 3}, "a setting must be one of"),
         ({"key": 0, "patience": 5}, "needs validation"),
         ({"key": 0, "l2": -1}, "l2"),
+        (
+            {"key": 0, "validation": 0.2, "patience": 10**10},
+            "patience can be at most.*leave it out",
+        ),
         ({"key": 0, "learning_rate": "fast"}, "must be a number"),
         ({"key": 0, "optimiser": optax.lookahead(optax.sgd(1), 5, 0.5)}, "lookahead"),
         ({"key": 0, "validation": 1.5}, "share"),
@@ -293,3 +303,18 @@ def test_command(tmp_path):
 def test_refusals(options, cause):
     with pytest.raises(ReluodeError, match=cause):
         train(X, Y, **options)
+
+
+@pytest.mark.parametrize("data", [(X, Y), X, [X], [(X, Y, Y)], [3]], ids=range(5))
+def test_an_axis_of_data_must_list_pairs(data):
+    with pytest.raises(ReluodeError, match="the axis data must list pairs"):
+        sweep(grid={"data": data}, key=0)
+
+
+@pytest.mark.parametrize("name", ["l1", "l2", "running"])
+def test_an_objective_refuses_weights_that_make_no_cost(name):
+    for weight in (-1, np.nan, jnp.array([1, -1.0]), "small"):
+        with pytest.raises(ReluodeError, match=f"{name} must be a finite number"):
+            Objective(**{name: weight})
+    # A gradient in the weights has the type of an objective, and may well be negative.
+    assert getattr(jax.grad(lambda o: -getattr(o, name))(Objective(**{name: 0.5})), name) == -1

@@ -107,21 +107,18 @@ class Pointwise(Loss):
     function: Callable[[Array, Array], Array]
 
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
-        return _one_each(jax.vmap(self.function, -1)(x, y), x)
+        return jax.vmap(self.function, -1)(x, y)
 
 
-def _one_each(values: Array, x: State) -> Float[Array, " N"]:
-    """A column of losses would broadcast against the weights, and be counted N times."""
+def losses_of(loss: Loss, x: State, y: Array) -> Float[Array, " N"]:
+    """`loss.values`, for a loss that may be a user's own. A column of losses would broadcast
+    against the weights, and be counted N times."""
+    values = loss.values(x, y)
     if values.size != x.shape[1]:
         raise ReluodeError(
             f"a loss must give one number for each of {x.shape[1]} points, not {values.shape}"
         )
     return values.reshape(-1)
-
-
-def losses_of(loss: Loss, x: State, y: Array) -> Float[Array, " N"]:
-    """`loss.values`, for a loss that may be a user's own."""
-    return _one_each(loss.values(x, y), x)
 
 
 LossLike = Loss | Callable[[Array, Array], Array]

@@ -1,21 +1,24 @@
 """The cost of a control over all the points at once."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Shaped
 
 from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import as_array
+from reluode._base.floats import as_array, is_traced
 from reluode.control import Control, require_control
 from reluode.fields import Params, State
 from reluode.flows import Integrator, flow, trainable
 from reluode.flows.integrator import points_last
 from reluode.learn.losses import Logistic, Loss, LossLike, as_loss, losses_of
+
+WEIGHTS = ("running", "l2", "l1")
 
 
 class Batch(NamedTuple):
@@ -26,7 +29,7 @@ class Batch(NamedTuple):
     weights: Float[Array, " N"] | None
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, init=False)
 class Objective:
     """J = mean_n [Φ_n(x_K) + running·Σ_k h_k ℓ_n(x_k)] + Σ_k h_k (l2·|θ_k|² + l1·|θ_k|₁).
@@ -36,11 +39,11 @@ class Objective:
     Through `Diffrax`, the running cost is the integral of ℓ and not this sum.
     """
 
-    loss: Loss = field(metadata={"static": True})
+    loss: Loss
     running: ArrayLike | None
     l2: ArrayLike | None
     l1: ArrayLike | None
-    running_loss: Loss = field(metadata={"static": True})
+    running_loss: Loss
 
     def __init__(
         self,
@@ -53,6 +56,19 @@ class Objective:
         final = Logistic() if loss is None else as_loss(loss)
         along = final if running_loss is None else as_loss(running_loss)
         vars(self).update(loss=final, running=running, l2=l2, l1=l1, running_loss=along)
+        for name in WEIGHTS:
+            _require_weight(getattr(self, name), name)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Loss, Loss]]:
+        weights = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in WEIGHTS]
+        return weights, (self.loss, self.running_loss)
+
+    @classmethod
+    def tree_unflatten(cls, losses: tuple[Loss, Loss], weights: tuple[Any, ...]) -> Self:
+        """JAX also builds trees of gradients, axes and placeholders, which are not checked."""
+        self = object.__new__(cls)
+        vars(self).update(zip((*WEIGHTS, "loss", "running_loss"), (*weights, *losses), strict=True))
+        return self
 
     def __call__(
         self, control: Control, x: Any, y: Any, integrator: Integrator | None = None
@@ -98,6 +114,15 @@ class Objective:
             gradient[name] = jnp.expand_dims(h, axes) * (2 * l2 * theta + l1 * sign)
         to_h = jnp.where(control.durations < 0, -rates, rates)
         return (h * rates).sum(), as_gradient(control, gradient, to_h)
+
+
+def _require_weight(weight: ArrayLike | None, name: str) -> None:
+    """A negative weight would reward the cost, and leave the objective without a minimum."""
+    if weight is None or is_traced(weight):
+        return
+    value = np.asarray(weight)
+    if value.dtype.kind in "OSUc" or not (np.isfinite(value) & (value >= 0)).all():
+        raise ReluodeError(f"{name} must be a finite number that is not negative, not {weight!r}")
 
 
 def as_objective(objective: Objective | LossLike | None) -> Objective:

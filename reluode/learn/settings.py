@@ -112,7 +112,9 @@ def check_setting(name: str, value: Any) -> None:
     checks.require_choice(name, "a setting", NAMES)
     if name in COUNTS and (value is not None or COUNTS[name] == 0):
         checks.require_count(value, name, COUNTS[name])
-        checks.require_size(value, f"this value of {name}")
+        if value > checks.MAX_ENTRIES:
+            hint = "; leave it out never to stop early" * (name == "patience")
+            raise ReluodeError(f"{name} can be at most {checks.MAX_ENTRIES:,}, not {value}{hint}")
     elif value is None or (name == "learning_rate" and callable(value)):
         return
     elif name in ("horizon", "learning_rate", "running", "l2", "l1", "noise", "target_accuracy"):

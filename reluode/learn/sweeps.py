@@ -142,6 +142,12 @@ def sweep(
     if ("data" in grid) == (x is not None):
         raise ReluodeError('give either x and y, or an axis "data" of pairs (x, y)')
     named = {axis: _named(axis, values) for axis, values in grid.items()}
+    for name, pair in zip(*named.get("data", ((), ())), strict=True):
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or np.isscalar(pair[0]):
+            raise ReluodeError(
+                'the axis data must list pairs, as in {"data": [(x1, y1), (x2, y2)]}, but its '
+                f"entry {name!r} is no pair (x, y)"
+            )
     if not 0 < (count := math.prod(len(names) for names, _ in named.values())) <= MAX_MEMBERS:
         raise ReluodeError(f"the grid has {count} members; it needs from 1 to {MAX_MEMBERS}")
     axes = {axis: values for axis, (_, values) in named.items()}
