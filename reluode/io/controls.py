@@ -30,6 +30,8 @@ Meta = dict[str, Any]
 
 def save(path: str | os.PathLike[str], model: Control | Map) -> None:
     """Write a control, or a result with its readout and column names, atomically."""
+    if isinstance(model, Labeller):
+        model.require_sound()
     arrays, meta = _contents(model)
     arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
     meta = {"format_version": _version(meta), **meta, "labels": None, "columns": None}
@@ -147,8 +149,8 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
             "label_column": meta.get("label_column"),
             "regions": list(map(regions.from_description, meta.get("regions") or ())),
         }
-        if meta.get("calibration"):
-            known["calibration"] = Calibration.from_description(meta["calibration"], len(labels))
+        if meta.get("calibration") is not None:
+            known["calibration"] = Calibration.from_description(meta["calibration"])
     if meta["field"] == "narrow":
         known |= {name: arrays[name] for name in NARROW}
         model: Map = NarrowNetwork(**known)
@@ -165,4 +167,6 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
             return control
     if columns is not None and len(columns) != model.features:
         raise ReluodeError(f"{len(columns)} column names do not fit {model.features} coordinates")
+    if isinstance(model, Labeller):
+        model.require_sound()
     return model

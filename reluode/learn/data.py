@@ -172,15 +172,37 @@ def _require_discrete(labels: Sequence[Label], count: int) -> None:
         )
 
 
-def _class_distance(data: Batch, units: Units) -> float:
-    """The median distance from a point to the nearest of another class, on a sample."""
+def _distances(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A sample of rows, and the squared distances from the first `count` of them to them all."""
     rows = np.random.default_rng(0).permutation(len(data.x))[:4096]
-    z, classes = units.standard(data.x[rows]), data.y[rows]
+    z = units.standard(np.asarray(data.x)[rows])
     z -= z.mean(0)
     lengths = (z**2).sum(1)
-    squares = lengths[:128, None] + lengths - 2 * z[:128] @ z.T
+    return rows, lengths[:count, None] + lengths - 2 * z[:count] @ z.T
+
+
+def _class_distance(data: Batch, units: Units) -> float:
+    """The median distance from a point to the nearest of another class, on a sample."""
+    rows, squares = _distances(data, units, 128)
+    classes = data.y[rows]
     nearest = np.where(classes[:128, None] != classes, squares, np.inf).min(1)
     return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
+
+
+def calibration_rows(data: Arrays) -> Batch:
+    """Points and classes to fit probabilities to: the validation rows, if there are any.
+
+    A network can memorise the label of a training row, which then says nothing about new rows. So
+    without validation rows, each label is paired with the nearest other point in its own stead.
+    """
+    if data.validation is not None:
+        x, y, _ = data.validation
+        rows = np.random.default_rng(0).permutation(len(x))[:4096]
+        return Batch(x[rows], y[rows], None)
+    x, y, _ = data.training
+    rows, squares = _distances(data.training, Units(0 * data.spread, data.spread), 1024)
+    np.fill_diagonal(squares, np.inf)
+    return Batch(x[rows[squares.argmin(1)]], y[rows[: len(squares)]], None)
 
 
 def _hold_out(data: Batch, share: float, stratified: bool) -> tuple[Batch, Batch]:

@@ -1,5 +1,6 @@
 """The results of training: one member's model, and the arrays of a whole group."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -9,15 +10,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from reluode._base.columns import Names
+from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers
 from reluode._base.results import Module, Result
 from reluode.control import Control
 from reluode.flows import Integrator, flow
-from reluode.learn.data import Layout
+from reluode.learn.data import Arrays, Layout, calibration_rows
 from reluode.learn.diagnosis import Classes, FlowCheck, check_flow, measure_flow
 from reluode.learn.engine import ROUND, STATUSES, Outcome, Score
 from reluode.learn.execution import Records
 from reluode.learn.members import Group
+from reluode.learn.objective import Batch
 from reluode.models.classifier import Classifier
 
 SCORES = ("loss", "train_accuracy", "validation_loss", "validation_accuracy")
@@ -59,6 +62,14 @@ class Training(Classifier, Result):
     def ok(self) -> bool:
         return self.status != "diverged"
 
+    def require_sound(self) -> None:
+        if not self.ok:
+            raise ReluodeError(
+                f"this training diverged by step {self.step}, and a file would not say so. Lower "
+                "the learning rate, or save result.control to keep the control all the same"
+            )
+        super().require_sound()
+
     @functools.cached_property
     def flow_check(self) -> FlowCheck:
         """Whether the trained layers are a flow, on the training points."""
@@ -81,7 +92,7 @@ class Trained(Module):
 
     The members' controls are padded to one shape: first come `unit_layers` layers that change
     units, and then the trained ones. Padding has the duration 0. `held` counts the validation
-    points, and `points` and `layouts` have an entry for each data set.
+    points, and `data` and `layouts` have an entry for each data set.
     """
 
     outcomes: Outcome
@@ -89,7 +100,7 @@ class Trained(Module):
     places: Int[np.ndarray, " members"]
     dataset: Int[np.ndarray, " members"]
     kept: Int[np.ndarray, "members 2"]
-    points: Float[np.ndarray, "datasets N d"]
+    data: Arrays
     layouts: tuple[Layout, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
     held: int = eqx.field(static=True)
@@ -113,12 +124,32 @@ class Trained(Module):
             np.concatenate([variant.places for variant in group.variants]),
             group.members.dataset,
             np.array(kept)[group.members.variant],
-            np.asarray(data.training.x),
+            jax.device_get(data),
             tuple(d.layout for d in dict.fromkeys(v.dataset for v in group.variants)),
             unit_layers,
             0 if data.validation is None else data.validation.x.shape[1],
             group.plan.integrator,
         )
+
+    @property
+    def points(self) -> Float[np.ndarray, "datasets N d"]:
+        return np.asarray(self.data.training.x)
+
+    @functools.cached_property
+    def _calibration_rows(self) -> dict[int, Batch]:
+        """Those of each data set for which a member has been asked."""
+        return {}
+
+    def _calibrated(self, model: Training, dataset: int) -> Training:
+        """This waits until a member is asked for, so that it costs a sweep nothing."""
+        if dataset not in self._calibration_rows:
+            data = jax.tree.map(lambda v: v[dataset], self.data)
+            self._calibration_rows[dataset] = calibration_rows(data)
+        x, classes, _ = self._calibration_rows[dataset]
+        # A map that blows up on these rows is still a result, but one without probabilities.
+        with contextlib.suppress(RowError):
+            return model.calibrate(x[:, : model.features], np.array(model.labels)[classes])
+        return model
 
     def figures(self, rows: slice | int = slice(None)) -> dict[str, np.ndarray]:
         """The status, the step and the `SCORES` of these members."""
@@ -154,7 +185,7 @@ class Trained(Module):
             np.minimum(ROUND * np.arange(len(records)), steps),
             *self._scores(Score(*records[:, ROUND:].T), self.held),
         )
-        return Training(
+        model = Training(
             control,
             **self.layouts[self.dataset[row]]._asdict(),
             **{name: figure.item() for name, figure in self.figures(row).items()},
@@ -163,6 +194,7 @@ class Trained(Module):
             integrator=self.integrator,
             points=self.points[self.dataset[row]],
         )
+        return self._calibrated(model, self.dataset[row]) if model.ok and model.labels else model
 
     def flow_checks(self) -> FlowCheck:
         """The `flow_check` of every member, stacked."""

@@ -1,12 +1,15 @@
 """Probabilities of the classes, fitted on rows that a classifier was not built from."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from reluode._base.checks import require_count
+from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend
 from reluode._base.labels import Classes
 from reluode._base.results import Module
@@ -22,6 +25,32 @@ def log_softmax(scores: Table, axis: int = -1) -> Table:
     return scores - xp.log(xp.exp(scores).sum(axis, keepdims=True))
 
 
+def _product(rows: Numbers, matrix: Numbers) -> Numbers:
+    xp, rows, matrix = backend(rows, matrix)
+    return rows @ matrix if xp is np else jnp.matmul(rows, matrix, precision="highest")
+
+
+def read_scores(readout: Float[Numbers, "M d+1"], states: Float[Numbers, "... d"]) -> Table:
+    xp, readout, states = backend(readout, states)
+    scores = _product(states, readout[:, :-1].T)
+    return scores + xp.broadcast_to(readout[:, -1], scores.shape)
+
+
+def favouring(probabilities: Table, classes: Int[Numbers, "..."]) -> Table:
+    """The nearest probabilities whose greatest is that of the given class. The class −1 gives NaN.
+
+    Classes that outweigh the given one pool their weight with it, and all others keep theirs.
+    """
+    xp, p, classes = backend(probabilities, classes)
+    ranks = xp.broadcast_to(xp.arange(p.shape[-1]), p.shape)
+    own = ranks == classes[..., None]
+    # The given class comes first, and its rivals follow from the greatest to the least.
+    ordered = xp.take_along_axis(p, xp.argsort(xp.where(own, -2, -p), -1), -1)
+    level = (ordered.cumsum(-1) / (ranks + 1).astype(p.dtype)).max(-1, keepdims=True)
+    below = xp.minimum(p, level * (1 - 4 * xp.finfo(p.dtype).eps))
+    return xp.where(classes[..., None] < 0, np.nan, xp.where(own, level, below))
+
+
 def strip_scores(count: int, dimension: int) -> Float[np.ndarray, "M d+1"]:
     """Affine scores of a final state, of which that of its strip is the greatest."""
     k, readout = np.arange(count), np.zeros((count, dimension + 1))
@@ -29,57 +58,75 @@ def strip_scores(count: int, dimension: int) -> Float[np.ndarray, "M d+1"]:
     return readout
 
 
-def _humility(rows: int, count: int) -> Float[np.ndarray, "M M"]:
-    """So many rows cannot show that a class is impossible, so each keeps a little probability."""
-    return (rows * np.eye(count) + 1 / count) / (rows + 1)
-
-
 class Gain(NamedTuple):
-    """A factor for scores, with the probabilities and the mean logarithmic loss that it gives."""
+    """A factor for scores, with the probabilities and the mean logarithmic loss that it gives.
+    `doubt` is the share of the probability that is spread evenly over the classes."""
 
     factor: float
     probabilities: Float[np.ndarray, "N M"]
     loss: float
+    doubt: float
 
 
-def fit_gain(scores: Table, classes: Classes, gains: Float[np.ndarray, " n"] = GAINS) -> Gain:
-    """The factor under which softmax(factor·scores) best predicts the classes."""
-    humility = _humility(*scores.shape)
+def fit_gain(
+    scores: Table,
+    classes: Classes,
+    gains: Float[np.ndarray, " n"] = GAINS,
+    doubts: Sequence[float] = (0,),
+) -> Gain:
+    """The factor and the doubt under which softmax(factor·scores) best predicts the classes."""
+    rows, count = scores.shape
+    # So many rows cannot show that a class is impossible, so there is always a little doubt.
+    shares = np.maximum(doubts, 1 / (rows + 1))[:, None]
 
-    def at(factor: float) -> Gain:
-        probabilities = np.exp(log_softmax(factor * scores)) @ humility
-        return Gain(
-            factor, probabilities, -np.log(probabilities[np.arange(len(scores)), classes]).mean()
-        )
+    def losses(factor: float) -> Float[np.ndarray, " doubts"]:
+        right = np.exp(log_softmax(factor * scores)[np.arange(rows), classes])
+        return -np.log((1 - shares) * right + shares / count).mean(1)
 
-    return min(map(at, gains), key=lambda gain: gain.loss)
+    table = np.array([losses(factor) for factor in gains])
+    i, j = np.unravel_index(table.argmin(), table.shape)
+    factor, doubt = gains[i], shares[j, 0]
+    probabilities = (1 - doubt) * np.exp(log_softmax(factor * scores)) + doubt / count
+    return Gain(factor, probabilities, table[i, j], doubt)
 
 
 class Calibration(Module):
     """How a classifier's probabilities are read.
 
-    With a `readout`, the scores are that affine function of the state after `layer` layers, and a
-    point starts from their softmax. Without one, it starts from certainty of its predicted class.
-    `mixing[k]` then shares the weight of class k among the classes that such points prove to have.
+    With a `readout`, the scores are that affine function of the state after `layer` layers, or of
+    the final state if `layer` is None, and a point starts from their softmax. Without one, it
+    starts from certainty of its predicted class. `mixing[k]` then shares the weight of class k
+    among the classes that such points prove to have.
     """
 
     mixing: Float[Numbers, "M M"]
     readout: Float[Numbers, "M d+1"] | None = None
-    layer: int = eqx.field(default=0, static=True)
+    layer: int | None = eqx.field(default=None, static=True)
+
+    def probabilities(
+        self, predicted: Int[Numbers, "..."], states: Float[Numbers, "... d"]
+    ) -> Table:
+        """Those of points with these predicted classes, and these states after `layer` layers."""
+        if self.readout is None:
+            _, mixing, predicted = backend(self.mixing, predicted)
+            return favouring(mixing[predicted], predicted)
+        xp, scores = backend(read_scores(self.readout, states))
+        return favouring(_product(xp.exp(log_softmax(scores)), self.mixing), predicted)
 
     @classmethod
     def of_scores(
         cls,
-        layer: int,
+        layer: int | None,
         readout: Float[np.ndarray, "M d+1"],
         scores: Table,
         classes: Classes,
         gains: Float[np.ndarray, " n"] = GAINS,
+        doubts: Sequence[float] = (0,),
     ) -> "Calibration":
         """From the scores of held-out rows, and their true classes."""
-        return cls(
-            _humility(*scores.shape), fit_gain(scores, classes, gains).factor * readout, layer
-        )
+        gain, count = fit_gain(scores, classes, gains, doubts), scores.shape[1]
+        mixing = (1 - gain.doubt) * np.eye(count) + gain.doubt / count
+        return cls(mixing, gain.factor * readout, layer)
 
     @classmethod
     def of_predictions(cls, predicted: Classes, classes: Classes, count: int) -> "Calibration":
@@ -95,8 +142,29 @@ class Calibration(Module):
         return {"mixing": np.asarray(self.mixing).tolist(), "readout": readout, "layer": self.layer}
 
     @classmethod
-    def from_description(cls, described: dict[str, Any], count: int) -> "Calibration":
-        mixing, readout = np.array(described["mixing"], float), described["readout"]
-        readout = None if readout is None else np.array(readout, float).reshape(count, -1)
-        require_count(described["layer"], "the layer of the calibration", 0)
-        return cls(mixing.reshape(count, count), readout, described["layer"])
+    def from_description(cls, described: dict[str, Any]) -> "Calibration":
+        try:
+            mixing, readout = np.array(described["mixing"], float), described["readout"]
+            readout = None if readout is None else np.array(readout, float)
+            return cls(mixing, readout, described["layer"])
+        except KeyError as error:
+            raise ReluodeError(f"the calibration lacks {error}") from error
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ReluodeError(f"the calibration is not made of tables: {error}") from error
+
+    def require_sound(self, count: int, layers: int, dimension: int) -> None:
+        """Refuse what cannot give probabilities for a model with so many classes and layers."""
+        mixing, readout = np.asarray(self.mixing), self.readout
+        shares = mixing.shape == (count, count) and ((mixing >= 0) & (mixing <= 1)).all()
+        if not shares or not np.allclose(mixing.sum(1), 1):
+            raise ReluodeError(
+                f"the mixing of the calibration must be {count} rows of {count} probabilities, "
+                "and each row must add up to 1"
+            )
+        shape = count, dimension + 1
+        if readout is not None and (readout.shape != shape or not np.isfinite(readout).all()):
+            raise ReluodeError(f"the readout of the calibration must be finite, of shape {shape}")
+        if self.layer is not None:
+            require_count(self.layer, "the layer of the calibration", 0)
+            if self.layer > layers:
+                raise ReluodeError(f"the layer of the calibration is {self.layer}, of {layers}")

@@ -13,8 +13,13 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.labels import Classes, Label, classes_of, margins, strip_of
 from reluode.models.base import Map, Model, States, require_finite
-from reluode.models.calibration import Calibration, log_softmax, strip_scores
+from reluode.models.calibration import Calibration, read_scores, strip_scores
 from reluode.models.regions import Region, depths
+
+# `calibrate` tries these factors on scores that are scaled to a usual range of 1.
+RELATIVE_GAINS = np.geomspace(1e-2, 1e2, 41)
+# An overfitted model makes mistakes even at its greatest scores, which no factor can express.
+DOUBTS = (0, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 
 
 def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
@@ -24,11 +29,6 @@ def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
 
 def _regions(regions: Iterable[Region] | None) -> tuple[Region, ...] | None:
     return tuple(regions or ()) or None
-
-
-def _product(rows: Numbers, matrix: Numbers) -> Numbers:
-    xp, rows, matrix = backend(rows, matrix)
-    return rows @ matrix if xp is np else jnp.matmul(rows, matrix, precision="highest")
 
 
 class Labeller(Map):
@@ -49,9 +49,12 @@ class Labeller(Map):
 
         A point whose final state is not finite is refused, or under a trace gets the class −1.
         """
+        return self._classes_at(self.transform(x))
+
+    def _classes_at(self, ends: States) -> Classes:
         if not self.labels:
             raise ReluodeError("this control was trained without labels; use transform")
-        xp, ends = backend(self.transform(x))
+        xp, ends = backend(ends)
         read = ends if self.regions else ends[..., :1]
         require_finite(read)
         if self.regions:
@@ -85,23 +88,26 @@ class Labeller(Map):
 
         Returns:
             One row of probabilities for each point. They are calibrated: among new points that are
-            given 0.8 for a label, about eight in ten have it.
+            given 0.8 for a label, about eight in ten have it. The greatest is always that of the
+            label that `predict` gives.
         """
+        classes, states = self._classes_and_states(x)
         if self.calibration is None:
             raise ReluodeError(
                 "this classifier has not been tried on held-out rows, so it has no probabilities; "
                 "use model.calibrate(x, y) with rows that it was not built from"
             )
-        mixing, readout = self.calibration.mixing, self.calibration.readout
-        if readout is None:
-            xp, classes = backend(self.classes(x))
-            start = xp.where(classes[..., None] < 0, np.nan, xp.eye(len(self.labels))[classes])
-        else:
-            xp, states = backend(self._state_after(self.calibration.layer, x))
-            require_finite(states)
-            start = xp.exp(log_softmax(_product(states, readout[:, :-1].T) + readout[:, -1]))
-        probabilities = _product(start, mixing)
-        return probabilities if isinstance(x, jax.Array) else xp.atleast_2d(probabilities)
+        table = self.calibration.probabilities(classes, states)
+        return table if isinstance(x, jax.Array) or is_traced(table) else np.atleast_2d(table)
+
+    def _classes_and_states(self, x: Any) -> tuple[Classes, States]:
+        """The classes of the points, and the states from which their scores are read."""
+        states = self.transform(x)
+        classes, calibration = self._classes_at(states), self.calibration
+        if calibration and calibration.readout is not None and calibration.layer is not None:
+            states = self._state_after(calibration.layer, x)
+        require_finite(states)
+        return classes, states
 
     def _state_after(self, layer: int, x: Any) -> States:
         raise ReluodeError("a model without a control has no states between its layers")
@@ -112,26 +118,37 @@ class Labeller(Map):
         Args:
             x: The held-out points.
             y: Their labels.
-        """
-        predicted, count = np.ravel(self.classes(x)), len(self.labels)
-        classes = classes_of(y, len(predicted), self.labels)
-        options = [Calibration.of_predictions(predicted, classes, count)]
-        if scores := self._scores():
-            layer, readout = scores
-            values = np.reshape(self._state_after(layer, x), (len(classes), -1)) @ readout[:, :-1].T
-            values += readout[:, -1]
-            gains = np.geomspace(1e-2, 1e2, 81) / (np.median(np.ptp(values, axis=1)) or 1)
-            options.append(Calibration.of_scores(layer, readout, values, classes, gains))
 
-        def likelihood(model: Self) -> float:
-            table = np.reshape(model.predict_proba(x), (len(classes), count))
+        Returns:
+            The same classifier, with the same predictions and new probabilities.
+        """
+        predicted, states = self._classes_and_states(x)
+        predicted, states = np.ravel(predicted), states.reshape(-1, states.shape[-1])
+        count, classes = len(self.labels), classes_of(y, len(predicted), self.labels)
+        options = [Calibration.of_predictions(predicted, classes, count)]
+        layer, readout = None, None if self.regions else strip_scores(count, states.shape[1])
+        if self.calibration and self.calibration.readout is not None:
+            layer, readout = self.calibration.layer, np.asarray(self.calibration.readout)
+        if readout is not None:
+            scores = read_scores(readout, states)
+            gains = RELATIVE_GAINS / (np.median(np.ptp(scores, axis=1)) or 1)
+            options.append(Calibration.of_scores(layer, readout, scores, classes, gains, DOUBTS))
+
+        def likelihood(option: Calibration) -> float:
+            table = option.probabilities(predicted, states)
             return np.log(table[np.arange(len(classes)), classes]).sum()
 
-        return max((self.replace(calibration=option) for option in options), key=likelihood)
+        return self.replace(calibration=max(options, key=likelihood))
 
-    def _scores(self) -> tuple[int, Float[np.ndarray, "M d+1"]] | None:
-        """A layer, and affine scores of the state after it whose greatest is the label, if any."""
-        return None
+    def require_sound(self) -> None:
+        """Refuse a model that must be neither saved nor loaded."""
+        if self.calibration is not None:
+            self.calibration.require_sound(len(self.labels), *self._extent)
+
+    @property
+    def _extent(self) -> tuple[int, int]:
+        """The number of layers after which a state can be read, and the dimension of a state."""
+        return 0, self.transform(np.zeros((1, self.features))).shape[-1]
 
     def accuracy(self, x: Any, y: Any) -> float:
         predicted = np.ravel(self.classes(x))
@@ -150,9 +167,6 @@ class Classifier(Labeller, Model):
     def _state_after(self, layer: int, x: Any) -> States:
         return self.replace(control=self.control[:layer]).transform(x) if layer else self.states(x)
 
-    def _scores(self) -> tuple[int, Float[np.ndarray, "M d+1"]] | None:
-        if self.calibration is not None and self.calibration.readout is not None:
-            return self.calibration.layer, np.asarray(self.calibration.readout)
-        if self.regions:
-            return None
-        return len(self.control.durations), strip_scores(len(self.labels), self.control.dimension)
+    @property
+    def _extent(self) -> tuple[int, int]:
+        return len(self.control.durations), self.control.dimension
