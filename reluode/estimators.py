@@ -1,0 +1,250 @@
+"""Estimators for scikit-learn's pipelines, cross-validation and searches.
+
+This is the only module that imports scikit-learn, and `import reluode` does not load it.
+"""
+
+import numbers
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from reluode._base.checks import Points, first_equal_row
+from reluode._base.errors import ReluodeError
+from reluode._base.labels import Classes
+from reluode.construct.classification import classify
+from reluode.construct.problem import Construction
+from reluode.fields import ActivationLike
+from reluode.flows import Integrator
+from reluode.learn.losses import Logistic
+from reluode.learn.settings import Optimiser
+from reluode.learn.sweeps import train
+from reluode.models.calibration import Calibration, favouring
+from reluode.models.classifier import Classifier
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils import check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        'reluode.estimators needs scikit-learn 1.6 or later: pip install "reluode[sklearn]"'
+    ) from error
+
+__all__ = ["ConstructedClassifier", "Estimator", "TrainedClassifier"]
+
+RandomState = int | np.random.RandomState | None
+
+
+class Estimator(BaseEstimator, ABC):
+    """What every estimator shares: checked input, a seed, and float64 whatever JAX's setting is.
+
+    A subclass has a parameter `random_state`, builds its model in `_build`, and calls the model's
+    methods through `_apply`.
+
+    Attributes:
+        model_: The reluode model, which can be saved, certified and drawn.
+    """
+
+    random_state: RandomState
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Build the model.
+
+        Args:
+            X: The points, of shape [N, d], as an array or a data frame.
+            y: One label or target for each point, if the estimator needs them.
+
+        Returns:
+            This estimator.
+        """
+        checked = validate_data(self, X, y, dtype=np.float64)
+        x, y = (checked, None) if y is None else checked
+        seed = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        with jax.enable_x64(True):
+            model = self._build(x, y, int(seed))  # type: ignore[arg-type]
+            model = model.replace(columns=getattr(self, "feature_names_in_", None))
+        # A process without x64 would round JAX's arrays to float32 when it unpickles them.
+        self.model_ = jax.tree.map(
+            lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, model
+        )
+        return self
+
+    @abstractmethod
+    def _build(self, x: Points, y: Any, seed: int) -> Any:
+        """The model of these checked data."""
+
+    def _apply(self, method: str, X: Any) -> np.ndarray:
+        """What a method of the model gives for these points."""
+        check_is_fitted(self, "model_")
+        x = validate_data(self, X, dtype=np.float64, reset=False)
+        with jax.enable_x64(True):
+            return np.asarray(getattr(self.model_, method)(x))
+
+
+class _Classifier(ClassifierMixin, Estimator):
+    """The model's class k is `classes_[_places[k]]`, because the model orders labels in its own
+    way and may lack some. `_shares[k]` shares out the probability of that class."""
+
+    added_dimensions: int | None
+
+    def _build(self, x: Points, y: Any, seed: int) -> Classifier:
+        check_classification_targets(y)
+        self.classes_, classes = np.unique(y, return_inverse=True)
+        # A flow on the line keeps order, so one feature needs a second coordinate.
+        added = int(x.shape[1] == 1) if self.added_dimensions is None else self.added_dimensions
+        taught = self._taught(x, classes)
+        model = self._classify(x, self.classes_[taught], key=seed, added_dimensions=added)
+        place = {label: k for k, label in enumerate(self.classes_.tolist())}
+        self._places = np.array([place[label] for label in model.labels])
+        counts = np.zeros((len(place), len(place)))
+        np.add.at(counts, (taught, classes), 1)
+        self._shares = counts[self._places] / counts[self._places].sum(1, keepdims=True)
+        if model.calibration is None:  # No row could be held out, so only the prior is left.
+            none = np.zeros(0, int)
+            prior = Calibration.of_predictions(none, none, len(model.labels))
+            return model.replace(calibration=prior)
+        return model
+
+    def _taught(self, x: Points, classes: Classes) -> Classes:
+        """The class that the model is to give each row."""
+        return classes
+
+    @abstractmethod
+    def _classify(self, x: Points, y: np.ndarray, **common: int) -> Classifier:
+        """The classifier of these rows, given the `key` and the `added_dimensions`."""
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The labels of new points.
+
+        Args:
+            X: The points, with the columns that `fit` was given.
+
+        Returns:
+            One of `classes_` for each point.
+        """
+        classes = self._apply("classes", X)
+        return self.classes_[self._places[classes]]
+
+    def predict_proba(self, X: Any) -> Float[np.ndarray, "N M"]:
+        """The calibrated probability of each label at new points.
+
+        Args:
+            X: The points, with the columns that `fit` was given.
+
+        Returns:
+            One row for each point, in the order of `classes_`. The greatest entry is that of the
+            label that `predict` gives.
+        """
+        table = self._apply("predict_proba", X)
+        return favouring(table @ self._shares, self._places[table.argmax(1)])
+
+
+class ConstructedClassifier(_Classifier):
+    """`reluode.classify` as an estimator: a closed-form flow that is verified on its rows.
+
+    No flow can part equal rows, so they all get their most frequent label. A tie goes to the label
+    that is more frequent in the whole table. The probabilities allow for the outvoted rows.
+
+    Args:
+        method: "auto" fits a flow that generalises. The other methods of `classify` memorise.
+        width: The number of neurons in a layer.
+        horizon: The total time.
+        added_dimensions: How many zero coordinates to append to the points. By default one is
+            appended to a single feature, and none to more.
+        random_state: An integer seed, a NumPy `RandomState`, or None for NumPy's global one.
+    """
+
+    def __init__(
+        self,
+        method: str | Construction = "auto",
+        *,
+        width: int = 1,
+        horizon: float = 1.0,
+        added_dimensions: int | None = None,
+        random_state: RandomState = 0,
+    ) -> None:
+        self.method, self.width, self.horizon = method, width, horizon
+        self.added_dimensions, self.random_state = added_dimensions, random_state
+
+    def _taught(self, x: Points, classes: Classes) -> Classes:
+        first, sizes = first_equal_row(x), np.bincount(classes)
+        _, pair, votes = np.unique(
+            first * len(sizes) + classes, return_inverse=True, return_counts=True
+        )
+        order = np.lexsort((classes, -sizes[classes], -votes[pair], first))
+        return classes[order[np.searchsorted(first[order], first)]]
+
+    def _classify(self, x: Points, y: np.ndarray, **common: Any) -> Classifier:
+        return classify(x, y, self.method, width=self.width, horizon=self.horizon, **common)
+
+
+class TrainedClassifier(_Classifier):
+    """`reluode.train` as an estimator: a ResNet or a flow, trained by gradient descent.
+
+    A training that diverges raises a `ReluodeError`. None stands for the default of `train`.
+
+    Args:
+        layers: The number of layers.
+        width: The number of neurons in a layer.
+        horizon: The total time.
+        activation: The name of an activation, or your own.
+        integrator: `Euler()`, `Exact()`, `Diffrax()` or your own.
+        added_dimensions: How many zero coordinates to append to the points. By default one is
+            appended to a single feature, and none to more.
+        standardise: Whether to optimise in standard units.
+        running: The weight of the running cost.
+        l2: The weight of the control's squared norm.
+        l1: The weight of the control's 1-norm.
+        noise: The deviation of the noise that is added to the points at each step.
+        optimiser: An optax optimiser, or a function from the learning rate to one.
+        learning_rate: The size of the optimiser's steps.
+        steps: The number of the optimiser's steps.
+        batch_size: The number of rows drawn at each step.
+        validation: The share of the rows to hold out, for the probabilities and for `patience`.
+        patience: Stop after this many steps without a better validation loss.
+        random_state: An integer seed, a NumPy `RandomState`, or None for NumPy's global one.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int | None = None,
+        width: int | None = None,
+        horizon: float | None = None,
+        activation: ActivationLike = "relu",
+        integrator: Integrator | None = None,
+        added_dimensions: int | None = None,
+        standardise: bool = True,
+        running: float = 0.0,
+        l2: float = 0.0,
+        l1: float = 0.0,
+        noise: float | None = None,
+        optimiser: Optimiser | None = None,
+        learning_rate: float | None = None,
+        steps: int = 3000,
+        batch_size: int | None = None,
+        validation: float | None = None,
+        patience: int | None = None,
+        random_state: RandomState = 0,
+    ) -> None:
+        self.layers, self.width, self.horizon = layers, width, horizon
+        self.activation, self.integrator = activation, integrator
+        self.added_dimensions, self.standardise = added_dimensions, standardise
+        self.running, self.l2, self.l1, self.noise = running, l2, l1, noise
+        self.optimiser, self.learning_rate, self.steps = optimiser, learning_rate, steps
+        self.batch_size, self.validation, self.patience = batch_size, validation, patience
+        self.random_state = random_state
+
+    def _classify(self, x: Points, y: np.ndarray, **common: Any) -> Classifier:
+        settings = self.get_params(deep=False) | common
+        del settings["random_state"]
+        result = train(x, y, loss=Logistic(len(self.classes_)), **settings)
+        if not result.ok:
+            raise ReluodeError(f"training diverged by step {result.step}; lower the learning rate")
+        return result
