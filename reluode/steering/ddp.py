@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from reluode._backend.kernels import small_program
-from reluode._base.floats import EPS
+from reluode._base.floats import EPS, Numbers
 from reluode.fields import State
 from reluode.fields.systems import VectorFields
 from reluode.steering.discretisation import runge_kutta
@@ -72,12 +72,12 @@ class Iterate(NamedTuple):
     iterations: Count
 
     @classmethod
-    def at(cls, v: Inputs, x: State, penalty: float, substeps: int) -> "Iterate":
+    def at(cls, v: Float[Numbers, "K q"], x: State, penalty: float, substeps: int) -> "Iterate":
         (layers, q), (m, n) = v.shape, x.shape
-        unknown = Derivatives(np.zeros((layers, q, m, n)), np.zeros((layers, m, m, n)), 0 * v)
+        unknown = Derivatives._make(map(np.zeros, [(layers, q, m, n), (layers, m, m, n), v.shape]))
         path, counts = np.zeros((layers + 1, m, n)), np.full(layers, substeps)
-        start = cls(v, path, np.zeros((m, n)), penalty, 1.0, counts, unknown, RUNNING, 0)
-        return jax.tree.map(np.asarray, start)
+        start = v, path, np.zeros((m, n)), penalty, 1.0, counts, unknown, RUNNING, 0
+        return jax.tree.map(np.asarray, cls._make(start))
 
 
 class Policy(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from reluode._base.checks import require_size
 from reluode._base.floats import EPS
@@ -79,7 +79,7 @@ class Found(NamedTuple):
         beyond = np.abs(self.now.path[:-1] - self.problem.centre) > self.problem.fence
         return bool(beyond.any())
 
-    def residual(self, toll: Inputs | float) -> float:
+    def residual(self, toll: ArrayLike) -> float:
         """The part of the gradient that neither the end points' gradients nor the bounds balance,
         with the multipliers that fit best, over the energy's gradient."""
         now, problem, layers = self.now, self.problem, len(self.now.v)
@@ -137,7 +137,7 @@ class Minimisation:
         x, y, step = self.goal.x.T, self.goal.y.T, self.settings.horizon / self.layers
         bounds = self.settings.bounds / unit
         arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None]
-        return ddp.Problem(*(np.asarray(a, float) for a in arrays))
+        return ddp.Problem._make(np.asarray(a, float) for a in arrays)
 
     def _random(self, count: int) -> Float[np.ndarray, "count K q"]:
         """Smooth controls of about unit size."""
@@ -259,12 +259,13 @@ class Minimisation:
         if self.pieces == 1:
             return found
         now, problem = found
-        v, substeps = (
-            np.repeat(a, self.pieces, 0) for a in (now.v, -(-now.substeps // self.pieces))
+        full = ddp.Iterate.at(now.v.repeat(self.pieces, 0), problem.x, PENALTY, 1)._replace(
+            multipliers=now.multipliers,
+            penalty=now.penalty,
+            damping=now.damping,
+            substeps=(-(-now.substeps // self.pieces)).repeat(self.pieces),
         )
-        kept = {name: getattr(now, name) for name in ("multipliers", "penalty", "damping")}
-        full = ddp.Iterate.at(v, problem.x, PENALTY, 1)._replace(substeps=substeps, **kept)
-        return Found(full, problem._replace(duration=np.asarray(problem.duration / self.pieces)))
+        return Found(full, problem._replace(duration=problem.duration / self.pieces))
 
     @np.errstate(all="ignore")
     def best(self) -> Optimum:
@@ -283,7 +284,7 @@ class Minimisation:
         found = min(finished or self.found, key=lambda found: found.miss)
         derivatives = found.now.derivatives
         figures = {
-            "stretch": stretch(derivatives.jacobians[0].T),
+            "stretch": stretch(np.transpose(derivatives.jacobians[0])),
             "optimality": found.residual(0),
         }
         if found.confined:

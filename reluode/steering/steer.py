@@ -244,7 +244,9 @@ class _Job:
                 model, misses, stretch = outcome
             if self.settings.horizon != 1:
                 model = model.replace(control=_in_time(model.control, self.settings.horizon))
-        return self._result(goal, model, method, misses, _rounded(model, goal), stretch=stretch)
+        return self._result(
+            goal, model, method, misses, _rounded(model, goal), {"stretch": stretch}
+        )
 
     def _minimise(
         self, goal: Goal, key: keys.Key | None, report: Report, patience: float = math.inf
@@ -260,7 +262,7 @@ class _Job:
                 work.start_along(self._search(goal, key, lambda *_: None, 1)[0].control)
             control, figures = work.best()
             misses = largest_misses(model := Transport(control), goal.x, goal.y)
-        return self._result(goal, model, "optimal", misses, _rounded(model, goal), **figures)
+        return self._result(goal, model, "optimal", misses, _rounded(model, goal), figures)
 
     def minimise_all(
         self, goals: list[Goal], key: keys.Key | None, report: Report
@@ -284,7 +286,7 @@ class _Job:
                 report(len(optima), len(goals), 0.0)
             verified = batch_misses([control for control, _ in optima], goals, pool)
         return [
-            self._result(goal, Transport(control), "optimal", *misses, **figures)
+            self._result(goal, Transport(control), "optimal", *misses, figures)
             for goal, (control, figures), misses in zip(goals, optima, verified, strict=True)
         ]
 
@@ -295,7 +297,7 @@ class _Job:
         method: Method,
         misses: Misses,
         rounded: float,
-        **figures: float,
+        figures: dict[str, float],
     ) -> Steering:
         return Steering(
             model.control,
@@ -307,7 +309,9 @@ class _Job:
             error=float(misses.max()),
             predict_error=float(np.inf if np.isnan(rounded) else rounded),
             seconds=time.monotonic() - self.started,
-            **figures,
+            stretch=figures["stretch"],
+            optimality=figures.get("optimality"),
+            confined_optimality=figures.get("confined_optimality"),
         )
 
 
