@@ -20,6 +20,9 @@ from .construct.problem import Construction as Construction
 from .construct.regions import classify_into as classify_into
 from .construct.smooth import classify_smoothly as classify_smoothly
 from .control import Control as Control
+from .density.fitting import FittedDensity as FittedDensity
+from .density.fitting import fit_density as fit_density
+from .density.fitting import transport_law as transport_law
 from .fields import Activation as Activation
 from .fields import Field as Field
 from .fields.families import five_fields as five_fields
@@ -58,6 +61,7 @@ from .lie.brackets import lie_bracket as lie_bracket
 from .lie.rank import Rank as Rank
 from .lie.rank import hormander_rank as hormander_rank
 from .models.classifier import Classifier as Classifier
+from .models.density import Density as Density
 from .models.narrow import NarrowNetwork as NarrowNetwork
 from .models.narrow import collapse_regions as collapse_regions
 from .models.regions import Ball as Ball

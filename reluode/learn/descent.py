@@ -52,6 +52,16 @@ def clipped_adam(rate: optax.ScalarOrSchedule, steps: ScalarLike) -> optax.Gradi
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
 
+def warmed_up(rate: ScalarLike, steps: ScalarLike) -> optax.Schedule:
+    """A float32 rate that rises over a twentieth of the steps, and falls to 0 along a cosine."""
+
+    def schedule(step: Array) -> Array:
+        done = (step + 1).astype(jnp.float32) / steps
+        return rate * jnp.minimum(20 * done, 1) * jnp.cos(jnp.pi / 2 * done) ** 2
+
+    return schedule  # type: ignore[return-value]
+
+
 def begin(optimiser: optax.GradientTransformation, params: PyTree, notes: PyTree = None) -> Descent:
     if not hasattr(optimiser, "update"):
         raise ReluodeError(f"the optimiser must be one like optax.adam(0.01), not {optimiser!r}")

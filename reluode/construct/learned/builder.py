@@ -8,6 +8,7 @@ from jaxtyping import Float
 from reluode._base.checks import Points
 from reluode._base.floats import round_bits
 from reluode._base.scales import Units
+from reluode._base.special import logrel
 from reluode.construct.frames import Vector
 from reluode.construct.learned.scores import affine
 from reluode.construct.profiles import moved
@@ -154,8 +155,8 @@ class Builder:
         for a, b, v, u, oblique in self._pending:
             speeds = round_bits(v / duration, SPEED_BITS) if oblique else v / duration
             # A neuron that runs for the time t moves by w σ t (eᶜᵗ − 1)/(ct), where c = a·w.
-            stretch = 0 if len(v) > 1 else v[0] * (u @ a).item()
-            w = speeds[:, None] * u * (np.log1p(stretch) / stretch if stretch else 1)
+            stretch = 0.0 if len(v) > 1 else v[0] * (u @ a).item()
+            w = speeds[:, None] * u * logrel(-stretch)
             run = np.column_stack([w, np.broadcast_to(a, w.shape), b])
             rows.append(np.pad(run, [(0, -len(run) % self.width), (0, 0)]))
         self._pending, d, table = [], len(self.scale), np.vstack(rows)

@@ -1,9 +1,7 @@
 """Scores after a chain of shears, whose directions and profiles are trained."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -12,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
-from reluode._backend.processor import using_cpu
+from reluode._backend.processor import side_by_side, using_cpu
 from reluode.construct.learned.evidence import Sample, Table
 from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
-from reluode.learn.descent import begin, clipped_adam, descend
+from reluode.learn.descent import begin, clipped_adam, descend, warmed_up
+from reluode.learn.profiles import damped_cosines, orthonormal_pairs
 from reluode.models.calibration import fit_gain, log_softmax
 
 DEPTH = 24
@@ -53,16 +52,8 @@ GENTLE = Recipe(1500, 0.01, 1.3, decay=3.0, sparsity=1.0, jitter=0.1)
 DETAILED = Recipe(4000, 0.005, 2.5, decay=0.1, sparsity=0.3, jitter=0.15)
 
 
-def _unit(v: Array) -> Array:
-    return v / jnp.linalg.norm(v, axis=1, keepdims=True)
-
-
 def _shears(params: Params, roughness: float) -> tuple[Array, Array, Array]:
-    a, order = _unit(params["a"]), np.arange(len(KNOTS), dtype=np.float32)
-    u = _unit(params["u"] - a * (a * params["u"]).sum(1, keepdims=True))
-    cosines = np.cos(np.pi * order[:, None] * (order + 0.5) / len(order))
-    damped = params["c"] / (1 + (order / roughness) ** 2)
-    return a, u, jnp.matmul(damped, cosines, precision="highest")
+    return *orthonormal_pairs(params["a"], params["u"]), damped_cosines(params["c"], roughness)
 
 
 def _loss(params: Params, z: Array, wanted: Array, recipe: Recipe) -> Array:
@@ -92,15 +83,10 @@ def _summary(params: Params) -> Array:
 def _train(
     params: Params, z: Float[Array, "batches d B"], wanted: Array, recipe: Recipe
 ) -> tuple[Params, tuple[Array, ...]]:
-    def rate(step: Array) -> Array:
-        """The rate rises over the first twentieth of the steps, and then falls to 0."""
-        done = (step + 1).astype(jnp.float32) / recipe.steps
-        return recipe.rate * jnp.minimum(20 * done, 1) * jnp.cos(jnp.pi / 2 * done) ** 2
-
     def value_and_grad(params: Params, step: Array) -> tuple[Array, Params]:
         return jax.value_and_grad(_loss)(params, z[step % len(z)], wanted[step % len(z)], recipe)
 
-    optimiser = clipped_adam(rate, recipe.steps)
+    optimiser = clipped_adam(warmed_up(recipe.rate, recipe.steps), recipe.steps)
     stop = jnp.asarray(recipe.steps)
     state, _ = descend(optimiser, value_and_grad, begin(optimiser, params), MAX_STEPS, stop=stop)
     params = state.params
@@ -174,10 +160,9 @@ def _fit(
     return Fit(params, Scores(Shears(*shears), summary[1:] - summary[0]))
 
 
-def _side_by_side(work: Callable[..., Fit], jobs: Sequence, rng: np.random.Generator) -> list[Fit]:
-    """One training keeps only one core busy. Each has its own random numbers, whenever it runs."""
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return list(threads.map(work, jobs, rng.spawn(len(jobs))))
+def _fit_each(work: Callable[..., Fit], jobs: Sequence, rng: np.random.Generator) -> list[Fit]:
+    """Each job has its own random numbers, so the order in which they run does not matter."""
+    return side_by_side(work, jobs, rng.spawn(len(jobs)))
 
 
 class Chain:
@@ -200,14 +185,14 @@ class Chain:
 
         self._recipe, fits = recipes[0], []
         if len(recipes) > 1:
-            tried = _side_by_side(fit, [(recipe, 0) for recipe in recipes], rng)
+            tried = _fit_each(fit, [(recipe, 0) for recipe in recipes], rng)
             best = int(np.argmin([loss(one, folds[0]) for one in tried]))
             self._recipe, fits = recipes[best], [tried[best]]
-        fits += _side_by_side(fit, [(self._recipe, k) for k in range(len(fits), len(folds))], rng)
+        fits += _fit_each(fit, [(self._recipe, k) for k in range(len(fits), len(folds))], rng)
         # A fold that is stuck in a poor minimum, as its own training rows show, starts again.
         misfits = np.array([loss(one, ~held) for one, held in zip(fits, folds, strict=True)])
         stuck = [k for k in np.argsort(-misfits)[:2] if misfits[k] > 1.2 * misfits.min() + 0.03]
-        again = _side_by_side(fit, [(self._recipe, k) for k in stuck], rng)
+        again = _fit_each(fit, [(self._recipe, k) for k in stuck], rng)
         for k, one in zip(stuck, again, strict=True):
             fits[k] = one if loss(one, ~folds[k]) < misfits[k] else fits[k]
         self._fits = fits
@@ -229,4 +214,4 @@ class Chain:
             return _fit(rows, recipe, self._voters, rng, fit.params)
 
         best = sorted(self._fits, key=misfit)[:2]
-        return min(_side_by_side(further, best, self._rng), key=misfit).scores
+        return min(_fit_each(further, best, self._rng), key=misfit).scores

@@ -1,0 +1,1 @@
+"""Controls that carry the law of a sample to the standard normal law."""
