@@ -41,7 +41,7 @@ def peer(n: int, seed: int, budget: float, box: float) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rows, budget = [], 5 if quick else 60
-    for n in (2,) if quick else (4, 5, 6, 7, 8, 12):
+    for n in (2,) if quick else (4, 5, 6, 7, 8, 10, 12):
         rows.append({"case": f"reluode, N={n}"} | isolated(ours, n, 0, budget))
         for name, box in (("IPOPT", np.inf), ("IPOPT in a box", BOX))[quick:]:
             rows.append({"case": f"{name}, N={n}"} | isolated(peer, n, 0, budget, box))
