@@ -73,3 +73,4 @@ from .steering.steer import Steering as Steering
 from .steering.steer import steer as steer
 from .verify.certificate import Certificate as Certificate
 from .verify.certificate import certify as certify
+from .verify.radius import robust_radius as robust_radius

@@ -7,15 +7,24 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points, as_points, require_count
-from reluode._base.columns import by_names, column_names, select
-from reluode._base.errors import ReluodeError, RowError
+from reluode._base.columns import by_names, column_names
+from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
 from reluode._base.results import Result
 from reluode.control import Control
 from reluode.models.classifier import Classifier
 from reluode.models.transport import Transport, allowed_misses
+from reluode.verify.branching import depth_rounding
 from reluode.verify.enclosure import enclose_flow
+from reluode.verify.radius import (
+    SPLITS,
+    Radii,
+    as_scale,
+    exact_states,
+    prove_balls,
+    require_unrounded,
+)
 
 # A bare control's classes are read from its labels, which cannot sensibly go past this.
 MAX_CLASSES = 10**6
@@ -31,6 +40,10 @@ class Certificate(Result):
     of points, `error` is a proved upper bound on its miss in any coordinate, and `margin` is what
     is left of the tolerance. `wrong` lists the rows proved to miss, and `in_doubt` those that
     `bits` of precision cannot place, among them any that may meet a pole.
+
+    With a radius, a row is also wrong if its ball holds a point with another label, and in doubt
+    if its ball could be neither proved nor refuted. `counterexamples` holds one point for each
+    wrong row of a classifier, in the same order, which is proved not to have that row's label.
     """
 
     margin: float
@@ -40,6 +53,7 @@ class Certificate(Result):
     lower: Points
     upper: Points
     error: float | None = None
+    counterexamples: Points | None = None
 
     @property
     def proved(self) -> bool:
@@ -63,17 +77,35 @@ def certify(
     x: Any,
     y: Any,
     *,
+    radius: Any = 0.0,
+    scale: Any = None,
+    splits: int = 16 * SPLITS,
     tolerance: float | None = None,
     max_bits: int = 8192,
 ) -> Certificate:
     """Prove that a control takes each point x into the strip of its label y, or that a map of
     points takes it to within a `tolerance` of its target y. Otherwise say where it does not.
 
-    It covers closed-form flows, and ResNets with a named activation. Precision rises, up to
-    `max_bits`, for the points whose enclosure is not yet tight. The tolerance defaults to the one
-    that the map was built for. A bare control is a map of points if y has several columns.
-    Otherwise y holds class numbers, and the greatest of them, or else 1, owns the last strip.
+    It covers closed-form flows, and ResNets with a named activation. A bare control is a map of
+    points if y has several columns. Otherwise y holds class numbers, and the greatest of them, or
+    else 1, owns the last strip.
+
+    Args:
+        model: A classifier, a map of points or a control.
+        x: The points, or a data frame whose columns are matched by name.
+        y: Their labels, or their targets.
+        radius: One number, or one for each point. The label is then proved for every point that
+            differs from x by at most this much in each coordinate. A flow must be of ReLU neurons.
+        scale: One length for each column, in which the radius is measured, as for `robust_radius`.
+        splits: How often each ball may be split in two, before it is left in doubt.
+        tolerance: The miss that a map of points is allowed. It defaults to the one that the map
+            was built for.
+        max_bits: Precision rises up to this for the points whose enclosure is not yet tight.
+
+    Returns:
+        A `Certificate`, which is `proved` if no row is wrong or in doubt.
     """
+    require_count(splits, "splits", 0)
     require_count(max_bits, "max_bits", 2)
     if isinstance(model, Control):
         points = np.shape(y)[1:] not in ((), (1,))
@@ -82,28 +114,48 @@ def certify(
         raise ReluodeError(
             f"certify takes a control, a classifier or a map of points, not {model!r}"
         )
-    states = as_points(np.atleast_2d(model.states(x)))
-    _require_unrounded(np.asarray(select(x, model.columns)))
+    states = exact_states(model, x)
+    radii = _radii(radius, len(states))
     if isinstance(model, Transport):
+        if radii.any() or scale is not None:
+            raise ReluodeError("a radius belongs to a classifier, and a map of points takes none")
         return _certify_map(model, states, _targets(model, states, x, y), tolerance, max_bits)
     if tolerance is not None:
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
+    lengths = as_scale(model, x, scale) if radii.any() or scale is not None else None
+    judge, points = _in_regions if model.regions else _in_strips, states[:, : model.features].copy()
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
-    least, wrong = (_in_regions if model.regions else _in_strips)(model, classes, lower, upper)
-    return _certificate(least, wrong, bits, lower, upper)
+    least, wrong = judge(model, classes, lower, upper)
+    settled = least > 0
+    if lengths is not None:
+        rows = np.flatnonzero(settled & (radii > 0))
+        outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)
+        settled[rows], found = outcome.proved, ~np.isnan(outcome.witnesses[:, 0])
+        if found.any():
+            rows, points[rows[found]] = rows[found], outcome.witnesses[found]
+            boxes = enclose_flow(model.control, model.states(points[rows]), max_bits)[:2]
+            wrong[rows] = judge(model, classes[rows], *boxes)[1]
+    return Certificate(
+        float(least.min()), *_rows(wrong, settled), bits, lower, upper, None, points[wrong]
+    )
 
 
-def _certificate(
-    least: np.ndarray,
-    wrong: np.ndarray,
-    bits: int,
-    lower: Points,
-    upper: Points,
-    error: float | None = None,
-) -> Certificate:
-    rows = (tuple(np.flatnonzero(mask).tolist()) for mask in (wrong, ~wrong & ~(least > 0)))
-    return Certificate(float(least.min()), next(rows), next(rows), bits, lower, upper, error)
+def _radii(radius: Any, count: int) -> Radii:
+    try:
+        radii = np.broadcast_to(np.asarray(radius, float), count)
+    except (TypeError, ValueError):
+        raise ReluodeError(
+            f"the radius must be one number, or one for each of the {count} points"
+        ) from None
+    if (bad := ~(np.isfinite(radii) & (radii >= 0))).any():
+        raise ReluodeError(f"the radius must be finite and not negative, not {radii[bad][0]}")
+    return radii
+
+
+def _rows(wrong: np.ndarray, settled: np.ndarray) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The rows that are wrong, and those in doubt."""
+    return tuple(np.flatnonzero(wrong).tolist()), tuple(np.flatnonzero(~wrong & ~settled).tolist())
 
 
 def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
@@ -111,7 +163,7 @@ def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
     x, y = (v.to_frame().T if hasattr(v, "to_frame") and model.features > 1 else v for v in (x, y))
     y = by_names(y, model.columns or column_names(x))
     targets = as_points(np.atleast_2d(y) if model.features > 1 else y, "the targets")
-    _require_unrounded(np.asarray(y))
+    require_unrounded(np.asarray(y))
     if targets.shape != (shape := (len(states), model.features)):
         raise ReluodeError(f"the targets must have the sources' shape {shape}, not {targets.shape}")
     return targets
@@ -154,17 +206,8 @@ def _certify_map(
     allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
     least, most, lower, upper, bits = bound_misses(model, states, targets, max_bits)
     margins, wrong = (allowed - most).min(1), np.asarray((least > allowed).any(1))
-    return _certificate(margins, wrong, bits, lower, upper, float(most.max()))
-
-
-def _require_unrounded(x: np.ndarray) -> None:
-    """A proof about a rounded integer would be about another point."""
-    if (
-        x.dtype.kind in "iu"
-        and (rounded := x.astype(float).astype(object) != x.astype(object)).any()
-    ):
-        row = np.argwhere(np.atleast_2d(rounded))[0, 0]
-        raise RowError([row], "float64 cannot hold this integer; convert the points to floats")
+    rows = _rows(wrong, margins > 0)
+    return Certificate(float(margins.min()), *rows, bits, lower, upper, float(most.max()))
 
 
 def _class_numbers(y: Any, count: int) -> tuple[int, ...]:
@@ -198,10 +241,8 @@ def _in_strips(model: Classifier, classes: Classes, lower: Points, upper: Points
 def _in_regions(model: Classifier, classes: Classes, lower: Points, upper: Points) -> Verdicts:
     """Depth is 1-Lipschitz, so a box's diagonal and the rounding of the depth bound its range."""
     regions = model.regions or ()
-    reach = max(np.abs(r.core().centre).sum() + r.core().radius for r in regions)
     depths = np.stack([region.depth(lower) for region in regions])
-    size = np.abs(lower).sum(1) + np.abs(depths).max(0) + reach
-    doubt = (upper - lower).sum(1) + 4 * (lower.shape[1] + 4) * EPS * size
+    doubt = (upper - lower).sum(1) + depth_rounding(model, lower, depths)
     own = np.arange(len(regions))[:, None] == classes
     depth, rival = depths.T[own.T], np.where(own, -np.inf, depths).max(0)
     # Where regions overlap the deepest wins, so the lead over the others must be proved too.
