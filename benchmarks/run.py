@@ -18,6 +18,7 @@ NAMES = [
     "construction",
     "closed_form",
     "generalisation",
+    "robustness",
     "accuracy",
     "laboratory_sweep",
     "training_defaults",

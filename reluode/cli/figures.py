@@ -12,7 +12,14 @@ from reluode.cli.options import Data, Label, Reading, Saved
 from reluode.cli.terminal import Report
 
 Kind = Literal[
-    "overview", "trajectories", "regions", "coordinate", "control", "profile", "collapse"
+    "overview",
+    "trajectories",
+    "regions",
+    "coordinate",
+    "control",
+    "profile",
+    "collapse",
+    "robustness",
 ]
 
 
@@ -33,6 +40,7 @@ def plot(
         Path | None, Option(help="A table of targets to mark beside the paths.")
     ] = None,
     bounds: options.Bounds = None,
+    scale: options.Scale = None,
 ) -> Report:
     """Draw what a control does to a table of points."""
     files.require_output(out, control, data, *([targets] if targets else []))
@@ -50,6 +58,8 @@ def plot(
         raise ReluodeError("--axes and --targets belong to a picture of the trajectories")
     if bounds and (animated or "control" not in names):
         raise ReluodeError("--bounds belongs to a picture of the control")
+    if scale is not None and (animated or kind != "robustness"):
+        raise ReluodeError("--scale belongs to --kind robustness")
     paths: dict[str, Any] = {
         "axes": None if axes is None else _view(axes, model.features + model.added_dimensions)
     }
@@ -68,6 +78,8 @@ def plot(
         for name, ax in zip(names, panels, strict=True):
             if name == "control":
                 draw.control_over_time(model, bounds=options.bounds_of(bounds), ax=ax)
+            elif name == "robustness":
+                draw.robustness(model, x, y, scale=options.scale_of(scale, x), ax=ax)  # type: ignore[arg-type]
             elif name == "trajectories":
                 draw.trajectories(model, x, y, ax=ax, **paths)
             else:

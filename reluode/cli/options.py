@@ -13,6 +13,7 @@ from reluode._base.errors import ReluodeError, RowError
 from reluode.cli.terminal import note
 
 if TYPE_CHECKING:
+    from reluode._base.checks import Points
     from reluode.cli.inputs import Input
     from reluode.control.bounds import BoundsLike
 
@@ -34,6 +35,10 @@ Bounds = Annotated[
         help="The least and the greatest input: one number each, or lists such as 0,-1 2,1",
     ),
 ]
+Scale = Annotated[
+    str | None,
+    Option(help="The unit of a radius in each column: deviation, or a list such as 1,0.5,0"),
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of every random choice.")]
 
 
@@ -50,6 +55,18 @@ def bounds_of(words: tuple[str, str] | None) -> "BoundsLike":
             f"--bounds takes numbers separated by commas, not {' '.join(words)!r}"
         ) from None
     return low, high
+
+
+def scale_of(text: str | None, x: "Points") -> list[float] | None:
+    """The lengths that `--scale` lists, or the standard deviations of the points' columns."""
+    if text is None:
+        return None
+    try:
+        return x.std(0).tolist() if text == "deviation" else list(map(float, text.split(",")))
+    except ValueError:
+        raise ReluodeError(
+            f"--scale takes the word deviation, or numbers separated by commas, not {text!r}"
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Figures. Each function draws on `ax=`, or on new axes, returns them and sets nothing global."""
 
+from reluode.plot.boxes import robustness
 from reluode.plot.controls import basic_actions, collapse, control_over_time, coordinate, profile
 from reluode.plot.curves import history, rank_growth, sweep_curves, taylor_slope
 from reluode.plot.states import animate, regions, trajectories
@@ -18,6 +19,7 @@ __all__ = [
     "taylor_slope",
     "panels",
     "regions",
+    "robustness",
     "save",
     "trajectories",
 ]

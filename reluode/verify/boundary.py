@@ -135,10 +135,12 @@ def _moved(segments: Segments, ridge: ridges.Ridge, pieces: np.ndarray) -> Segme
 
 def _edges(count: int, window: Window) -> Segments:
     """The edges between the strips, as far as a window reaches. Rounding grows with a segment's
-    length, so the segments are short near 0."""
-    reach = np.abs(window[:, 1]).max()
-    marks = reach * 16.0 ** np.arange(-40, 1)
-    marks = np.unique(np.clip(np.concatenate([-marks, marks]), *window[:, 1]))
+    length, so the segments end at powers of 4. Every window then gives the same distances."""
+    top = np.frexp(np.abs(window[:, 1]).max())[1] // 2 + 1
+    marks = 4.0 ** np.arange(top - 64, top + 1)
+    marks = np.concatenate([-marks[::-1], marks])
+    first, last = np.searchsorted(marks, window[:, 1])
+    marks = marks[first - 1 : last + 1]
     start, end = (
         np.stack([np.repeat(np.arange(1.0, count), len(y)), np.tile(y, count - 1)])
         for y in (marks[:-1], marks[1:])

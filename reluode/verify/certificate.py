@@ -133,7 +133,8 @@ def certify(
         outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)
         settled[rows], found = outcome.proved, ~np.isnan(outcome.witnesses[:, 0])
         if found.any():
-            rows, points[rows[found]] = rows[found], outcome.witnesses[found]
+            rows = rows[found]
+            points[rows] = outcome.witnesses[found]
             boxes = enclose_flow(model.control, model.states(points[rows]), max_bits)[:2]
             wrong[rows] = judge(model, classes[rows], *boxes)[1]
     return Certificate(

@@ -15,7 +15,7 @@ from reluode.control import require_control
 from reluode.models.base import lift
 from reluode.models.classifier import Classifier
 from reluode.verify import boundary
-from reluode.verify.branching import Outcome, Prover, Scale, inside, relabelled
+from reluode.verify.branching import CHECKPOINT, Outcome, Prover, Scale, inside, relabelled
 from reluode.verify.enclosure import enclose_flow
 from reluode.verify.relaxation import require_relaxable
 from reluode.verify.replay import least_margins
@@ -97,6 +97,17 @@ def prove_balls(
     return outcome
 
 
+def radius_work(model: Classifier, x: Points) -> float:
+    """About how many numbers are handled in one attempt at all the points' radii."""
+    lengths, control = as_scale(model, x, None), model.control
+    if is_planar(model) and (segments := _trace(model, x, lengths, _span(x, lengths))) is not None:
+        return float(len(x) * segments.start.shape[1])
+    prover = Prover(model, lengths)
+    depth = CHECKPOINT if prover.is_deep else len(prover.steps)
+    each = prover.starts[-1] * (control.dimension + 64) / 2 + control.b.size
+    return float(len(x) * depth * each)
+
+
 def is_planar(model: Classifier) -> bool:
     """Whether the decision boundary is a polyline."""
     return model.control.dimension == 2 and not model.regions and model.control.is_ridge_flow
@@ -149,6 +160,12 @@ def _sizes(x: Points, scale: Scale) -> Radii:
     return np.where(sizes > 0, sizes, 1 / scale.max())
 
 
+def _span(x: Points, scale: Scale) -> float:
+    """The size of the whole set of points in units of the scale."""
+    ranges = np.ptp(x, axis=0)
+    return float(_sizes(ranges[None] if ranges.any() else x[:1], scale)[0])
+
+
 def _search(
     holds: Callable[[Int[np.ndarray, " n"], Radii], Bool[np.ndarray, " n"]],
     proved: Radii,
@@ -182,7 +199,7 @@ def _trace(model: Classifier, x: Points, scale: Scale, reach: float) -> boundary
 
 def _planar_radii(model: Classifier, x: Points, scale: Scale) -> Radii | None:
     radii, rows = np.zeros(len(x)), np.arange(len(x))
-    first = float(_sizes(np.ptp(x, axis=0)[None] if np.ptp(x, axis=0).any() else x[:1], scale)[0])
+    first = _span(x, scale)
     states, lengths = (lift(v, model.added_dimensions) for v in (x, scale))
     for factor in WINDOWS:
         if (segments := _trace(model, x[rows], scale, first * factor)) is None:
