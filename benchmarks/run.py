@@ -20,6 +20,7 @@ NAMES = [
     "generalisation",
     "robustness",
     "accuracy",
+    "densities",
     "laboratory_sweep",
     "training_defaults",
     "bracket_rank",

@@ -1,6 +1,8 @@
 """Bundled and synthetic data. Generators take an explicit key and work under jit and vmap."""
 
+from collections.abc import Callable
 from importlib import resources
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,3 +81,46 @@ def chessboard(key: Key, n: int, squares: int = 4) -> Sample:
     """Uniform points of [−1, 1]², labelled by the colour of their square."""
     x = jax.random.uniform(as_key(key), (n, 2))
     return 2 * x - 1, (squares * x).astype(int).sum(1) % 2
+
+
+class Law(NamedTuple):
+    """A probability law in the plane whose density is known, to measure a fitted one against.
+
+    Attributes:
+        sample: A function of a key and a count, which gives so many points.
+        log_prob: A function of points [..., 2], which gives the logarithm of the density at each.
+    """
+
+    sample: Callable[[Key, int], Float[Array, "N 2"]]
+    log_prob: Callable[[Float[Array, "... 2"]], Float[Array, "..."]]
+
+
+def _checkerboard_points(key: Key, n: int) -> Array:
+    x = 8 * jax.random.uniform(as_key(key), (n, 2))
+    # A point of a white square moves to the black one above it, or from the top row to the bottom.
+    return x.at[:, 1].add(2 * ((x // 2).sum(1) % 2)) % 8 - 4
+
+
+def _checkerboard_log_prob(x: Array) -> Array:
+    black = ((jnp.asarray(x) // 2).sum(-1) % 2 == 0) & (jnp.abs(x) <= 4).all(-1)
+    return jnp.where(black, -np.log(32), -jnp.inf)
+
+
+_TURNS = np.arange(8) * np.pi / 4
+_CENTRES, _DEVIATION = 8**0.5 * np.c_[np.cos(_TURNS), np.sin(_TURNS)], 8**-0.5
+
+
+def _eight_points(key: Key, n: int) -> Array:
+    return _noisy(key, jax.random.choice(as_key(key), _CENTRES, (n,)), _DEVIATION)
+
+
+def _eight_log_prob(x: Array) -> Array:
+    each = jax.scipy.stats.norm.logpdf(jnp.asarray(x)[..., None, :], _CENTRES, _DEVIATION).sum(-1)
+    return jax.nn.logsumexp(each, -1) - np.log(8)
+
+
+LAWS = {
+    "checkerboard": Law(_checkerboard_points, _checkerboard_log_prob),
+    "eight Gaussians": Law(_eight_points, _eight_log_prob),
+}
+"""The uniform law on eight squares of side 2, and eight Gaussians on a circle of radius √8."""

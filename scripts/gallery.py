@@ -67,3 +67,14 @@ for name, fields in (
         "Rank at 50 points"
     )
 plot.save(figure, args.out / "curves.png")
+
+rows = 400 if args.quick else 20_000
+points = reluode.datasets.LAWS["checkerboard"].sample(0, rows)
+density = reluode.fit_density(points, refine=not args.quick)
+figure, axes = plot.panels(2)
+plot.density(density, points, ax=axes[0])
+plot.samples(density, points, ax=axes[1])
+plot.save(figure, args.out / "density.png")
+plot.animate_density(
+    density, points[:2000], out=args.out / "mass.gif", frames=3 if args.quick else 50
+)

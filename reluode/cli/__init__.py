@@ -2,7 +2,16 @@
 
 import typer
 
-from reluode.cli import classification, demo, figures, geometry, learning, proofs, steering
+from reluode.cli import (
+    classification,
+    demo,
+    densities,
+    figures,
+    geometry,
+    learning,
+    proofs,
+    steering,
+)
 from reluode.cli.commands import command
 
 app = typer.Typer(
@@ -20,6 +29,8 @@ for function in (
     proofs.certify,
     learning.train,
     learning.gradcheck,
+    densities.density,
+    densities.sample,
     geometry.rank,
     steering.steer,
     figures.plot,

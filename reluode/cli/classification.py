@@ -1,8 +1,5 @@
 """The commands `classify` and `predict`."""
 
-import csv
-import io
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,14 +9,11 @@ import reluode
 from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
 from reluode.cli.options import Data, Label, Out, Reading, Saved
-from reluode.cli.terminal import Report, attributes, note
+from reluode.cli.terminal import Report, as_csv, attributes, note
 
 if TYPE_CHECKING:
     from reluode._base.checks import Points
     from reluode.cli.inputs import Input
-
-# A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
-FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ def predict(
         bool, Option("--probabilities", help="Print each label's probability too, under a header.")
     ] = False,
 ) -> Report:
-    """Print each row's label, or its image if the control has no labels. Columns match by name."""
+    """Print each row's label, value, log-density or image. Columns match by name."""
     model: Any = files.load_map(control)
     if probabilities and not getattr(model, "labels", ()):
         raise ReluodeError(f"{control} holds no classifier, so it has no probabilities")
@@ -77,20 +71,18 @@ def predict(
         predicted = model.predict(points)
         chances = model.predict_proba(points).tolist() if probabilities else [[]] * len(points)
     lines, results = given.table.lines.tolist(), predicted.reshape(len(predicted), -1).tolist()
-    figures = {"labels" if predicted.ndim == 1 else "points": predicted.tolist(), "rows": lines}
-    rows = {
-        line: [*map(_inert, row), *more]
-        for line, row, more in zip(lines, results, chances, strict=True)
-    }
+    key = "labels" if predicted.ndim == 1 else "points"
+    key = "log_prob" if isinstance(model, reluode.Density) else key
+    figures = {key: predicted.tolist(), "rows": lines}
+    rows = {line: [*row, *more] for line, row, more in zip(lines, results, chances, strict=True)}
     # A row of empty cells keeps its place, so that the output can be pasted beside the input.
     empty: list[object] = [""] * len(rows[lines[0]])
     rows |= {line: empty for line in given.table.empty_lines if line < lines[-1]}
     if probabilities:
         rows[0] = ["label", *(f"P({name})" for name in model.labels)]
         figures |= {"classes": list(model.labels), "probabilities": chances}
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows[line] for line in sorted(rows))
-    return Report(figures | _accuracy(model, given, points), text=text.getvalue())
+    text = as_csv(rows[line] for line in sorted(rows))
+    return Report(figures | _accuracy(model, given, points), text=text)
 
 
 def _accuracy(model: Any, given: "Input", points: "Points") -> dict[str, float]:
@@ -105,7 +97,3 @@ def _accuracy(model: Any, given: "Input", points: "Points") -> dict[str, float]:
         return {}
     note(f"accuracy {accuracy:.4g} on the labels of these {len(points)} rows")
     return {"accuracy": accuracy}
-
-
-def _inert(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.fullmatch(cell) else cell

@@ -20,7 +20,10 @@ Kind = Literal[
     "profile",
     "collapse",
     "robustness",
+    "density",
+    "samples",
 ]
+VIEWS = {"trajectories", "density", "samples"}  # These pictures have a choice of axes.
 
 
 def plot(
@@ -52,10 +55,14 @@ def plot(
         "coordinate": moves and labelled,
         "control": moves,
     }
+    if isinstance(model, reluode.Density):
+        suits = {"density": True, "samples": True}
     names = [name for name in suits if suits[name]] if kind == "overview" else [kind]
     animated = out.suffix.lower() == ".gif"
-    if (axes is not None or targets) and not (animated or "trajectories" in names):
+    if (axes is not None or targets) and not (animated or VIEWS & set(names)):
         raise ReluodeError("--axes and --targets belong to a picture of the trajectories")
+    if targets and isinstance(model, reluode.Density):
+        raise ReluodeError("a density has no targets")
     if bounds and (animated or "control" not in names):
         raise ReluodeError("--bounds belongs to a picture of the control")
     if scale is not None and (animated or kind != "robustness"):
@@ -72,7 +79,10 @@ def plot(
         if targets:
             paths["targets"] = given.paired(reading.read(targets), model)[1]
         if animated:
-            draw.animate(model, x, y, out=out, **paths)
+            if isinstance(model, reluode.Density):
+                draw.animate_density(model, x, out=out, **paths)
+            else:
+                draw.animate(model, x, y, out=out, **paths)
             return Report({"figure": str(out)})
         figure, panels = draw.panels(min(len(names), 2), -(-len(names) // 2))
         for name, ax in zip(names, panels, strict=True):
@@ -82,6 +92,8 @@ def plot(
                 draw.robustness(model, x, y, scale=options.scale_of(scale, x), ax=ax)  # type: ignore[arg-type]
             elif name == "trajectories":
                 draw.trajectories(model, x, y, ax=ax, **paths)
+            elif name in VIEWS:
+                getattr(draw, name)(model, x, ax=ax, **paths)
             else:
                 getattr(draw, name)(model, *([x] if name == "collapse" else [x, y]), ax=ax)
     draw.save(figure, out)

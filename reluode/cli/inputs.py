@@ -67,6 +67,13 @@ class Input:
         columns = self._names(positions) if model is None else model.columns
         return x, y, {"columns": columns, "label_column": (self._names([j]) or [None])[0]}
 
+    def frame(self, positions: list[int]) -> Any:
+        """These columns, as a data frame if they have names, so that refusals can use those."""
+        import pandas as pd
+
+        points, names = self.table.points(positions), self._names(positions)
+        return pd.DataFrame(points, columns=list(names)) if names else points
+
     def has_labels(self, model: Map) -> bool:
         return bool(getattr(model, "labels", ())) and self._columns_for(model)[1] is not None
 

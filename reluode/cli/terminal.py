@@ -1,20 +1,26 @@
 """What commands print: results on stdout, and notes on stderr."""
 
+import csv
+import io
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import typer
 
 from reluode._base.errors import ReluodeError
 
+# A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
+FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
 # These JSON keys are too short to say what was measured, so they are printed in full.
 WORDS = {
     "accuracy": "training accuracy",
     "estimated_accuracy": "accuracy to expect on new rows",
     "estimate_interval": "its 95% interval",
     "majority_rate": "that of the commonest label",
+    "held_out": "mean log-density of held-out rows",
     "loss": "training loss",
     "margin": "margin in output space",
     "error": "largest error on these points",
@@ -45,6 +51,16 @@ class Report(NamedTuple):
 def attributes(result: object, names: str) -> dict[str, object]:
     """The figures of a result that have these space-separated names, unless they are None."""
     return {name: value for name in names.split() if (value := getattr(result, name)) is not None}
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    """A table in which text stays text: a cell that a spreadsheet would run gets an apostrophe."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [f"'{cell}" if isinstance(cell, str) and FORMULA.fullmatch(cell) else cell for cell in row]
+        for row in rows
+    )
+    return text.getvalue()
 
 
 def note(text: str) -> None:

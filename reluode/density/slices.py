@@ -82,8 +82,8 @@ def control_of(centre: Vector, factors: Vector, slices: Sequence[Slice], horizon
         middle = np.abs(images).argmin()
         offset += (knots[middle] - images[middle]) * a - shear[middle] * u
         for side, met in ((1, np.arange(middle, len(knots))), (-1, np.arange(middle, -1, -1))):
-            # Going outwards, each neuron changes the slopes that the inner ones have left, and reads
-            # the height that they have made.
+            # Going outwards, each neuron changes the slopes that the inner ones have left, and
+            # reads the height that they have made.
             slope, tilt = np.r_[1, slopes[met + (side > 0)]], np.r_[0, tilts[met + (side > 0)]]
             moves = (np.outer(np.diff(slope), a) + np.outer(np.diff(tilt), u)) / slope[:-1, None]
             run = np.column_stack(

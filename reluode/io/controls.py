@@ -19,6 +19,7 @@ from reluode.models import regions
 from reluode.models.base import Map, Model
 from reluode.models.calibration import Calibration
 from reluode.models.classifier import Classifier, Labeller
+from reluode.models.density import Density
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
 
@@ -42,6 +43,8 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
             meta.update(labels=model.labels, regions=described, label_column=model.label_column)
             if model.calibration is not None:
                 meta["calibration"] = model.calibration.describe()
+        elif isinstance(model, Density):
+            meta.update(format_version=2, density="normal")
         else:
             gain = getattr(model, "gain", None)
             meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
@@ -160,6 +163,9 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
         control = _control(arrays, meta, fields)
         if labels is not None:
             model = Classifier(control, **known)
+        elif "density" in meta:
+            require_choice(meta["density"], "the law at the end of a density's flow", ["normal"])
+            model = Density(control, **known)
         elif "converged" in meta:
             known |= {name: meta.get(name) for name in ("gain", "converged", "tolerance")}
             model = Transport(control, **known)

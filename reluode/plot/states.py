@@ -1,22 +1,20 @@
 """Pictures of state space: trajectories, decision regions and animations."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
 from mpl_toolkits.mplot3d.art3d import Line3DCollection  # type: ignore[import-untyped]
-from PIL import Image
 
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
 from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.io.atomic import replacing
 from reluode.models.base import Map
 from reluode.models.classifier import Labeller
 from reluode.plot import style
@@ -220,26 +218,24 @@ def animate(
         _mark_targets(scene, view, ax, targets)
     ax.autoscale_view()
     ax.set_autoscale_on(False)
-    figure: Any = ax.figure
-    canvas, ends = FigureCanvasAgg(figure), switching_times(scene.control)[1:]
-    images, drawn = [], []  # type: ignore[var-annotated]
-    for k in shown:
-        for artist in drawn:
-            artist.remove()
-        layer = min(int(np.searchsorted(ends, known[k] * (1 - 1e-9))), len(ends) - 1)
-        drawn = hyperplanes(ax, scene.control, layer) if view == [0, 1] else []
-        drawn.append(style.dots(ax, path[k], c=scene.colours(), s=30, edgecolors="white", zorder=3))
-        ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
-        canvas.draw()
-        figure.set_layout_engine("none")  # It is laid out once, so that the axes hold still.
-        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-    with replacing(out) as stream:
-        images[0].save(
-            stream,
-            "GIF",
-            save_all=True,
-            append_images=images[1:],
-            duration=[700, *[70] * (len(images) - 2), 1500],
-            loop=0,
-        )
+    ends = switching_times(scene.control)[1:]
+
+    def draw() -> Iterator[None]:
+        drawn: list[Any] = []
+        for k in shown:
+            for artist in drawn:
+                artist.remove()
+            layer = min(int(np.searchsorted(ends, known[k] * (1 - 1e-9))), len(ends) - 1)
+            drawn = hyperplanes(ax, scene.control, layer) if view == [0, 1] else []
+            look: dict[str, Any] = {
+                "c": scene.colours(),
+                "s": 30,
+                "edgecolors": "white",
+                "zorder": 3,
+            }
+            drawn.append(style.dots(ax, path[k], **look))
+            ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
+            yield
+
+    style.save_animation(ax.figure, draw(), out)
     return ax

@@ -1,14 +1,17 @@
 """One colour-blind-safe style, applied to axes and never to matplotlib's global settings."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
+from PIL import Image
 
 from reluode._base.checks import require_choice
 from reluode._base.errors import ReluodeError
@@ -110,3 +113,17 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     require_choice(ending, "the figure's file ending", ("png", "pdf", "svg", "jpg", "jpeg", "eps"))
     with replacing(path) as stream:
         figure.savefig(stream, format=ending, dpi=130)
+
+
+def save_animation(figure: Any, frames: Iterable[None], path: str | os.PathLike[str]) -> None:
+    """Write a GIF atomically, with a picture of the figure each time that `frames` yields."""
+    canvas, images = FigureCanvasAgg(figure), []
+    for _ in frames:
+        canvas.draw()
+        figure.set_layout_engine("none")  # It is laid out once, so that the axes hold still.
+        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    pauses = [700, *[70] * (len(images) - 2), 1500]
+    with replacing(path) as stream:
+        images[0].save(
+            stream, "GIF", save_all=True, append_images=images[1:], duration=pauses, loop=0
+        )
