@@ -6,7 +6,7 @@ from common import arguments
 from reluode import datasets, fit_density, plot
 
 args = arguments(__doc__, "density_error.png")
-rows, counts = (600, [1, 2]) if args.quick else (20_000, [2, 4, 8, 16, 24, 48])
+rows, counts = (600, [1, 2]) if args.quick else (20_000, [2, 4, 8, 16, 32])
 figure, axes = plot.panels(2)
 for ax, (name, law) in zip(axes, datasets.LAWS.items(), strict=True):
     x, fresh = law.sample(1, rows), law.sample(2, 2 * rows)

@@ -16,7 +16,7 @@ def density(
     data: Data,
     out: Out,
     reading: Reading,
-    slices: Annotated[int, Option(help="The most quantile maps along chosen directions.")] = 24,
+    slices: Annotated[int, Option(help="The most quantile maps along chosen directions.")] = 32,
     refine: Annotated[bool, Option(help="Train the maps together afterwards.")] = True,
     seed: options.Seed = 0,
 ) -> Report:

@@ -56,7 +56,7 @@ class FittedDensity(Density, Result):
 
 
 def fit_density(
-    x: Any, *, key: Key = 0, slices: int = 24, refine: bool = True, horizon: float = 1.0
+    x: Any, *, key: Key = 0, slices: int = 32, refine: bool = True, horizon: float = 1.0
 ) -> FittedDensity:
     """A closed-form ReLU control that carries the law of the rows to the standard normal law.
 

@@ -20,7 +20,7 @@ SHRINKAGES = (0.0, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)
 # Directions are judged on so many rows. The best of the random ones is improved for some steps.
 JUDGES, DIRECTIONS, ASCENTS = 2048, 24, 8
 # A smooth slice goes this share of the way, since later ones correct it along other directions.
-DAMPING = 0.7
+DAMPING = 0.5
 PATIENCE = 4  # The construction stops after so many slices that the held-out rows reject.
 
 

@@ -13,7 +13,7 @@ from reluode.density.smooth import Smooth
 from reluode.learn.descent import Descent, begin, clipped_adam, descend, warmed_up
 from reluode.learn.profiles import damped_cosines, orthonormal_pairs
 
-BATCH, RATE = 128, 0.003
+BATCH, RATE = 128, 0.005
 # Training takes a step for every four rows, within these limits, in so many rounds.
 LEAST_STEPS, MOST_STEPS, ROUNDS = 600, 9000, 12
 PATIENCE = 4  # It stops after so many rounds without a better held-out likelihood.
