@@ -59,7 +59,7 @@ def density(
     middles = (edges[:, 1:] + edges[:, :-1]) / 2
     if model.features == 1:
         ax = style.axes(ax, scene.name(0), "density", title="Density")
-        handles = ax.plot(middles[0], np.exp(model.log_prob(middles.T)))
+        handles: list[Any] = ax.plot(middles[0], np.exp(model.log_prob(middles.T)))
         if x is not None:
             handles.append(
                 ax.hist(scene.states, edges[0, ::6].tolist(), density=True, color="0.8")[2]
@@ -70,7 +70,7 @@ def density(
         grid = np.stack(np.meshgrid(*middles), -1)[..., np.argsort(shown)]
         values, title = np.exp(model.log_prob(grid)), "Density"
     else:
-        counts = np.histogram2d(*np.asarray(model.sample(0, MANY))[:, shown].T, list(edges))[0]
+        counts = np.histogramdd(np.asarray(model.sample(0, MANY))[:, shown], list(edges))[0]
         values, title = counts.T / MANY / np.diff(edges)[:, 0].prod(), "Marginal density"
     ax = style.axes(ax, *map(scene.name, shown), title=title)
     extent = (low[0], high[0], low[1], high[1])
@@ -156,7 +156,7 @@ def animate_density(
             points = states[:, shown]
             limits = points.mean(0) + np.outer([-3.5, 3.5], points.std(0))
             if model.features == 1:
-                ax.hist(points, np.linspace(*limits[:, 0], 51).tolist())
+                ax.hist(points, np.linspace(limits[0, 0], limits[1, 0], 51).tolist())
             else:
                 style.dots(ax, points, s=4, c=bearing, cmap="twilight_shifted", linewidths=0)
                 ax.set(xlim=limits[:, 0], ylim=limits[:, 1])
