@@ -73,7 +73,8 @@ def _over_members(inputs: Sequence[Array], axes: Sequence[int | None], function:
     return results, [0] * len(results)
 
 
-def _derivative(primals: Sequence[Array], tangents: Sequence[Array], function: Flat) -> PyTree:
+def jvp_of_primitive(primals: Sequence[Array], tangents: Sequence[Array], function: Flat) -> PyTree:
+    """The rule for derivatives of a primitive that stands for `function`."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moving(values: dict[int, Array]) -> Sequence[Array]:
@@ -87,4 +88,4 @@ _KERNEL.def_abstract_eval(_types)
 mlir.register_lowering(_KERNEL, mlir.lower_fun(_plain))
 mlir.register_lowering(_KERNEL, _lower_for_cpu, "cpu")
 batching.primitive_batchers[_KERNEL] = _over_members
-ad.primitive_jvps[_KERNEL] = _derivative
+ad.primitive_jvps[_KERNEL] = jvp_of_primitive

@@ -67,9 +67,5 @@ class ReluFlow(CommutingNeurons):
         reach = jnp.where(layer["overflow"][:, None] & (s > 0), jnp.inf, reach)
         return x + contract(layer["w"].T, reach)
 
-    def log_det(self, layer: Params, x: State) -> Float[Array, " N"]:
-        """The logarithm of the layer's Jacobian determinant at each point."""
-        return jnp.where(heights(layer, x) > 0, layer["exponent"][:, None], 0).sum(0)
-
     def on_balls(self, params: Params, durations: Durations) -> list[BallMap]:
         return [ridges.on_balls(run) for run in ridges.runs(params, durations)]

@@ -1,10 +1,14 @@
 """Rules for derivatives that must take another route than the value does."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import PyTree
+
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import is_traced
 
 
 def moves(tangents: PyTree) -> bool:
@@ -25,3 +29,20 @@ def partial_jvp(
         )
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def refusing(reason: str, tree: PyTree) -> PyTree:
+    """The same tree, which refuses to be differentiated. Arrays that are known stay known."""
+    return jax.tree.map(lambda leaf: _fixed(reason, leaf) if is_traced(leaf) else leaf, tree)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fixed(reason: str, value: jax.Array) -> jax.Array:
+    return value
+
+
+@functools.partial(_fixed.defjvp, symbolic_zeros=True)
+def _refuse(reason: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    if moves(tangents):
+        raise ReluodeError(reason)
+    return primals[0], tangents[0]

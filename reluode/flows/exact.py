@@ -1,6 +1,5 @@
 """Closed-form flows, with their log-determinant, their blow-up time and their adjoint."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,11 +15,16 @@ from reluode.control import Control
 from reluode.fields import RELU, ClosedForm, Field, Params, State, ridges
 from reluode.fields.base import Pullback, Scalar
 from reluode.fields.power_flow import PowerFlow
-from reluode.fields.relu_flow import ReluFlow, rate
-from reluode.flows import shortcuts
-from reluode.flows.derivatives import moves
+from reluode.fields.relu_flow import rate
+from reluode.flows import shortcuts, tables
+from reluode.flows.derivatives import refusing
 from reluode.flows.euler import Euler
 from reluode.flows.integrator import Integrator, Points, as_states, points_last, scan_layers
+
+WIDE = (
+    "a wide layer has a closed form only while its terms commute, so that form has no "
+    "derivative in w, a or u; use the default integrator, or regroup neurons to width 1"
+)
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,12 @@ class Exact(Integrator):
         return _form(field).step(layer, x)
 
     def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
-        control, valid = _vetted(control)
-        return _where_valid(valid, closed_flow(trajectory, control, x))
+        control, valid = vetted(control)
+        return where_valid(valid, closed_flow(trajectory, control, x))
 
     def single_steps(self, control: Control) -> tuple[Control, Integrator]:
-        control, valid = _vetted(control)
-        return control.replace(durations=_where_valid(valid, control.durations)), self
+        control, valid = vetted(control)
+        return control.replace(durations=where_valid(valid, control.durations)), self
 
     def require_trainable(self, control: Control) -> None:
         if control.field != RELU or control.width > 1:
@@ -91,22 +95,7 @@ def _values(control: Control) -> tuple[Params, Float[Array, " K"]]:
     return jax.lax.stop_gradient(arrays) if is_traced(arrays) else arrays
 
 
-@jax.custom_jvp
-def _fixed(params: Params) -> Params:
-    return params
-
-
-@functools.partial(_fixed.defjvp, symbolic_zeros=True)
-def _refuse_derivative(primals: tuple[Params], tangents: tuple[Params]) -> tuple[Params, Params]:
-    if moves(tangents):
-        raise ReluodeError(
-            "a wide layer has a closed form only while its terms commute, so that form has no "
-            "derivative in w, a or u; use the default integrator, or regroup neurons to width 1"
-        )
-    return primals[0], tangents[0]
-
-
-def _vetted(control: Control) -> tuple[Control, Bool[Array, ""] | bool]:
+def vetted(control: Control) -> tuple[Control, Bool[Array, ""] | bool]:
     """The control, which refuses derivatives that would leave the set where its closed form
     holds, and whether that form holds."""
     valid = holds(control)
@@ -115,19 +104,34 @@ def _vetted(control: Control) -> tuple[Control, Bool[Array, ""] | bool]:
         raise ReluodeError(f"{reason}; use Diffrax() or Euler()")
     names = _form(control.field).constrained(control.params)
     if is_traced(delicate := {name: control.params[name] for name in names}):
-        control = control.replace(params=control.params | _fixed(delicate))
+        control = control.replace(params=control.params | refusing(WIDE, delicate))
     return control, valid
 
 
-def _where_valid(valid: Bool[Array, ""] | bool, values: Array) -> Array:
+def where_valid(valid: Bool[Array, ""] | bool, values: Array) -> Array:
     return jnp.where(valid, values, jnp.nan) if is_traced(valid) else values
 
 
 def closed_flow(trajectory: bool, control: Control, x: Points) -> Points:
-    """The closed form, unchecked. Long runs of shears go as ridge maps, which are faster and
-    never form the huge intermediate states of the single layers."""
+    """The closed form, unchecked. Long runs of parallel neurons take one search each."""
+    if trajectory or control.field != RELU:
+        return _by_layers(trajectory, control, x)
+    if (pays := tables.traced_tables_pay(control, x)) is not None:
+        route = shortcuts.Shortcut(_by_traced_tables, _by_shears, None, False)
+        return shortcuts.take(route, pays, control, x)
+    search = tables.by_tables(control)
+    return _by_shears(False, control, x) if search is None else search(x)[0]
+
+
+def _by_traced_tables(trajectory: bool, control: Control, x: Points) -> Points:
+    return tables.by_traced_tables(trajectory, control, x)[0]
+
+
+def _by_shears(trajectory: bool, control: Control, x: Points) -> Points:
+    """Long runs of shears go as ridge maps, which are faster and never form the huge intermediate
+    states of the single layers."""
     single = jnp.result_type(control.amplitudes, x) != np.float64
-    if trajectory or single or control.field != RELU or control.b.size < ridges.LONG_RUN:
+    if single or control.b.size < ridges.LONG_RUN:
         return _by_layers(trajectory, control, x)
     long = ridges.mostly_runs(*_values(control))
     if long is False:
@@ -155,35 +159,13 @@ def _displace(ridge: ridges.Ridge, x: Points) -> Points:
     return ridges.displace(ridge, x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
-def flow_and_log_det(control: Control, x: Any) -> tuple[Points, Float[Array, "..."]]:
-    """The closed-form flow, and the logarithm of its Jacobian determinant at each point."""
-    x = as_states(control, x)
-    if control.scheme == "euler" or control.field != RELU:
-        raise ReluodeError("the closed-form log-determinant is that of the ODE of ReLU neurons")
-    control, valid = _vetted(control)
-    end, log_det = _scan_log_det(control, x)
-    return _where_valid(valid, end), _where_valid(valid, log_det)
-
-
-@jax.jit
-def _scan_log_det(control: Control, x: Points) -> tuple[Points, Float[Array, "..."]]:
-    (control, start), form = points_last(control, x), ReluFlow()
-
-    def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
-        state, total = carry
-        return (form.step(layer, state), total + form.log_det(layer, state)), None
-
-    end, total = jax.lax.scan(advance, (start, 0 * start[0]), Exact().prepare(control))[0]
-    return end.T.reshape(x.shape), total.reshape(x.shape[:-1])
-
-
 def blow_up_time(control: Control, x: Any) -> Float[Array, "..."]:
     """When the flow of ReLU powers takes each point to infinity; ∞ if it does not. From that
     time on, `flow` gives NaN for the point."""
     x, form = as_states(control, x), control.field.closed_form
     if not isinstance(form, PowerFlow) or control.scheme == "euler":
         raise ReluodeError('only the ODE of an activation such as "relu^2" has a blow-up time')
-    control, valid = _vetted(control)
+    control, valid = vetted(control)
     control, state = points_last(control, x)
     times = form.blow_up_time(Exact().prepare(control), state)
-    return _where_valid(valid, times.reshape(x.shape[:-1]))
+    return where_valid(valid, times.reshape(x.shape[:-1]))

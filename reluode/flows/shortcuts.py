@@ -6,49 +6,49 @@ out from the values each time instead: on the host if they are known, and else b
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from reluode.control import Control
 from reluode.flows.derivatives import moves, partial_jvp
 from reluode.flows.integrator import Points
 
-Route = Callable[[bool, Control, Points], Points]
+Route = Callable[[Any, Control, Points], PyTree]
 
 
 class Shortcut(NamedTuple):
     """`fast` gives the same map as `general` where it applies. It has no derivative in the
-    `constrained` parameters, or none at all if they are None. Both routes take `trajectory`."""
+    `constrained` parameters, or none at all if they are None. Both routes take the `setting`."""
 
     fast: Route
     general: Route
     constrained: tuple[str, ...] | None
-    trajectory: bool
+    setting: Hashable
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def take(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> Points:
+def take(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> PyTree:
     return _guarded(shortcut, applies, control.free_durations(), x)
 
 
-def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> Points:
+def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> PyTree:
     # Under vmap both routes run, so the one that is not wanted is given no time to go wrong.
-    def along(route: Route, wanted: Bool[Array, ""]) -> Callable[[], Points]:
+    def along(route: Route, wanted: Bool[Array, ""]) -> Callable[[], PyTree]:
         timed = control.replace(durations=jnp.where(wanted, control.durations, 0))
-        return lambda: route(shortcut.trajectory, timed, x)
+        return lambda: route(shortcut.setting, timed, x)
 
     return jax.lax.cond(applies, along(shortcut.fast, applies), along(shortcut.general, ~applies))
 
 
-def _guarded_jvp(shortcut: Shortcut, primals: tuple, tangents: tuple) -> tuple[Points, Points]:
+def _guarded_jvp(shortcut: Shortcut, primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
     names = shortcut.constrained
     if names is not None and not moves([tangents[1].params[name] for name in names]):
         return partial_jvp(functools.partial(_either, shortcut), primals, tangents)
-    general = functools.partial(shortcut.general, shortcut.trajectory)
+    general = functools.partial(shortcut.general, shortcut.setting)
     return _guarded(shortcut, *primals), partial_jvp(general, primals[1:], tangents[1:])[1]
 
 

@@ -3,27 +3,54 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Float
 
 from reluode._base.checks import require_count, require_size
-from reluode._base.floats import Numbers
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers, backend
 from reluode._base.keys import Key, as_key
-from reluode.flows import flow, flow_and_log_det
+from reluode.control import Control, own_precision
+from reluode.flows import flow
+from reluode.flows.log_det import EULER, log_density, require_onto
 from reluode.models.base import Model, States
 
 
 class Density(Model):
     """The law that a control carries to the standard normal one: `Density(control)`."""
 
-    def log_prob(self, x: Any) -> Float[Numbers, "..."]:
+    def __check_init__(self) -> None:
+        if not isinstance(self.control, Control):
+            raise ReluodeError(f"a density takes a Control, not a {type(self.control).__name__}")
+        if self.control.scheme == "euler":
+            raise ReluodeError(EULER)
+        if self.added_dimensions:
+            raise ReluodeError("points with added zeros lie in a hyperplane, and have no density")
+        require_onto(self.control)
+
+    def log_prob(self, x: Any, *, bandwidth: float | None = None) -> Float[Numbers, "..."]:
         """The logarithm of the density, log N(Φ(x)) + log det DΦ(x), where Φ is the flow.
 
         Args:
             x: The points, of shape [..., d], or a data frame.
+            bandwidth: The reach of the boundary term in derivatives, as in `flow_and_log_det`.
+
+        Returns:
+            One number for each point. It is −∞ for a point so far out that its image overflows.
         """
-        ends, log_det = flow_and_log_det(self.control, self.states(x))
-        return log_det - (ends * ends).sum(-1) / 2 - self.features * np.log(2 * np.pi) / 2
+        return log_density(self.control, self.states(x), None, bandwidth)
+
+    def score(self, x: Any) -> States:
+        """The gradient of `log_prob` at each point, which ignores the jumps between the points.
+
+        Args:
+            x: The points, of shape [..., d], or a data frame.
+
+        Returns:
+            The gradients, of shape [..., d].
+        """
+        with own_precision(self.control):
+            gradient = jax.grad(lambda x: log_density(self.control, x, None, 0).sum())
+            return backend(gradient(self.states(x)))[1]
 
     def sample(self, key: Key, n: int) -> Float[Numbers, "n d"]:
         """Independent points of the law, which are normal ones carried back along the flow.
@@ -31,11 +58,29 @@ class Density(Model):
         Args:
             key: A JAX key or an integer.
             n: The number of points.
+
+        Returns:
+            The points, of shape [n, d].
         """
         require_count(n, "the number of samples", 0)
         require_size(n * self.features, "these samples")
-        normal = jax.random.normal(as_key(key), (n, self.features), self.control.amplitudes.dtype)
-        return flow(self.control.reverse(), normal)
+        with own_precision(self.control):
+            # Inside a trace the reverse of a known control stays known, and so keeps its tables.
+            with jax.ensure_compile_time_eval():
+                back = self.control.reverse()
+            normal = jax.random.normal(as_key(key), (n, self.features), back.amplitudes.dtype)
+            return backend(flow(back, normal) if n else normal)[1]
+
+    def transform(self, x: Any) -> States:
+        """The images of the points, which are standard normal if the points follow the law.
+
+        Args:
+            x: The points, of shape [..., d], or a data frame.
+
+        Returns:
+            The images, of shape [..., d].
+        """
+        return backend(flow(self.control, self.states(x)))[1]
 
     def predict(self, x: Any) -> States:
         """The same as `log_prob`."""
