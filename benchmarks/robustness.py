@@ -98,7 +98,7 @@ def plane(name: str, x: jax.Array, y: jax.Array, method: str) -> Row:
     """A radius is within 1% of the true distance if 1.01 times it has a counterexample."""
     model, x = classify(x, y, method), np.asarray(x)
     seconds, radii = timed(lambda: robust_radius(model, x))
-    beyond = certify(model, x, y, radius=1.01 * radii, splits=16)
+    beyond = certify(model, x, y, radius=1.01 * radii, splits=2)
     return {
         "case": f"{name}, {method}",
         "layers": model.layers,

@@ -140,7 +140,7 @@ def test_a_thin_bump_is_not_overlooked():
     model = Classifier(Control.neurons(w, np.tile([0.0, 0, 1], (6, 1)), -knots, 1.0), (0, 1))
     assert model.predict([0, 0, knots[1]]) == 1
     assert 0.245 < robust_radius(model, np.zeros(3)).item() <= knots[1]
-    assert not certify(model, np.zeros(3), [0], radius=0.3, splits=4).proved
+    assert certify(model, np.zeros(3), [0], radius=0.3, splits=4).wrong == (0,)
 
 
 def test_splitting_proves_more_behind_a_running_maximum():
@@ -151,6 +151,7 @@ def test_splitting_proves_more_behind_a_running_maximum():
     plain, split = (robust_radius(model, x[:20], scale=scale, splits=k) for k in (0, 16))
     assert_no_change(model, x[:20], split, scale)
     assert (split / plain).max() > 1.1
+    assert len(certify(model, x[:20], y[:20], radius=1.3 * split, scale=scale).wrong) >= 16
 
 
 @pytest.mark.slow

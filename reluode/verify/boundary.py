@@ -41,7 +41,8 @@ class Segments(NamedTuple):
     terms: int
 
     def take(self, which: np.ndarray) -> "Segments":
-        return Segments(*(array.take(which, 1) for array in self[:3]), self.terms)  # type: ignore[attr-defined, call-arg]
+        start, end, moments = (array.take(which, 1) for array in self[:3])
+        return Segments(start, end, moments, self.terms)
 
     def doubt(self, n: np.ndarray) -> Float[np.ndarray, " S"]:
         """How far the true curve can be from each segment, in the value of n·x."""
@@ -100,7 +101,7 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
     shares = np.where(rise == 0, [[0], [1]], np.clip(np.sort([low, high], 0), 0, 1))
     whole = segments.take(parent)
     for ends, share in zip(parts[:2], shares, strict=True):
-        ends[:, cut] = whole.start + share * (whole.end - whole.start)  # type: ignore[index]
+        ends[:, cut] = whole.start + share * (whole.end - whole.start)
     parts.moments[::2, cut] += (3 * EPS * whole.size()) ** 2
     return parts._replace(terms=parts.terms + 2), pieces
 
@@ -115,7 +116,8 @@ def _moved(segments: Segments, ridge: ridges.Ridge, pieces: np.ndarray) -> Segme
 
     # The Jacobian I + slope aᵀ carries the old errors. Its own rounding counts as a new error.
     rows = np.eye(2)[..., None] + slopes[:, None] * a[:, None]
-    (p, q), (r, s), (xx, xy, yy) = *rows, segments.moments
+    (p, q), (r, s) = rows
+    xx, xy, yy = segments.moments
     mixed = p * r * xx + (p * s + q * r) * xy + q * s * yy
     moments = np.stack(
         [_quadratic(segments.moments, rows[0]), mixed, _quadratic(segments.moments, rows[1])]
@@ -175,7 +177,10 @@ def trace(model: Classifier, window: Window) -> Segments | None:
     return segments
 
 
-def _box_distances(low: Vectors, high: Vectors, x: Vectors, scale: np.ndarray) -> np.ndarray:
+def _box_distances(
+    boxes: tuple[Vectors, Vectors], which: np.ndarray, x: Vectors, scale: np.ndarray
+) -> np.ndarray:
+    low, high = (corner.take(which, 1) for corner in boxes)
     return np.fmax(*(np.maximum(low - x, x - high) / scale[:, None]))
 
 
@@ -203,22 +208,21 @@ def distances(
     while (count := levels[-1][0].shape[1]) > 1:
         groups, (low, high) = np.arange(0, count, BRANCHES), levels[-1]
         levels.append((np.minimum.reduceat(low, groups, 1), np.maximum.reduceat(high, groups, 1)))
+    stack: list[tuple[int, np.ndarray, np.ndarray]]
     stack = [(len(levels) - 1, np.arange(len(x)), np.zeros(len(x), int))] if count else []
     while stack:
         level, rows, nodes = stack.pop()
         if len(rows) > PAIRS:
             halves = (np.array_split(v, 2) for v in (rows, nodes))
-            stack += [(level, *half) for half in zip(*halves, strict=True)]
+            stack += [(level, some, theirs) for some, theirs in zip(*halves, strict=True)]
             continue
-        near = _box_distances(
-            *(v.take(nodes, 1) for v in levels[level]), points.take(rows, 1), scale
-        )
+        near = _box_distances(levels[level], nodes, points.take(rows, 1), scale)
         kept = np.flatnonzero(~(near >= best[rows]))
         rows, nodes, near = rows[kept], nodes[kept], near[kept]
         # The first segment of each node is measured, which gives a distance for the rest to beat.
         leaves, own = nodes * BRANCHES**level, points.take(rows, 1)
         found = np.fmax(
-            _box_distances(*(v.take(leaves, 1) for v in levels[0]), own, scale),
+            _box_distances(levels[0], leaves, own, scale),
             _line_distances(segments.take(leaves), own, scale),
         )
         np.minimum.at(best, rows, np.nan_to_num(found, posinf=np.inf))

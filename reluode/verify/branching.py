@@ -17,7 +17,7 @@ from reluode.models.classifier import Classifier
 from reluode.verify.relaxation import Bends, Forms, Relaxation, Sizes, steps_of
 
 # The arrays of one batch of boxes hold about this many numbers.
-ENTRIES = 2**23
+ENTRIES = 2**24
 # The search for the height that is to blame for a loose bound goes back at most this many times.
 CAUSES = 4
 # Carrying every form back to the input costs the square of the depth. In a deep control, forms go
@@ -53,6 +53,15 @@ class Outcome(NamedTuple):
     witnesses: Points
 
 
+class Looseness(NamedTuple):
+    """What each height costs a bound, and the bound's slope in the input. `peaks` holds, for each
+    height, where its displacement adds most to the bound and how much."""
+
+    gaps: Ranges
+    slope: Sizes
+    peaks: Float[np.ndarray, "2 heights n"]
+
+
 def relabelled(model: Classifier, points: Points, classes: Classes) -> Bool[np.ndarray, " N"]:
     """Which points leave their class, as far as plain floats can tell."""
     ends = model.transform(_padded(points))[: len(points)]
@@ -73,7 +82,7 @@ class Prover:
         self.goals = np.hstack([axes, -axes])
         widest = max([axes.shape[1], *(len(step.a) for step in self.steps)])
         numbers = 8 * widest * (d + widest) + sum(
-            16 * len(step.a) + 4 * d + step.vertices * len(step.moved) for step in self.steps
+            16 * len(step.a) + 4 * d + 2 * step.vertices * len(step.moved) for step in self.steps
         )
         self.batch = int(np.clip(ENTRIES // numbers, 1, 1024))
 
@@ -214,19 +223,37 @@ class Bounds:
         doubt = np.linalg.norm(upper - lower, axis=0) + 2 * depth_rounding(model, centre, depths)
         return (lead > doubt) | self.empty, (upper - lower).argmax(0)
 
-    def _looseness(
-        self, goal: Forms, height: Int[np.ndarray, " n"], side: np.ndarray
-    ) -> tuple[Ranges, Sizes]:
-        """What each height costs a bound, and the bound's slope in the input. The bound is that of
-        a form of the final state, plus one `side` of one `height`."""
+    def _looseness(self, goal: Forms, height: Int[np.ndarray, " n"], side: np.ndarray) -> Looseness:
+        """That of the bound on a form of the final state, plus one `side` of one `height`."""
+        peaks = np.zeros((2, *self.boxes.low.shape))
         forms, gaps, starts = goal.copy(), np.zeros(self.boxes.low.shape), self.prover.starts
         for k, relaxation in reversed(list(enumerate(self.relaxations))):
             step = relaxation.step
             gaps[starts[k] : starts[k + 1]] = relaxation.gaps(forms)[:, 0]
+            peaks[:, starts[k]] = relaxation.peak(forms[:, 0])
             relaxation.pull_back(forms)
             own = np.flatnonzero((starts[k] <= height) & (height < starts[k + 1]))
             forms[step.read[:, None], 0, own] += step.a[height[own] - starts[k]].T * side[own]
-        return np.nan_to_num(gaps, posinf=1e300), np.nan_to_num(forms[:, 0], posinf=0, neginf=0)
+        slope = np.nan_to_num(forms[:, 0], posinf=0, neginf=0)
+        return Looseness(np.nan_to_num(gaps, posinf=1e300), slope, peaks)
+
+    def _suspects(self, bounds: list[Looseness]) -> list[Sizes]:
+        """The centres, and the points at which these bounds are nearly attained.
+
+        A bound may rest on a thin bump that no corner meets, so points are also aimed at its peak.
+        """
+        boxes, each = self.boxes, np.arange(len(self.empty))
+        centre, half = (boxes.lower + boxes.upper) / 2, (boxes.upper - boxes.lower) / 2
+        moves = [0 * half, *(np.sign(bound.slope) for bound in bounds)]
+        gains = sum(_shares(bound.peaks[1]) for bound in bounds)
+        if np.any(gains):
+            height, nothing = np.argmax(gains, 0), np.zeros((len(half), 1, len(each)))
+            normal = self._looseness(nothing, height, np.ones(len(each))).slope * half
+            middle = (boxes.low + boxes.high)[height, each] / 2
+            for bound in bounds:
+                rise = bound.peaks[0, height, each] - middle
+                moves.append(_best_on_plane(bound.slope * half, normal, rise))
+        return [centre + move * half for move in moves]
 
     def split(self, worst: Int[np.ndarray, " n"]) -> tuple[list[Boxes], list[Sizes]]:
         """The two halves of each box, and some of its points that may well have another label."""
@@ -239,17 +266,14 @@ class Bounds:
             return [boxes], [centre + np.sign(goal[:, 0]) * half]
         bends = Bends(*map(np.vstack, zip(*parts, strict=True)))
 
-        gaps, slope = self._looseness(goal, np.full(len(each), -1), each)
-        gaps *= bends.excess > 0
-        suspects, weights = [centre, centre + np.sign(slope) * half], _shares(np.abs(slope) * half)
+        bounds = [self._looseness(goal, np.full(len(each), -1), each)]
+        gaps = bounds[0].gaps * (bends.excess > 0)
         # A range may pass a knot only because earlier steps were bounded loosely. Then those steps
         # are the ones to split.
         for _ in range(CAUSES):
             height = gaps.argmax(0)
-            earlier, slope = self._looseness(0 * goal, height, bends.side[height, each])
-            earlier *= bends.excess > 0
-            suspects.append(centre + np.sign(slope) * half)
-            weights += _shares(np.abs(slope) * half)
+            bounds.append(self._looseness(0 * goal, height, bends.side[height, each]))
+            earlier = bounds[-1].gaps * (bends.excess > 0)
             blamed = (earlier.sum(0) >= bends.excess[height, each]) & earlier.any(0)
             if not blamed.any():
                 break
@@ -257,6 +281,7 @@ class Bounds:
 
         # Halving a coordinate narrows every range a little, and a split at a height only that one.
         features = len(prover.scale)
+        weights = np.sum([_shares(np.abs(bound.slope) * half) for bound in bounds], 0)
         widths = np.nan_to_num(half[:features] / prover.scale[:, None], posinf=0)
         weights = _shares(2 * _shares(weights[:features]) + _shares(widths))
         axis, height = weights.argmax(0), gaps.argmax(0)
@@ -266,7 +291,20 @@ class Bounds:
         first.high[cell] = second.low[cell] = bends.cut[cell]
         cell = axis[~at_height], each[~at_height]
         first.upper[cell] = second.lower[cell] = centre[cell]
-        return [first, second], suspects
+        return [first, second], self._suspects(bounds)
+
+
+def _best_on_plane(slope: Sizes, normal: Sizes, rise: Float[np.ndarray, " n"]) -> Sizes:
+    """The point of the cube [−1, 1]ᵈ with normal·x = rise at which slope·x is greatest.
+
+    From the corner where normal·x is least, the coordinates that gain most for their rise go first.
+    """
+    order = np.argsort(-slope / normal, 0)
+    rises = 2 * np.take_along_axis(np.abs(normal), order, 0)
+    shares = np.empty(slope.shape)
+    left = rise + rises.sum(0) / 2 - (np.cumsum(rises, 0) - rises)
+    np.put_along_axis(shares, order, np.clip(left / rises, 0, 1), 0)
+    return np.where(normal == 0, np.sign(slope), np.sign(normal) * (2 * shares - 1))
 
 
 def _shares(amounts: Sizes) -> Sizes:

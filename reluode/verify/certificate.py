@@ -127,7 +127,7 @@ def certify(
     judge, points = _in_regions if model.regions else _in_strips, states[:, : model.features].copy()
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = judge(model, classes, lower, upper)
-    settled = least > 0
+    settled = np.greater(least, 0)
     if lengths is not None:
         rows = np.flatnonzero(settled & (radii > 0))
         outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)

@@ -22,7 +22,8 @@ from reluode.verify.replay import least_margins
 
 SPLITS = 16
 # The search for a radius ends when a proved one and a failed one differ by less than this factor.
-RESOLUTION = 1.02
+# Attempts with splits cost much more, so they stop at the second.
+RESOLUTION, SPLIT_RESOLUTION = 1.005, 1.02
 # It gives up at this factor above or below its first guess.
 SPAN = 2.0**64
 # In the plane, the window in which the boundary is traced grows by these factors of the first.
@@ -31,7 +32,7 @@ WINDOWS = (1, 2.0**12, 2.0**30, SPAN)
 Radii = Float[np.ndarray, " N"]
 
 
-def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int = SPLITS) -> Radii:
+def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int | None = None) -> Radii:
     """For each point, a proved radius r: its predicted label holds at every point that differs
     from it by at most r in each coordinate.
 
@@ -46,7 +47,8 @@ def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int =
         scale: One length for each column, such as its standard deviation. Column j may then change
             by r·scale[j], so that 0 holds it fixed. A series or a dict is matched by name.
         splits: How often a ball may be split in two, where the boundary is not known exactly.
-            More splits prove larger radii and take longer.
+            More splits prove larger radii and take longer. The default is 16, or 0 for a control
+            with more than 64 + 8d layers or runs of shears, where each split is slow.
 
     Returns:
         One radius for each point. It is 0 where nothing can be proved, as on the boundary itself,
@@ -58,7 +60,7 @@ def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int =
         raise ReluodeError(
             f"robust_radius takes a classifier, such as Classifier(control, labels), not {model!r}"
         )
-    require_count(splits, "splits", 0)
+    require_count(splits or 0, "splits", 0)
     points = exact_states(model, x)[:, : model.features]
     lengths = as_scale(model, x, scale)
     if len(model.labels) == 1:
@@ -68,12 +70,14 @@ def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int =
         return np.where(_certain(model, points, classes), radii, 0)
 
     prover, guess = Prover(model, lengths), _sizes(points, lengths) / 16
+    if splits is None:
+        splits = 0 if prover.is_deep else SPLITS
 
     def holds(splits: int) -> Callable[[Int[np.ndarray, " n"], Radii], Bool[np.ndarray, " n"]]:
         return lambda rows, radii: prover.prove(points[rows], classes[rows], radii, splits).proved
 
     radii = _search(holds(0), 0 * guess, guess, 4.0, 1.2 if splits else RESOLUTION)
-    return _search(holds(splits), radii, 1.2 * radii, 1.2, RESOLUTION) if splits else radii
+    return _search(holds(splits), radii, 1.2 * radii, 1.2, SPLIT_RESOLUTION) if splits else radii
 
 
 def prove_balls(

@@ -6,7 +6,7 @@ a·x + b. Arrays hold n boxes along their last axis, and every bound allows for 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from reluode.fields import Activation, Neurons, ridges
 MOST_KNOTS = 4096
 # A smooth activation is sampled at this many heights of a range.
 SAMPLES = 9
+# The search for a good line above a polyline tries at most this many chords.
+CHORDS = 5
 # NumPy's elementary functions are taken to be right to this relative error. They promise 4 ulps.
 ELEMENTARY = 32 * EPS
 
@@ -82,13 +84,20 @@ class Step(ABC):
 @dataclass
 class Relaxation(ABC):
     """A step on given ranges. It displaces by between `least` and `most`. Its linear bounds are
-    those of a displacement that may be off by `error`, and hold for states of at most `size`."""
+    those of a displacement that may be off by `error`, and hold for states of at most `size`.
+
+    A step whose displacement may rise and fall again has a `graph`: the heights of its vertices,
+    and the displacements at them.
+    """
 
     step: Step
     least: Float[np.ndarray, "moved n"]
     most: Float[np.ndarray, "moved n"]
     error: Float[np.ndarray, "moved n"]
     size: Float[np.ndarray, "read n"]
+    graph: tuple[Float[np.ndarray, "K n"], Float[np.ndarray, "K n moved"]] | None = field(
+        default=None, kw_only=True
+    )
 
     @abstractmethod
     def _lines(self, forms: Forms) -> tuple[np.ndarray, np.ndarray]:
@@ -97,6 +106,14 @@ class Relaxation(ABC):
     def gaps(self, forms: Forms) -> Float[np.ndarray, "P q n"]:
         """About how much of that bound a split of each height could remove."""
         return np.zeros((1, *forms.shape[1:]))
+
+    def peak(self, form: Float[np.ndarray, "d n"]) -> Float[np.ndarray, "2 n"]:
+        """The height at which form·displacement is greatest, and its gain over the range's ends."""
+        if self.graph is None:
+            return np.zeros((2, form.shape[1]))
+        values = np.einsum("knm,mn->kn", self.graph[1], form[self.step.moved])
+        height = self.graph[0][values.argmax(0), np.arange(form.shape[1])]
+        return np.array([height, values.max(0) - np.maximum(values[0], values[-1])])
 
     def pull_back(self, forms: Forms) -> Float[np.ndarray, "q n"]:
         """Rewrite linear forms of the state after the step as forms of the state before it. The
@@ -164,13 +181,22 @@ def _line_above(h: Vertices, f: Vertices) -> tuple[Heights, Heights]:
 
     A chord moves one of its ends to the vertex farthest above it. Any slope would be sound.
     """
-    middle, left, right = (h[0] + h[-1]) / 2, (h[0], f[0]), (h[-1], f[-1])
-    for _ in range(min(len(h) - 1, 5)):
-        slope = np.nan_to_num((right[1] - left[1]) / (right[0] - left[0]), posinf=0, neginf=0)
+    shape, h, f = h.shape[1:], h.reshape(len(h), -1), f.reshape(len(f), -1)
+    slopes, constants = np.empty((2, h.shape[1]))
+    todo, ends = np.arange(h.shape[1]), np.array([[h[0], f[0]], [h[-1], f[-1]]])
+    for _ in range(CHORDS):
+        run, rise = ends[1] - ends[0]
+        slope = np.where(run > 0, rise / run, 0)
         rest = f - slope * h
-        top = tuple(np.take_along_axis(v, rest.argmax(0)[None], 0)[0] for v in (h, f))
-        left, right = np.where(top[0] < middle, top, left), np.where(top[0] < middle, right, top)
-    return slope, rest.max(0)
+        slopes[todo], constants[todo] = slope, (top := rest.max(0))
+        # Most ranges hold no knot, and then the first chord is exact.
+        if not len(loose := np.flatnonzero(top > (ends[:, 1] - slope * ends[:, 0]).max(0))):
+            break
+        todo, h, f, ends = todo[loose], h[:, loose], f[:, loose], ends[..., loose]
+        highest = rest[:, loose].argmax(0), np.arange(len(loose))
+        end = (h[highest] >= (h[0] + h[-1]) / 2).astype(int)
+        ends[end, 0, highest[1]], ends[end, 1, highest[1]] = h[highest], f[highest]
+    return slopes.reshape(shape), constants.reshape(shape)
 
 
 def _between_lines(
@@ -255,14 +281,17 @@ class RidgeStep(Step):
         h, f, error = self._graph(low, high, self.vertices)
         if self.direction is not None:
             graph = h[:, None], f[:, None, :, 0], 0.0
-            return _between_lines(self, self.direction, graph, error, size)
+            relaxation = _between_lines(self, self.direction, graph, error, size)
+            relaxation.graph = (h, f * self.direction) if len(h) > 3 else None
+            return relaxation
 
         # The chord suits a trend, and no slope at all suits bumps.
         slope = np.nan_to_num((f[-1] - f[0]) / (high - low).T, posinf=0, neginf=0)
         slope *= np.ptp(f - slope * h[..., None], axis=0) < np.ptp(f, axis=0)
         residuals = np.ascontiguousarray((f - slope * h[..., None]).swapaxes(0, 1))
         error += 3 * self.rounding * (np.abs(f).max(0).T + np.abs(slope.T) * self.reach(size))
-        return _Vectors(self, f.min(0).T, f.max(0).T, error, size[self.read], slope.T, residuals)
+        ends = f.min(0).T, f.max(0).T
+        return _Vectors(self, *ends, error, size[self.read], slope.T, residuals, graph=(h, f))
 
 
 class LayerStep(Step):
