@@ -98,12 +98,17 @@ def plane(name: str, x: jax.Array, y: jax.Array, method: str) -> Row:
     """A radius is within 1% of the true distance if 1.01 times it has a counterexample."""
     model, x = classify(x, y, method), np.asarray(x)
     seconds, radii = timed(lambda: robust_radius(model, x))
-    beyond = certify(model, x, y, radius=1.01 * radii, splits=2)
+    tight = np.isin(np.arange(len(x)), certify(model, x, y, radius=1.01 * radii, splits=2).wrong)
+    # Where `certify` finds none, the diagonals are searched.
+    steps = np.linspace(1, 1.01, 50)[:, None, None] * np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+    if not tight.all():
+        points = x[~tight] + steps.reshape(-1, 1, 2) * radii[~tight, None]
+        tight[~tight] = (model.classes(points) != model.classes(x[~tight])).any(0)
     return {
         "case": f"{name}, {method}",
         "layers": model.layers,
         "radius": np.median(radii),
-        "within_1_percent": len(beyond.wrong) / len(x),
+        "within_1_percent": tight.mean(),
         "changes": changes_inside(model, x, radii[:, None], 1000),
         "radii_s": seconds,
     }

@@ -17,7 +17,7 @@ from reluode.verify.relaxation import RidgeStep
 
 # A boundary can double in length with every few runs. It is given up once it has this many
 # segments, which bounds the memory, or once they would take this many steps through the runs left.
-MOST_SEGMENTS, MOST_WORK = 2**22, 2**24
+MOST_SEGMENTS, MOST_WORK = 2**22, 2**23
 # Beyond this size the squares of coordinates could overflow. Its inverse square covers underflow.
 HUGE = 1e140
 # A node of the search tree has this many children, and this many pairs are compared at once.

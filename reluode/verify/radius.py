@@ -32,7 +32,9 @@ WINDOWS = (1, 2.0**12, 2.0**30, SPAN)
 Radii = Float[np.ndarray, " N"]
 
 
-def robust_radius(model: Classifier, x: Any, *, scale: Any = None, splits: int | None = None) -> Radii:
+def robust_radius(
+    model: Classifier, x: Any, *, scale: Any = None, splits: int | None = None
+) -> Radii:
     """For each point, a proved radius r: its predicted label holds at every point that differs
     from it by at most r in each coordinate.
 

@@ -23,7 +23,7 @@ MOST_KNOTS = 4096
 SAMPLES = 9
 # The search for a good line above a polyline tries at most this many chords.
 CHORDS = 5
-# NumPy's elementary functions are taken to be right to this relative error. They promise 4 ulps.
+# NumPy's elementary functions are taken to be right to this relative error.
 ELEMENTARY = 32 * EPS
 
 Heights = Float[np.ndarray, "P n"]
