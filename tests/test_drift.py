@@ -16,6 +16,7 @@ from scipy.spatial.transform import Rotation
 
 import reluode
 from reluode import Control, Euler, ReluodeError, VectorFields, five_fields, flow, systems
+from reluode.flows.solver import precise_solver
 
 MASS, U, H = systems.double_integrator(), np.array([[2.0], [0.0], [-1.0]]), np.array([0.5, 1, 0.25])
 PUSH, X = Control.affine(MASS, U, H), np.array([[0.0, 1.0], [2.0, -3.0]])
@@ -229,3 +230,16 @@ def test_the_command_line_names_systems_and_drifts(tmp_path):
     assert cli_json("rank", points, "--fields", "chained")["growth"] == [2, 3, 4]
     assert "dimension 3" in cli("rank", points, "--fields", "unicycle").stderr
     assert "the drift has shape" in cli("rank", points, "--drift", "x2, 0").stderr
+
+
+@pytest.mark.slow
+def test_the_verifier_follows_a_faint_push_from_the_top_of_a_pendulum():
+    fields = reluode.VectorFields(
+        [lambda x: jnp.array([0.0, 1.0])], 2, drift=lambda x: jnp.array([x[1], -jnp.sin(x[0])])
+    )
+    for push in (1e-10, 1e-9, 1e-8):
+        control = reluode.Control.affine(fields, np.full((8, 1), push), durations=0.5)
+        end = reluode.flow(control, np.array([np.pi, 0]), precise_solver())
+        # So near the top, the motion is that of x″ = x + u.
+        linear = push * np.array([np.cosh(4) - 1, np.sinh(4)])
+        np.testing.assert_allclose(end - np.array([np.pi, 0]), linear, rtol=0, atol=1e-11)

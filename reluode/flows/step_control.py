@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 Scalar = Float[Array, ""]
-# The number of rejected steps so far, and the size of each coordinate at the layer's start.
-Memory = tuple[Int[Array, ""], PyTree]
+# The numbers of all steps and of rejected ones so far, and the state at the layer's start.
+Memory = tuple[Int[Array, ""], Int[Array, ""], PyTree]
 
 # Some velocities are mostly rounding, as exp(x) − 1 is near 0, and no step meets the tolerance.
 # After this many rejections, steps this short need only meet the tolerance's square root.
 PATIENCE, SHORT = 256, 2.0**-10
+# Rounding can also hold the steps short without any rejection, as that of sin(x) does near π.
+# After this many steps, the rest of the layer may err by so many roundings of the whole state.
+CRAWL, ROUNDINGS = 4096, 64
 
 
 def _largest(tree: PyTree) -> Scalar:
@@ -44,7 +47,8 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
     def init(
         self, terms: Any, t0: Any, t1: Any, y0: PyTree, dt0: Any, *_: Any
     ) -> tuple[Any, Memory]:  # type: ignore[override]
-        return t0 + dt0, (jnp.zeros((), jnp.int32), jax.lax.stop_gradient(y0))
+        none = jnp.zeros((), jnp.int32)
+        return t0 + dt0, (none, none, jax.lax.stop_gradient(y0))
 
     def adapt_step_size(  # type: ignore[override]
         self,
@@ -58,10 +62,11 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
         memory: Memory,
     ) -> tuple[Bool[Array, ""], Scalar, Scalar, bool, Memory, diffrax.RESULTS]:
         t0, t1, y0, y1, error = jax.lax.stop_gradient((t0, t1, y0, y1, error))
-        (rejections, start), h, info = memory, t1 - t0, jnp.finfo(t0.dtype)
+        (steps, rejections, start), h, info = memory, t1 - t0, jnp.finfo(t0.dtype)
         lenient = (rejections > PATIENCE) & (h <= SHORT)
         rtol = jnp.where(lenient, self.rtol**0.5, self.rtol).astype(h.dtype)
-        noise = lenient * info.eps * _largest(y1) + info.tiny
+        roundings = lenient + (steps > CRAWL) * h * ROUNDINGS
+        noise = roundings * info.eps * _largest(y1) + info.tiny
 
         def excess(i: int, first: Array, before: Array, after: Array, error: Array) -> Array:
             size = jnp.maximum(jnp.abs(before), jnp.abs(after))
@@ -83,4 +88,4 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
         end = begin + jnp.clip(h * factor.astype(h.dtype), least, self.longest)
         outcomes = diffrax.RESULTS
         result = outcomes.where(shortest & ~finite, outcomes.nonfinite, outcomes.successful)
-        return keep, begin, end, False, (rejections + ~(ratio <= 1), start), result
+        return keep, begin, end, False, (steps + 1, rejections + ~(ratio <= 1), start), result
