@@ -475,3 +475,7 @@ def test_the_command_takes_invariants_and_a_drift(tmp_path):
 
 def test_the_numerical_method_takes_a_point_turned_onto_an_axis_to_be_on_it():
     assert hormander_rank(lifting(jnp.sin), [[np.cos(np.pi / 2), 1]], "numerical").growth == (1, 2)
+
+
+def test_a_vector_is_one_point_of_a_system():
+    assert hormander_rank(systems.brockett(), [0, Fraction(1, 3), 0.1]).growth == (2, 3)

@@ -112,8 +112,8 @@ def hormander_rank(
 
     Args:
         fields: A system, or a list of JAX functions from Rᵐ to Rᵐ.
-        points: The points [N, m]. Integers and fractions are taken exactly. A proof about floats
-            holds both for their binary values and as they print.
+        points: The points [N, m], or one point [m] of a system. Integers and fractions are taken
+            exactly. A proof about floats holds both for their binary values and as they print.
         method: "exact" proves the rank of polynomial fields, and "ball" that of fields written with
             elementary functions. "numerical" uses Taylor series and a tolerance, and "jacfwd" uses
             nested `jax.jacfwd` and a tolerance. "auto" takes the first of these that applies.
@@ -131,6 +131,8 @@ def hormander_rank(
     if max_length is not None:
         checks.require_count(max_length, "max_length")
     x = checks.as_points(points)
+    # A vector is points on the line, unless the fields are known to need it as one point.
+    x = x.T if np.shape(points) == (getattr(fields, "m", 1),) else x
     checks.require_size(x.size, "the stacked state", MAX_DIMENSION)
     system, deadline = as_fields(fields, x.shape[1]), time.monotonic() + budget
     exact = readings(points, x.shape)
