@@ -5,10 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import cli, cli_json
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 from scipy.optimize import minimize
 
 import reluode
 from reluode import Control, ReluodeError, certify, five_fields, polynomial_fields, steer, systems
+from reluode.control.bounds import as_bounds
 from reluode.models.transport import Transport
 
 K = 64
@@ -74,6 +76,38 @@ def test_a_target_beyond_the_bounds_is_not_reached():
     assert not result.ok and result.error > 1e-4 and np.abs(result.control.u).max() <= 3.99
 
 
+@pytest.mark.parametrize(("start", "move"), [(1e8, 1.0), (1e-9, -1e-9), (1.0, 1e-9 - 1)])
+def test_one_point_is_judged_by_its_move_wherever_the_origin_lies(start, move):
+    fields, x, y = systems.double_integrator(), [start, 0], [start + move, 0]
+    assert steer(fields, x, y, key=0).ok
+    weak = steer(fields, x, y, key=0, bounds=(-abs(move), abs(move)))
+    assert not weak.ok and np.isnan(weak.optimality)
+    assert certify(weak.control, [x], [y]).wrong == (0,)
+
+
+@slow
+@pytest.mark.parametrize(("damping", "horizon"), [(0, 100), (1000, 1)])
+def test_a_fast_or_stiff_drift_is_followed_from_its_rest_point(damping, horizon):
+    fields = polynomial_fields(["0, 1, 0"], drift="x2, -x1 - x3*x2, 0")
+    result = steer(fields, [0, 0, damping], [1, 0, damping], key=0, horizon=horizon, starts=1)
+    step = expm(np.array([[0, 1, 0], [-1, -damping, 1], [0, 0, 0]]) * horizon / K)
+    rows = np.transpose([np.linalg.matrix_power(step[:2, :2], k) @ step[:2, 2] for k in range(K)])
+    assert result.ok
+    assert_allclose(result.control.u[::-1, 0], np.linalg.pinv(rows)[:, 0], rtol=1e-4, atol=1e-6)
+
+
+def test_single_limits_may_be_absent():
+    assert_array_equal(as_bounds(([0, None], [None, 1]), 2), [[0, -np.inf], [np.inf, 1]])
+
+
+def test_tracing_is_refused_with_its_cause():
+    with pytest.raises(ReluodeError, match="leading axis"):
+        jax.vmap(lambda y: steer(systems.unicycle(), [0, 0, 0], y, key=0).energy)(jnp.eye(3))
+    for drift in (lambda x: np.sin(x), lambda x: x if x[0] > 0 else -x):
+        with pytest.raises(ReluodeError, match="cannot trace the drift"):
+            steer(systems.unicycle(), [0, 0, 0], [0, 1, 0], key=0, drift=drift)
+
+
 def test_a_target_that_the_drift_reaches_costs_nothing_and_staying_put_does_not():
     fields = systems.double_integrator()
     assert steer(fields, [0, 1], [1, 1], key=0).energy < 1e-20
@@ -114,6 +148,7 @@ def test_the_command(tmp_path, monkeypatch):
     [
         ({"bounds": 1}, "pair"),
         ({"bounds": ([0, 0, 0], 1)}, "each of the 2 inputs"),
+        ({"bounds": [(-1, 1), (0, 2)]}, "list of pairs"),
         ({"bounds": (1, -1)}, "no input lies"),
         ({"bounds": (np.nan, 1)}, "no input lies"),
         ({"layers": 0}, "layers"),

@@ -32,7 +32,10 @@ def steer(
         Literal["identity", "displacement"],
         Option(help="displacement reads λ(X − x), and solves for λ."),
     ] = "identity",
-    tolerance: Annotated[float | None, Option(help="Default: 1e-7 of the targets' size.")] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(help="Default: 1e-7 of the targets' half range, or of one point's move."),
+    ] = None,
     budget: options.Budget = 300.0,
 ) -> Report:
     """Find a control of fixed fields that takes each source to its target."""

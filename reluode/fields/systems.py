@@ -90,7 +90,13 @@ class VectorFields(Field):
             shape: tuple[int, ...] = (len(v.components),)
         else:
             point = jax.ShapeDtypeStruct((self.m,), jnp.result_type(float))
-            shape = jax.eval_shape(lambda x: jnp.asarray(v(x)), point).shape
+            try:
+                shape = jax.eval_shape(lambda x: jnp.asarray(v(x)), point).shape
+            except jax.errors.JAXTypeError as error:
+                raise ReluodeError(
+                    f"JAX cannot trace {name}: write it with jax.numpy in place of numpy or math, "
+                    "and with jnp.where in place of if"
+                ) from error
         if shape != (self.m,):
             raise ReluodeError(f"{name} has shape {shape}, in dimension {self.m}")
 

@@ -92,18 +92,24 @@ def distinct_pairs(
     return sources[rows], targets[rows], rows
 
 
-def allowed_misses(y: Points, tolerance: float | None) -> Float[np.ndarray, " m"]:
-    """The miss that is allowed in each coordinate of these targets."""
+def allowed_misses(
+    y: Points, tolerance: float | None, x: Points | None = None
+) -> Float[np.ndarray, " m"]:
+    """The miss that is allowed in each coordinate of these targets. `x` holds the sources, if
+    the targets are places that they move to."""
     if tolerance is not None and np.shape(tolerance) not in ((), y.shape[1:]):
         raise ReluodeError(f"the tolerance must be one number, not {tolerance}")
-    allowed = _default_tolerance(y) if tolerance is None else np.full(y.shape[1], tolerance)
+    allowed = _default_tolerance(y, x) if tolerance is None else np.full(y.shape[1], tolerance)
     require_positive(allowed.min(), "the tolerance")
     return allowed
 
 
-def _default_tolerance(y: Points) -> Float[np.ndarray, " m"]:
+def _default_tolerance(y: Points, x: Points | None) -> Float[np.ndarray, " m"]:
     """Fields mix the coordinates, so the widest one's rounding reaches them all. That may cost a
     narrow coordinate all but three digits, or all of them if it is itself only rounding."""
+    # One target has no range, and its distance from the origin says nothing of the problem's size.
+    if x is not None and (y == y[0]).all() and (move := np.abs(y - x).max()):
+        return np.full(y.shape[1], max(1e-7 * move, 1e-11 * np.abs(y).max()))
     half = half_ranges(y)
     limit = np.where(half > 1e-14 * half.max(), 1e-3 * half, np.inf)
     return np.clip(1e-11 * half.max(), 1e-7 * half, limit)

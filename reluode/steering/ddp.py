@@ -36,7 +36,7 @@ RUNNING, SOLVED, STUCK = range(3)
 class Problem(NamedTuple):
     """Inputs are measured in `unit`s, and misses are multiplied by `weights`. A coordinate that
     the inputs do not move has weight 0. A path pays for going further from its `centre` than
-    the `fence`."""
+    the `fence`. Steps longer than `longest` would not follow the drift, and might be unstable."""
 
     x: State
     y: State
@@ -47,6 +47,7 @@ class Problem(NamedTuple):
     weights: Float[Array, "m 1"]
     centre: State
     fence: Float[Array, "m 1"]
+    longest: Scalar
 
 
 class Derivatives(NamedTuple):
@@ -276,7 +277,8 @@ def _needed_substeps(fields: VectorFields, problem: Problem, now: Iterate, aim: 
     excess = jnp.nan_to_num((errors / allowed[None]).max((1, 2)), nan=1e9)
     # The error falls as the fourth power of the step. The margin keeps the counts from dithering.
     factor = jnp.clip(jnp.sqrt(jnp.sqrt(4 * len(excess) * excess)), 0.5, 4)
-    needed = jnp.clip(jnp.ceil(now.substeps * factor), 1, MAX_SUBSTEPS).astype(int)
+    fewest = jnp.maximum(jnp.round(problem.duration / problem.longest), 1)
+    needed = jnp.clip(jnp.ceil(now.substeps * factor), fewest, MAX_SUBSTEPS).astype(int)
     wasteful = 2 * needed.sum() <= 1.2 * now.substeps.sum()
     return jnp.where((excess.sum() > 1) | wasteful, needed, now.substeps)
 

@@ -167,7 +167,7 @@ def solve(fields: VectorFields, x: Points, y: Points, allowed: Misses, deadline:
         if (best[0] <= allowed).all() or time.monotonic() > deadline:
             break
     # A tolerance below the usual one can be missed without any fault of the points.
-    fair = np.maximum(allowed, allowed_misses(y, None))
+    fair = np.maximum(allowed, allowed_misses(y, None, x))
     if best is None or not (best[0] <= fair).all() or (best[2] * allowed > USELESS * fair).all():
         _refuse_close_pair(x, y)
     if best is None or not np.isfinite(best[0]).all():

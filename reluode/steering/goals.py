@@ -45,8 +45,13 @@ def read_goals(
         if (m := getattr(fields, "m", 1)) > 1:
             ends = tuple(np.asanyarray(p)[None] if _shape(p) == (m,) else p for p in ends)
         x, y, rows = distinct_pairs(*ends, merging=not direct)
-        return Goal(x, y, allowed_misses(y, tolerance), rows)
+        return Goal(x, y, allowed_misses(y, tolerance, x if direct else None), rows)
 
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((sources, targets))):
+        raise ReluodeError(
+            "steer cannot run under jit, vmap or grad; for many goals, give the targets a "
+            "leading axis"
+        )
     counts = {shape[0] for shape in map(_shape, (sources, targets)) if len(shape) == 3}
     if not counts:
         return [goal(sources, targets)], False

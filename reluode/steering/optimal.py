@@ -125,7 +125,8 @@ class Minimisation:
         away = np.abs(reach.idle - (x + y).T / 2).max((0, 2))
         fence = np.fmax(4 * reach.way, 2 * away)
         weights = np.where(reach.ends > 0, 1 / reach.ends, 0)
-        self.problem = self._problem(self.unit, weights, np.where(reach.way > 0, fence, np.inf))
+        problem = self._problem(self.unit, weights, np.where(reach.way > 0, fence, np.inf))
+        self.problem = problem._replace(longest=np.asarray(problem.duration / self.substeps))
         # The aim leaves the verifier a wide margin, and stays above rounding.
         aim = np.fmax(np.fmin(allowed / 100, 1e-9 * fence), 16 * EPS * np.abs([*x, *y]).max(0))
         self.aim = np.where(weights > 0, aim * weights, 1)[:, None]
@@ -136,7 +137,7 @@ class Minimisation:
     def _problem(self, unit: float, weights: Lengths, fence: Lengths) -> ddp.Problem:
         x, y, step = self.goal.x.T, self.goal.y.T, self.settings.horizon / self.layers
         bounds = self.settings.bounds / unit
-        arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None]
+        arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None], step
         return ddp.Problem._make(np.asarray(a, float) for a in arrays)
 
     def _random(self, count: int) -> Float[np.ndarray, "count K q"]:
@@ -166,13 +167,14 @@ class Minimisation:
         Measured by these, nothing depends on the units of the states or of time. The size is a
         power of two, so that it scales the bounds exactly."""
         draws = self._random(DRAWS)
-        # A fast drift needs short steps whatever the inputs are, and so do few layers.
-        substeps = -(-16 // self.layers)
-        moving = self.rest.any() or not self.fields.driftless
-        while moving and substeps < 64 and not self._reach(0 * draws, substeps).resolved:
-            substeps *= 2
         widest = np.abs(self.settings.bounds - self.rest[0]).max() or 1.0
         unit = 2.0 ** np.floor(np.log2(min(1 / self.settings.horizon, widest)))
+        # A fast drift needs short steps whatever the inputs are, and so do few layers. At a rest
+        # point any step is exact, so faint inputs must stir the points for that to show.
+        substeps, faint = -(-16 // self.layers), 1e-6 * unit * draws
+        moving = self.rest.any() or not self.fields.driftless
+        while moving and substeps < 64 and not self._reach(faint, substeps).resolved:
+            substeps *= 2
         reach = self._reach(unit * draws, substeps)
         factor = 2.0 if reach.resolved and not reach.enough else 0.5
         for _ in range(200):

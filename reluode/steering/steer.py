@@ -44,8 +44,9 @@ class Steering(Approximation):
 
     `optimality` is the first-order residual of the "optimal" method: the share of the energy's
     gradient that the end points and the bounds do not balance. It is 0 at a local minimum, and
-    says nothing of a global one. Where the energy kept falling as the paths ran off, they were
-    confined by a penalty, and `confined_optimality` is the residual with that penalty counted.
+    says nothing of a global one. It is NaN if the targets were missed. Where the energy kept
+    falling as the paths ran off, they were confined by a penalty, and `confined_optimality` is the
+    residual with that penalty counted.
     """
 
     method: str = eqx.field(static=True, kw_only=True)
@@ -128,7 +129,8 @@ def steer(
             12, 3 or 2, as the default layers are 64, 128 or 256, and as many again if none lands.
         readout: With "displacement" the targets are λ(X − x), and the search finds the gain λ too.
         tolerance: The miss allowed in each coordinate. The default is 1e-7 of the targets' half
-            range in that coordinate, and no less than 1e-11 of the widest.
+            range in that coordinate, and no less than 1e-11 of the widest. For a single point it
+            is 1e-7 of the move, and no less than 1e-11 of the target's largest coordinate.
         budget: The seconds after which the work stops, with the best control so far.
         attempts: The number of fresh searches after which the search stops. The default is no
             limit.
@@ -299,11 +301,14 @@ class _Job:
         rounded: float,
         figures: dict[str, float],
     ) -> Steering:
+        # A control that misses solves no problem of least energy, so it has no residual.
+        if not (converged := bool((misses <= goal.allowed).all())):
+            figures = figures | {name: math.nan for name in figures if "optimality" in name}
         return Steering(
             model.control,
             columns=self.columns,
             gain=model.gain,
-            converged=bool((misses <= goal.allowed).all()),
+            converged=converged,
             tolerance=tuple(goal.allowed),
             method=method,
             error=float(misses.max()),

@@ -203,7 +203,8 @@ def bound_misses(model: Transport, states: Points, targets: Points, max_bits: in
 def _certify_map(
     model: Transport, states: Points, targets: Points, tolerance: float | None, max_bits: int
 ) -> Certificate:
-    allowed = allowed_misses(targets, tolerance)
+    sources = states[:, : model.features] if model.gain is None else None
+    allowed = allowed_misses(targets, tolerance, sources)
     allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
     least, most, lower, upper, bits = bound_misses(model, states, targets, max_bits)
     margins, wrong = (allowed - most).min(1), np.asarray((least > allowed).any(1))
