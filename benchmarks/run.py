@@ -23,6 +23,7 @@ NAMES = [
     "densities",
     "laboratory_sweep",
     "training_defaults",
+    "regression",
     "bracket_rank",
     "gradient",
     "spirals",

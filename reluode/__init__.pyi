@@ -54,8 +54,10 @@ from .learn.objective import Objective as Objective
 from .learn.optimisation import optimise as optimise
 from .learn.settings import Settings as Settings
 from .learn.sweeps import Sweep as Sweep
+from .learn.sweeps import regress as regress
 from .learn.sweeps import sweep as sweep
 from .learn.sweeps import train as train
+from .learn.training import Regression as Regression
 from .learn.training import Training as Training
 from .lie.brackets import lie_bracket as lie_bracket
 from .lie.rank import Rank as Rank
@@ -67,6 +69,7 @@ from .models.narrow import collapse_regions as collapse_regions
 from .models.regions import Ball as Ball
 from .models.regions import Box as Box
 from .models.regions import HalfSpace as HalfSpace
+from .models.regressor import Regressor as Regressor
 from .models.transport import Transport as Transport
 from .steering.network import train_network as train_network
 from .steering.steer import Steering as Steering

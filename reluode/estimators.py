@@ -5,7 +5,7 @@ This is the only module that imports scikit-learn, and `import reluode` does not
 
 import numbers
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -20,13 +20,14 @@ from reluode.fields import ActivationLike
 from reluode.flows import Integrator
 from reluode.learn.losses import Logistic
 from reluode.learn.settings import Optimiser
-from reluode.learn.sweeps import train
+from reluode.learn.sweeps import regress, train
+from reluode.learn.training import Fitted
 from reluode.models.calibration import Calibration, favouring
 from reluode.models.classifier import Classifier
 
 try:
-    from sklearn.base import BaseEstimator, ClassifierMixin
-    from sklearn.utils import check_random_state
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils import Tags, check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -34,9 +35,10 @@ except ImportError as error:
         'reluode.estimators needs scikit-learn 1.6 or later: pip install "reluode[sklearn]"'
     ) from error
 
-__all__ = ["ConstructedClassifier", "Estimator", "TrainedClassifier"]
+__all__ = ["ConstructedClassifier", "Estimator", "TrainedClassifier", "TrainedRegressor"]
 
 RandomState = int | np.random.RandomState | None
+Trained = TypeVar("Trained", bound=Fitted)
 
 
 class Estimator(BaseEstimator, ABC):
@@ -61,7 +63,8 @@ class Estimator(BaseEstimator, ABC):
         Returns:
             This estimator.
         """
-        checked = validate_data(self, X, y, dtype=np.float64)
+        several = {"multi_output": True} if self.__sklearn_tags__().target_tags.multi_output else {}
+        checked = validate_data(self, X, y, dtype=np.float64, **several)
         x, y = (checked, None) if y is None else checked
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
@@ -244,7 +247,82 @@ class TrainedClassifier(_Classifier):
     def _classify(self, x: Points, y: np.ndarray, **common: Any) -> Classifier:
         settings = self.get_params(deep=False) | common
         del settings["random_state"]
-        result = train(x, y, loss=Logistic(len(self.classes_)), **settings)
-        if not result.ok:
-            raise ReluodeError(f"training diverged by step {result.step}; lower the learning rate")
-        return result
+        return _converged(train(x, y, loss=Logistic(len(self.classes_)), **settings))
+
+
+class TrainedRegressor(RegressorMixin, Estimator):
+    """`reluode.regress` as an estimator, for one target or several.
+
+    A training that diverges raises a `ReluodeError`. None stands for the default of `regress`.
+
+    Args:
+        layers: The number of layers.
+        width: The number of neurons in a layer.
+        horizon: The total time.
+        activation: The name of an activation, or your own.
+        integrator: `Euler()`, `Exact()`, `Diffrax()` or your own.
+        l2: The weight of the control's squared norm.
+        l1: The weight of the control's 1-norm.
+        optimiser: An optax optimiser, or a function from the learning rate to one.
+        learning_rate: The size of the optimiser's steps.
+        steps: The greatest number of the optimiser's steps.
+        batch_size: The number of rows drawn at each step.
+        early_stopping: Whether to hold rows out, and keep the control that does best on them.
+        validation: The share of the rows to hold out.
+        patience: Stop after this many steps without a better validation loss.
+        random_state: An integer seed, a NumPy `RandomState`, or None for NumPy's global one.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int | None = None,
+        width: int | None = None,
+        horizon: float | None = None,
+        activation: ActivationLike = "relu",
+        integrator: Integrator | None = None,
+        l2: float | None = None,
+        l1: float | None = None,
+        optimiser: Optimiser | None = None,
+        learning_rate: float | None = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        early_stopping: bool = True,
+        validation: float | None = None,
+        patience: int | None = None,
+        random_state: RandomState = 0,
+    ) -> None:
+        self.layers, self.width, self.horizon = layers, width, horizon
+        self.activation, self.integrator, self.l2, self.l1 = activation, integrator, l2, l1
+        self.optimiser, self.learning_rate, self.steps = optimiser, learning_rate, steps
+        self.batch_size, self.early_stopping = batch_size, early_stopping
+        self.validation, self.patience, self.random_state = validation, patience, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _build(self, x: Points, y: Any, seed: int) -> Fitted:
+        settings = {k: v for k, v in self.get_params(deep=False).items() if v is not None}
+        settings.pop("random_state", None)
+        if not settings.pop("early_stopping"):
+            settings |= {"validation": None, "patience": None}
+        return _converged(regress(x, y, key=seed, **settings))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The targets of new points.
+
+        Args:
+            X: The points, with the columns that `fit` was given.
+
+        Returns:
+            Each point's targets, in the shape and the units that `fit` was given.
+        """
+        return self._apply("predict", X)
+
+
+def _converged(result: Trained) -> Trained:
+    if not result.ok:
+        raise ReluodeError(f"training diverged by step {result.step}; lower the learning rate")
+    return result

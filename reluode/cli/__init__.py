@@ -10,6 +10,7 @@ from reluode.cli import (
     geometry,
     learning,
     proofs,
+    regression,
     steering,
 )
 from reluode.cli.commands import command
@@ -28,6 +29,7 @@ for function in (
     classification.predict,
     proofs.certify,
     learning.train,
+    regression.regress,
     learning.gradcheck,
     densities.density,
     densities.sample,

@@ -73,6 +73,8 @@ def predict(
     lines, results = given.table.lines.tolist(), predicted.reshape(len(predicted), -1).tolist()
     key = "labels" if predicted.ndim == 1 else "points"
     key = "log_prob" if isinstance(model, reluode.Density) else key
+    regression = isinstance(model, reluode.Regressor)
+    key = "predictions" if regression else key
     figures = {key: predicted.tolist(), "rows": lines}
     rows = {line: [*row, *more] for line, row, more in zip(lines, results, chances, strict=True)}
     # A row of empty cells keeps its place, so that the output can be pasted beside the input.
@@ -82,7 +84,22 @@ def predict(
         rows[0] = ["label", *(f"P({name})" for name in model.labels)]
         figures |= {"classes": list(model.labels), "probabilities": chances}
     text = as_csv(rows[line] for line in sorted(rows))
-    return Report(figures | _accuracy(model, given, points), text=text)
+    score = _r_squared(model, given) if regression else _accuracy(model, given, points)
+    return Report(figures | score, text=text)
+
+
+def _r_squared(model: "reluode.Regressor", given: "Input") -> dict[str, float]:
+    """R², if the table has the columns of the model's targets."""
+    if not (targets := given.target_positions(model)):
+        return {}
+    columns = ", ".join(map(given.table.describe, targets))
+    try:
+        score = model.score(*given.measured(model)[:2])
+    except ReluodeError as error:
+        note(f"note: no R² is given, because of the targets: {error}")
+        return {}
+    note(f"R² {score:.4g} against {columns} of these {len(given.table.lines)} rows")
+    return {"r2": score}
 
 
 def _accuracy(model: Any, given: "Input", points: "Points") -> dict[str, float]:

@@ -22,6 +22,7 @@ Kind = Literal[
     "robustness",
     "density",
     "samples",
+    "predictions",
 ]
 VIEWS = {"trajectories", "density", "samples"}  # These pictures have a choice of axes.
 
@@ -47,8 +48,10 @@ def plot(
 ) -> Report:
     """Draw what a control does to a table of points."""
     files.require_output(out, control, data, *([targets] if targets else []))
-    model, draw = files.load_map(control), reluode.plot
+    model: Any = files.load_map(control)
+    draw = reluode.plot
     labelled, moves = bool(getattr(model, "labels", ())), hasattr(model, "control")
+    regression = isinstance(model, reluode.Regressor)
     suits = {
         "trajectories": moves,
         "regions": labelled,
@@ -65,6 +68,8 @@ def plot(
         raise ReluodeError("a density has no targets")
     if bounds and (animated or "control" not in names):
         raise ReluodeError("--bounds belongs to a picture of the control")
+    if kind == "predictions" and not regression:
+        raise ReluodeError(f"{control} holds no regression, which --kind predictions needs")
     if scale is not None and (animated or kind != "robustness"):
         raise ReluodeError("--scale belongs to --kind robustness")
     paths: dict[str, Any] = {
@@ -84,12 +89,16 @@ def plot(
             else:
                 draw.animate(model, x, y, out=out, **paths)
             return Report({"figure": str(out)})
-        figure, panels = draw.panels(min(len(names), 2), -(-len(names) // 2))
+        if kind == "overview" and regression and given.target_positions(model):
+            names.insert(0, "predictions")
+        figure, panels = draw.panels(*((2, 2) if len(names) == 4 else (len(names), 1)))
         for name, ax in zip(names, panels, strict=True):
-            if name == "control":
+            if name == "predictions":
+                draw.predictions(model, *given.measured(model)[:2], ax=ax)
+            elif name == "control":
                 draw.control_over_time(model, bounds=options.bounds_of(bounds), ax=ax)
             elif name == "robustness":
-                draw.robustness(model, x, y, scale=options.scale_of(scale, x), ax=ax)  # type: ignore[arg-type]
+                draw.robustness(model, x, y, scale=options.scale_of(scale, x), ax=ax)
             elif name == "trajectories":
                 draw.trajectories(model, x, y, ax=ax, **paths)
             elif name in VIEWS:

@@ -15,6 +15,7 @@ from reluode._base.labels import classes_of
 from reluode.cli.terminal import note
 from reluode.io.tables import Column, Table
 from reluode.models.base import Map
+from reluode.models.regressor import Regressor
 
 IDENTIFIER = re.compile(r"(?i:(.*[ _.])?id|index|idx|row|no\.|nr\.?|#)|.*[a-z]I[dD]")
 
@@ -30,9 +31,9 @@ class Input:
     def lines(self, rows: Iterable[int]) -> list[int]:
         return self.table.lines[list(rows)].tolist()
 
-    def coordinates(self, label: int | None = None) -> list[int]:
-        """The coordinate columns of new data: those listed, or all but the label."""
-        table, positions = self.table, self._listed(label)
+    def coordinates(self, *labels: int) -> list[int]:
+        """The coordinate columns of new data: those listed, or all but the labels or targets."""
+        table, positions = self.table, self._listed(*labels)
         fix = "choose the coordinates with --columns"
         for j in positions if self.columns is None and len(positions) > 1 else ():
             cells, column = table.cells[j], f"{table.source}: {table.describe(j)}"
@@ -74,6 +75,42 @@ class Input:
         points, names = self.table.points(positions), self._names(positions)
         return pd.DataFrame(points, columns=list(names)) if names else points
 
+    def measured(self, model: Regressor | None = None) -> tuple[Points, np.ndarray, dict[str, Any]]:
+        """`labelled` for a regression, whose targets are numbers. One target gives a vector."""
+        table, targets = self.table, self.target_positions(model)
+        if not targets:
+            raise ReluodeError(f"{table.source} lacks the targets' columns; name them by --label")
+        positions = self.coordinates(*targets) if model is None else self._matched(model, *targets)
+        if not positions:
+            raise ReluodeError(f"{table.source} has no column left for the coordinates")
+        for j in targets:
+            if not any(map(str.isdecimal, "".join(map(str, table.cells[j][:100])))):
+                raise ReluodeError(
+                    f"{table.source}: the target, {table.describe(j)}, holds no numbers; name "
+                    "another with --label, or use classify to predict labels"
+                )
+        # The columns are read together, so that all of them show the decimal mark.
+        x, y = np.hsplit(table.points(positions + targets), [len(positions)])
+        names = {"columns": self._names(positions), "target_columns": self._names(targets)}
+        return x, y[:, 0] if len(targets) == 1 else y, names
+
+    def target_positions(self, model: Regressor | None) -> list[int]:
+        """The columns of a regression's targets: those that `--label` or the model names, or else
+        the last ones. A table of new points has none."""
+        table, width = self.table, len(self.table.cells)
+        if self.label is not None:
+            whole = table.find(self.label) is not None  # A name may itself hold a comma.
+            names = [self.label] if whole else next(csv.reader([self.label]), [""])
+            return list(dict.fromkeys(map(table.position, names)))
+        if model is None:
+            return [width - 1]
+        found = [table.find(name) for name in model.target_columns or ()]
+        if found and None not in found:
+            return [j for j in found if j is not None]
+        by_position = self.columns is None and not self._by_name(model)
+        fits = by_position and width == model.features + model.offset.size
+        return list(range(model.features, width)) if fits else []
+
     def has_labels(self, model: Map) -> bool:
         return bool(getattr(model, "labels", ())) and self._columns_for(model)[1] is not None
 
@@ -97,6 +134,8 @@ class Input:
 
     def points_for(self, model: Map) -> Points:
         """The points in the model's coordinates, without any labels beside them."""
+        if isinstance(model, Regressor):
+            return self.table.points(self._matched(model, *self.target_positions(model)))
         last, labels = len(self.table.cells) - 1, getattr(model, "labels", ())
         label = last if labels and self._has_one_more(model) else None
         if self.label is not None:
@@ -124,14 +163,14 @@ class Input:
         # A sole other column may be the labels under a new name.
         return positions, rest[-1] if j is None and rest and (not saved or len(rest) == 1) else j
 
-    def _listed(self, label: int | None) -> list[int]:
+    def _listed(self, *labels: int | None) -> list[int]:
         if self.columns is None:
-            return [j for j in range(len(self.table.cells)) if j != label]
-        return self._positions(next(csv.reader([self.columns])), label)
+            return [j for j in range(len(self.table.cells)) if j not in labels]
+        return self._positions(next(csv.reader([self.columns])), *labels)
 
-    def _positions(self, names: Iterable[str], label: int | None) -> list[int]:
+    def _positions(self, names: Iterable[str], *labels: int | None) -> list[int]:
         positions = [self.table.position(name) for name in names]
-        if label in positions or len(set(positions)) < len(positions):
+        if set(labels) & set(positions) or len(set(positions)) < len(positions):
             raise ReluodeError("the coordinate columns include the label, or one column twice")
         return positions
 
@@ -147,17 +186,17 @@ class Input:
         by_position = self.columns is None and not self._by_name(model)
         return by_position and len(self.table.cells) == model.features + 1
 
-    def _matched(self, model: Map, label: int | None) -> list[int]:
+    def _matched(self, model: Map, *labels: int | None) -> list[int]:
         table, names = self.table, model.columns or ()
         if not self._by_name(model):
-            positions = self._listed(label)
+            positions = self._listed(*labels)
         elif missing := [name for name in names if table.find(name) is None]:
             raise ReluodeError(
                 f"{table.source} lacks the columns {', '.join(missing)}; "
                 "if it names them otherwise, list them in order with --columns"
             )
         else:
-            positions = self._positions(names, label)
+            positions = self._positions(names, *labels)
         if len(positions) != model.features:
             raise ReluodeError(
                 f"the control takes {model.features} coordinates, but {table.source} gives "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -12,7 +12,13 @@ from reluode.cli import files, options
 from reluode.cli.options import Data, Label, Out, Reading
 from reluode.cli.terminal import Report, attributes
 
+if TYPE_CHECKING:
+    from reluode.learn.training import Fitted
+
 Activation = Literal["relu", "tanh", "sigmoid", "softplus"]
+IntegratorName = Annotated[
+    Literal["euler", "exact", "diffrax"] | None, Option(help="Default: euler.")
+]
 Weight = Annotated[float, Option(min=0, help="The weight of this cost.")]
 RandomSize = Annotated[int, Option(min=1, max=1000, help="Of the random control.")]
 
@@ -29,9 +35,7 @@ class Training:
     width: Annotated[int | None, Option(help="Default: the dimension, but from 32 to 256.")] = None
     horizon: Annotated[float | None, Option(help="Default: 2, or 16 if exact.")] = None
     activation: Annotated[Activation | None, Option(help="Default: relu.")] = None
-    integrator: Annotated[
-        Literal["euler", "exact", "diffrax"] | None, Option(help="Default: euler.")
-    ] = None
+    integrator: IntegratorName = None
     added_dimensions: options.Added = 0
     optimiser: Annotated[Literal["adam", "lbfgs"], Option(help="lbfgs searches a line.")] = "adam"
     learning_rate: Annotated[float | None, Option(help="Of adam. Default: 0.02.")] = None
@@ -46,15 +50,21 @@ class Training:
     checkpoint: Annotated[Path | None, Option(help="A file to save to and resume from.")] = None
     seed: options.Seed = 0
 
-    def keywords(self) -> dict[str, Any]:
-        import optax
 
-        given = vars(self) | {
-            "integrator": _integrator(self.integrator),
-            "optimiser": optax.lbfgs() if self.optimiser == "lbfgs" else None,
-        }
-        given["key"] = given.pop("seed")
-        return {name: value for name, value in given.items() if value is not None}
+def keywords(settings: object) -> dict[str, Any]:
+    """The options of a training command that were given, as the library takes them."""
+    import optax
+
+    given = dict(vars(settings))
+    given["integrator"] = _integrator(given["integrator"])
+    given["optimiser"] = optax.lbfgs() if given.get("optimiser") == "lbfgs" else None
+    given["key"] = given.pop("seed")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def require_converged(result: "Fitted") -> None:
+    if not result.ok:
+        raise ReluodeError(f"training diverged by step {result.step}; lower --learning-rate")
 
 
 def train(
@@ -70,9 +80,8 @@ def train(
     model = reluode.load(start) if start else None
     with reading.open(data, label) as given:
         x, y, names = given.labelled(None if isinstance(model, reluode.Control) else model)
-        result = reluode.train(x, y, start=model, progress=True, **settings.keywords())
-    if result.status == "diverged":
-        raise ReluodeError(f"training diverged by step {result.step}; lower --learning-rate")
+        result = reluode.train(x, y, start=model, progress=True, **keywords(settings))
+    require_converged(result)
     reluode.save(out, result.replace(**names))
     figures = attributes(result, "status step loss") | {"accuracy": result.train_accuracy}
     if settings.validation is not None:

@@ -41,25 +41,35 @@ def certify(
     near: Robustness,
     targets: Annotated[Path | None, Argument(help="The targets, for a map of points.")] = None,
     label: Label = None,
-    tolerance: Annotated[float | None, Option(help="Of a map. Default: as it was built.")] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(help="The miss allowed to a regression or a map. A map's default: as built."),
+    ] = None,
 ) -> Report:
     """Prove that a control classifies a table, and how robustly, or takes it to its targets."""
     model: Any = files.load_map(control)
-    if bool(getattr(model, "labels", ())) == (targets is not None):
+    labelled, regression = bool(getattr(model, "labels", ())), isinstance(model, reluode.Regressor)
+    if (labelled or regression) == (targets is not None):
         raise ReluodeError(
-            f"{control} holds a classifier, which takes one table with labels"
+            f"{control} holds a "
+            + (
+                "classifier, which takes one table with labels"
+                if labelled
+                else "regression, which takes one table with targets"
+            )
             if targets
             else f"{control} holds a map of points, so give the sources and then the targets"
         )
-    if targets and near != Robustness():
+    if not labelled and near != Robustness():
         raise ReluodeError("--radius, --scale, --radii and --splits belong to a classifier")
     with reading.open(data, label) as given:
-        x, y, _ = given.paired(reading.read(targets), model) if targets else given.labelled(model)
+        rows = given.measured if regression else given.labelled
+        x, y, _ = given.paired(reading.read(targets), model) if targets else rows(model)
         ball: dict[str, Any] = {"scale": options.scale_of(near.scale, x)}
         ball |= {} if near.splits is None else {"splits": near.splits}
         proof = reluode.certify(model, x, y, radius=near.radius, tolerance=tolerance, **ball)
-        figures = attributes(proof, "proved error bits" if targets else "proved margin bits")
-        if not targets and near.radii is not False:
+        figures = attributes(proof, "proved margin bits" if labelled else "proved error bits")
+        if labelled and near.radii is not False:
             figures |= _radii(model, x, y, ball, bool(near.radii))
     figures |= {
         "rows_wrong": given.lines(proof.wrong),

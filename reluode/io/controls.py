@@ -21,19 +21,25 @@ from reluode.models.calibration import Calibration
 from reluode.models.classifier import Classifier, Labeller
 from reluode.models.density import Density
 from reluode.models.narrow import NarrowNetwork
+from reluode.models.regressor import Regressor
 from reluode.models.transport import Transport
 
 FORMAT_VERSION = 2
 NARROW = ("first", "matrices", "offsets")
+READOUT = ("readout", "offset")
 Arrays = dict[str, np.ndarray]
 Meta = dict[str, Any]
 
 
 def save(path: str | os.PathLike[str], model: Control | Map) -> None:
     """Write a control, or a result with its readout and column names, atomically."""
-    if isinstance(model, Labeller):
+    if isinstance(model, Map):
         model.require_sound()
+        model = model.as_saved()
     arrays, meta = _contents(model)
+    if isinstance(model, Regressor):
+        arrays |= {name: getattr(model, name) for name in READOUT}
+        meta["target_columns"] = model.target_columns
     arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
     meta = {"format_version": _version(meta), **meta, "labels": None, "columns": None}
     if isinstance(model, Map):
@@ -45,7 +51,7 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
                 meta["calibration"] = model.calibration.describe()
         elif isinstance(model, Density):
             meta.update(format_version=2, density="normal")
-        else:
+        elif not isinstance(model, Regressor):
             gain = getattr(model, "gain", None)
             meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
             meta.update(tolerance=getattr(model, "tolerance", None))
@@ -59,8 +65,8 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
 
 
 def _version(meta: Meta) -> int:
-    """The oldest format that holds this. A reader of version 1 would overlook a drift."""
-    return 2 if "drift" in meta or meta["field"] == "system" else 1
+    """The oldest format that holds this. Version 1 would overlook a drift or a readout."""
+    return 2 if "drift" in meta or "target_columns" in meta or meta["field"] == "system" else 1
 
 
 def _custom_field(model: Control | Map, meta: Meta) -> Field | None:
@@ -84,7 +90,7 @@ def _contents(model: Control | Map) -> tuple[dict[str, Any], Meta]:
 
 
 def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
-    """What was saved: a `Classifier`, a `Transport` of points to points, or a bare `Control`.
+    """What was saved: a `Classifier`, a `Regressor`, a `Transport` of points, or a bare `Control`.
 
     A file holds no code, so a control of the user's own functions needs them as `fields`.
     """
@@ -127,7 +133,7 @@ def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
 def _control(arrays: Arrays, meta: Meta, field: Field | None) -> Control:
     require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
     field = from_description(meta) if field is None else field
-    names = [name for name in arrays if name not in ("meta", "durations")]
+    names = [name for name in arrays if name not in ("meta", "durations", *READOUT)]
     params = {name: arrays[name].astype(meta.get("dtype", "float64")) for name in names}
     durations = arrays["durations"]
     scheme: Scheme = "euler" if meta["integrator"] == "euler" else "ode"
@@ -166,6 +172,9 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
         elif "density" in meta:
             require_choice(meta["density"], "the law at the end of a density's flow", ["normal"])
             model = Density(control, **known)
+        elif "target_columns" in meta:
+            known |= {name: arrays[name].astype(control.amplitudes.dtype) for name in READOUT}
+            model = Regressor(control, target_columns=meta["target_columns"], **known)
         elif "converged" in meta:
             known |= {name: meta.get(name) for name in ("gain", "converged", "tolerance")}
             model = Transport(control, **known)
@@ -173,6 +182,5 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
             return control
     if columns is not None and len(columns) != model.features:
         raise ReluodeError(f"{len(columns)} column names do not fit {model.features} coordinates")
-    if isinstance(model, Labeller):
-        model.require_sound()
+    model.require_sound()
     return model

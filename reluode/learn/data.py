@@ -1,6 +1,7 @@
 """From a user's tables to the arrays, the units and the loss that training works with."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from reluode._base.columns import Names, column_names, select
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, as_array
 from reluode._base.labels import Label, classes_of, encode
-from reluode._base.scales import Units
+from reluode._base.scales import Units, spreads
 from reluode.fields import State
+from reluode.learn.embedding import Embedding, outlying_rows
 from reluode.learn.losses import Logistic, Loss, Squared, as_loss
 from reluode.learn.objective import Batch
 from reluode.learn.settings import Settings
@@ -25,6 +27,8 @@ from reluode.models.regions import Region
 
 NOISE = 0.125  # The default noise is this share of the distance between the classes.
 MANY_CLASSES = 20
+# Fitting every row is unsafe if the nearest other row misses more than this share of the variance.
+ROUGH = 0.1
 
 
 class Layout(NamedTuple):
@@ -34,6 +38,7 @@ class Layout(NamedTuple):
     regions: tuple[Region, ...] | None = None
     columns: Names | None = None
     target_columns: Names | None = None
+    target_shape: tuple[int, ...] | None = None
     label_column: str | None = None
     added_dimensions: int = 0
 
@@ -59,6 +64,19 @@ class Arrays(NamedTuple):
     tolerance: Float[Numbers, " m"]
 
 
+class Original(NamedTuple):
+    """A regression's rows in the user's units, which `embedding` takes to those of training.
+
+    `outliers` are the rows that were left out, and `like` has the type of the model's numbers.
+    """
+
+    training: Batch
+    validation: Batch | None
+    embedding: Embedding
+    outliers: Int[np.ndarray, " outliers"]
+    like: Float[np.ndarray, " 0"]
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """One data set, ready for all the members of a sweep that use it."""
@@ -67,6 +85,7 @@ class Dataset:
     layout: Layout
     loss: Loss
     noise: float
+    original: Original | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,9 @@ class RegionLoss(Loss):
 def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     known = Layout.of(settings)
     layout = known._replace(columns=known.columns or column_names(x))
+    if settings.regression:
+        m = checks.as_points(y, "the targets").shape[1]
+        layout = layout._replace(added_dimensions=layout.added_dimensions + m)
     points = _points(x, layout)
     loss, layout = _loss(y, len(points), settings, layout)
     squared, d = isinstance(loss, Squared), points.shape[1]
@@ -101,11 +123,22 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         return Batch(points, loss.checked(targets if squared else as_array(y), d), None)
 
     training, validation = batch(points, y), None
+    layout = layout._replace(
+        target_shape=np.shape(y)[1:2] and training.y.shape[1:] if squared else None
+    )
+    if settings.regression:
+        far = outlying_rows(np.hstack([points, training.y]))
+        training = Batch(points[~far], training.y[~far], None)
     if isinstance(settings.validation, tuple | list):
         validation = batch(_points(settings.validation[0], layout), settings.validation[1])
         if validation.x.shape[1] != d or validation.y.shape[1:] != training.y.shape[1:]:
             raise ReluodeError("the validation data have another dimension than the training data")
     elif settings.validation is not None:
+        if settings.regression and 0 < settings.validation * len(training.x) < 1:
+            raise ReluodeError(
+                f"{len(training.x)} samples are too few to hold out a share of "
+                f"{settings.validation:g}; give more rows, or fit them all with no validation"
+            )
         training, validation = _hold_out(training, settings.validation, bool(layout.labels))
 
     inputs = Units.of(np.asarray(training.x))
@@ -114,6 +147,18 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         cores = [region.core() for region in layout.regions]
         size = np.full(d, 2 * min(core.radius for core in cores))
         outputs = Units(np.abs(np.array([core.centre for core in cores])).max(0), size)
+    given = np.asarray(x).dtype if hasattr(x, "__array__") else float
+    single = given == np.float32 or not jax.enable_x64.value
+    dtype = np.float32 if single and inputs.fit_float32 and outputs.fit_float32 else np.float64
+    if settings.regression:
+        embedding = Embedding.of(*map(np.asarray, training[:2]), layout.added_dimensions)
+        original = Original(
+            training, validation, embedding, np.flatnonzero(far), np.zeros(0, dtype)
+        )
+        return Dataset(_embedded(original, settings.added_dimensions), layout, loss, 0.0, original)
+    if squared and settings.start is None and validation is None:
+        _warn_of_memorising(training, d - layout.added_dimensions, inputs)
+
     source = target = Units.identity(d)
     if settings.standardise and settings.start is None and (squared or layout.labels):
         source, target = bridged(inputs, outputs)
@@ -121,13 +166,37 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     if layout.labels and settings.start is None:
         noise = NOISE * _class_distance(training, source)
 
-    given = np.asarray(x).dtype if hasattr(x, "__array__") else float
-    single = given == np.float32 or not jax.enable_x64.value
-    dtype = np.float32 if single and inputs.fit_float32 and outputs.fit_float32 else np.float64
     observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
     arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
     arrays = jax.tree.map(lambda v: v.astype(dtype if v.dtype.kind == "f" else np.int32), arrays)
     return Dataset(arrays, layout, loss, noise)
+
+
+def _embedded(original: Original, added_dimensions: int) -> Arrays:
+    """A regression's data as they are trained. Standard units need no more than float32, which is
+    faster, and whose rounding hides that of the user's units."""
+    training, validation = (
+        rows and Batch(*original.embedding.standard(*map(np.asarray, rows[:2])), None)
+        for rows in (original.training, original.validation)
+    )
+    d, m = training.x.shape[1], training.y.shape[1]
+    same, observed = Units.identity(d), np.isin(np.arange(d), range(m, d - added_dimensions))
+    arrays = Arrays(training, validation, same, same, observed, same.scale, np.ones(m))
+    return jax.tree.map(lambda v: v.astype(np.float32), arrays)
+
+
+def _warn_of_memorising(data: Batch, features: int, units: Units) -> None:
+    """Warn if the targets are measurements, and too noisy or sparse to be fitted one by one."""
+    y = np.asarray(data.y)
+    if y.shape[1] >= max(features, 2) or len(y) < 30:  # These are points to be taken to points.
+        return
+    rows, nearest = _neighbours(data, units, 256)
+    if (((y[rows] - y[nearest]) / spreads(y)) ** 2).mean() > ROUGH:
+        warnings.warn(
+            'loss="squared" fits each given row, and these targets differ much between nearby '
+            "rows, so new rows may be predicted badly. To predict them, use reluode.regress",
+            stacklevel=7,
+        )
 
 
 def _points(x: Any, layout: Layout) -> Float[np.ndarray, "N d"]:
@@ -138,7 +207,7 @@ def _loss(y: Any, count: int, settings: Settings, layout: Layout) -> tuple[Loss,
     """The loss, and the layout with either the labels or the names of the targets."""
     loss = settings.loss
     if isinstance(loss, str):
-        checks.require_choice(loss, "a named loss", ("logistic", "squared"))
+        checks.require_choice(loss, "a named loss", ("logistic", "squared", "regression"))
         loss = Logistic() if loss == "logistic" else Squared()
     loss = as_loss(loss)
     if loss.classes is not None:
@@ -154,7 +223,10 @@ def _loss(y: Any, count: int, settings: Settings, layout: Layout) -> tuple[Loss,
     if settings.target_accuracy is not None:
         raise ReluodeError("target_accuracy needs labels, and so the logistic loss")
     names = layout.target_columns or column_names(y)
-    if names and layout.columns and set(names) <= set(layout.columns):
+    if settings.regression:
+        name = getattr(y, "name", None)  # A series has one name, where a data frame has columns.
+        names = names or ((name,) if isinstance(name, str) else None)
+    elif names and layout.columns and set(names) <= set(layout.columns):
         names = tuple(name for name in layout.columns if name in names)
     return loss, layout._replace(labels=(), regions=None, target_columns=names)
 
@@ -168,7 +240,8 @@ def _require_discrete(labels: Sequence[Label], count: int) -> None:
     if fractional + (len(labels) > MANY_CLASSES) + (len(labels) > max(count / 2, 2)) >= 2:
         raise ReluodeError(
             f"y takes {len(labels)} values in {count} rows, so it looks continuous. For regression "
-            f'pass loss="squared"; if these are classes, pass loss=Logistic({len(labels)})'
+            f'pass loss="squared" to fit these rows, or use regress to predict new ones; if these '
+            f"are classes, pass loss=Logistic({len(labels)})"
         )
 
 
@@ -179,6 +252,13 @@ def _distances(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.nd
     z -= z.mean(0)
     lengths = (z**2).sum(1)
     return rows, lengths[:count, None] + lengths - 2 * z[:count] @ z.T
+
+
+def _neighbours(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` rows, and the nearest other row to each."""
+    rows, squares = _distances(data, units, count)
+    np.fill_diagonal(squares, np.inf)
+    return rows[: len(squares)], rows[squares.argmin(1)]
 
 
 def _class_distance(data: Batch, units: Units) -> float:
@@ -200,9 +280,8 @@ def calibration_rows(data: Arrays) -> Batch:
         rows = np.random.default_rng(0).permutation(len(x))[:4096]
         return Batch(x[rows], y[rows], None)
     x, y, _ = data.training
-    rows, squares = _distances(data.training, Units(0 * data.spread, data.spread), 1024)
-    np.fill_diagonal(squares, np.inf)
-    return Batch(x[rows[squares.argmin(1)]], y[rows[: len(squares)]], None)
+    rows, nearest = _neighbours(data.training, Units(0 * data.spread, data.spread), 1024)
+    return Batch(x[nearest], y[rows], None)
 
 
 def _hold_out(data: Batch, share: float, stratified: bool) -> tuple[Batch, Batch]:

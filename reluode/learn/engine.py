@@ -44,7 +44,8 @@ Count = Int[Array, ""]
 @dataclass(frozen=True)
 class Plan:
     """What a compiled program is specific to, besides shapes. `classes` is 0 without labels, and
-    the devices of `mesh` share the points. `kernel` is the GPU kernel that may be used."""
+    the devices of `mesh` share the points. `kernel` is the GPU kernel that may be used. A
+    `cautious` plan leaves its start only for a gain in validation loss beyond that of chance."""
 
     integrator: Integrator
     loss: Loss
@@ -56,6 +57,7 @@ class Plan:
     keeps_best: bool
     warm: bool
     scales_steps: bool
+    cautious: bool
     mesh: Mesh | None = None
     kernel: Literal["gradient", "training"] | None = None
 
@@ -199,6 +201,8 @@ def advance(
         value = score.loss
         if hyper.patience is None:
             value = _cost(plan, task, state, depth, params, training)[0]
+        elif plan.cautious and validation is not None:
+            value += _standard_error(plan, through, control, validation, score.loss)
         better = (value < best.score) | (loop.notes.status == REACHED)
         better &= state.loop.notes.status == RUNNING
         best = optax.tree.where(better, Best(params, value, loop.step), best)
@@ -207,6 +211,17 @@ def advance(
     loop = _with_status(loop, loop.step >= hyper.steps, FINISHED)
     record = jnp.concatenate([values, jnp.stack([v.astype(values.dtype) for v in score])])
     return State(loop, state.scales, best), record
+
+
+def _standard_error(
+    plan: Plan, through: Callable[..., Array], control: Control, rows: Batch, loss: Scalar
+) -> Scalar:
+    """How much of a gain in squared loss over the identity map the rows' noise could explain.
+
+    Without this allowance, the best of many controls on a few rows is often only the luckiest.
+    """
+    unmoved = rows._replace(y=rows.x[:, : rows.y.shape[1]])
+    return 2 * jnp.sqrt(loss * _score(plan, through, control, unmoved).loss / rows.y.size)
 
 
 def conclude(plan: Plan, task: Task, state: State) -> Outcome:

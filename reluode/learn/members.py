@@ -7,7 +7,7 @@ combination of the other axes is a variant, which is prepared once for all its m
 import itertools
 import math
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -97,9 +97,10 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
     for values, row in zip(itertools.product(*others.values()), rows, strict=True):
         options = settings | dict(zip(others, values, strict=True))
         data = options.pop("data")
-        chosen = Settings.of(options)
+        chosen = Settings.of(options, _rows(data[0]))
         same: tuple[Hashable, ...] = (
-            *map(id, (*data, chosen.validation, chosen.loss)),
+            *map(id, (*data, chosen.loss)),
+            chosen.validation if isinstance(chosen.validation, float) else id(chosen.validation),
             chosen.standardise,
         )
         same += (Layout.of(chosen), chosen.start is None, chosen.target_accuracy is None)
@@ -107,6 +108,11 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
             datasets[same] = prepare(data[0], data[1], chosen)
         variants.append(_variant(datasets[same], chosen, columns, row))
     return variants
+
+
+def _rows(x: Any) -> int:
+    """The number of points, before they are validated."""
+    return len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) else 0
 
 
 def _is_numeric(name: str, values: Sequence[Any]) -> bool:
@@ -158,6 +164,7 @@ def _variant(
         keeps_best=keeps_best if settings.keep_best is None else settings.keep_best,
         warm=warm,
         scales_steps=warm and settings.standardise,
+        cautious=settings.regression,
     )
 
     values: dict[str, Any] = {
@@ -189,6 +196,7 @@ def _blank(settings: Settings, d: int) -> Control:
         return Control({"w": w, "a": w, "b": w[..., 0]}, durations, field, "euler")
 
     field, (layers, width, horizon) = Neurons(settings.activation), (8, min(max(d, 32), 256), 2)
+    layers = 4 if settings.regression else layers
     try:
         trainable(zeros(1, width, 1), settings.integrator)
     except ReluodeError:  # The closed form takes one neuron a layer, so it needs many layers.

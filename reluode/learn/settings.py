@@ -18,8 +18,10 @@ from reluode.fields import ActivationLike
 from reluode.flows import Integrator
 from reluode.learn.losses import LossLike
 from reluode.models.base import Model
+from reluode.models.regressor import Regressor
 
 Optimiser: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+MOST_HELD = 2000  # A regression holds out no more rows than this unless it is asked to.
 COUNTS = {
     "steps": 0,
     "added_dimensions": 0,
@@ -40,7 +42,7 @@ class Settings:
     start: Control | Model | None = None
     """A control or a result to start from, which then fixes the architecture."""
     layers: int | None = None
-    """8, or 64 for the closed form, whose layers have one neuron."""
+    """8, or 4 for a regression, or 64 for the closed form, whose layers have one neuron."""
     width: int | None = None
     """The dimension, but from 32 to 256; 1 for the closed form."""
     horizon: float | None = None
@@ -53,8 +55,8 @@ class Settings:
     """Optimise in standard units. The control cost is then measured in them too."""
 
     loss: str | LossLike = "logistic"
-    """"logistic" for labels; "squared" for target points; a `Loss`; or a function of a state
-    and its target."""
+    """"logistic" for labels; "regression" for numbers, with the readout and the defaults of
+    `regress`; "squared" for target points; a `Loss`; or a function of a state and its target."""
     running: float = 0.0
     l2: float = 0.0
     l1: float = 0.0
@@ -82,19 +84,33 @@ class Settings:
     """Stop once the training accuracy has reached this."""
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> "Settings":
+    def of(cls, options: dict[str, Any], rows: int) -> "Settings":
+        """The checked settings for a table of so many rows."""
         for name, value in options.items():
             check_setting(name, value)
         fixed = {"layers", "width", "horizon", "activation"} & set(options)
         if options.get("start") is not None and fixed:
             raise ReluodeError(f"a warm start fixes {', '.join(sorted(fixed))}")
+        if options.get("loss") == "regression":
+            options = _regression_defaults(options, rows) | options
         return cls(**options)
+
+    @property
+    def regression(self) -> bool:
+        return self.loss == "regression"
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Control | Model | None):
             raise ReluodeError(f"a warm start must be a control or a model, not {type(self.start)}")
+        if self.regression and (self.start is not None or not self.standardise):
+            raise ReluodeError(
+                "a regression starts from the linear model in standard units, so it takes neither "
+                "start nor standardise=False"
+            )
         if getattr(self.start, "gain", None) is not None:
             raise ReluodeError("training has no readout with a gain; pass start=model.control")
+        if isinstance(self.start, Regressor) and not self.start.reads_leading:
+            raise ReluodeError("training would lose this model's readout; pass start=model.control")
         if self.learning_rate is not None and hasattr(self.optimiser, "update"):
             raise ReluodeError(
                 "this optimiser has its learning rate built in; to set the rate here, pass "
@@ -105,6 +121,20 @@ class Settings:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def _regression_defaults(options: dict[str, Any], rows: int) -> dict[str, Any]:
+    """More rows support a longer training and need less of a penalty."""
+    defaults: dict[str, Any] = {
+        "validation": min(0.15, MOST_HELD / max(rows, 1)),
+        "steps": int(min(max(50 * math.sqrt(rows), 1000), 20_000)),
+        "l1": 0.5 / max(rows, 1),
+    }
+    if options.get("optimiser") is None:
+        defaults["batch_size"] = 64 if rows < 4096 else 256
+    if options.get("validation", True) is not None:
+        defaults["patience"] = max(options.get("steps", defaults["steps"]) // 2, 1)
+    return defaults
 
 
 def check_setting(name: str, value: Any) -> None:

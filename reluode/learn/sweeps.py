@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from reluode._base.progress import reporting
 from reluode._base.results import Module, Result
 from reluode.learn.execution import Progress, execute
 from reluode.learn.members import groups_of
-from reluode.learn.training import SCORES, Trained, Training
+from reluode.learn.training import SCORES, Regression, Trained, Training
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,6 +120,33 @@ def train(
     `checkpoint` file resumes from it. `devices` share the points.
     """
     return _train({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)[0]
+
+
+def regress(x: Any, y: Any, **settings: Any) -> Regression:
+    """Learn to predict numbers from points, in any units.
+
+    Training starts from the linear model, and keeps the control that does best on held-out rows.
+    To sweep regressions, pass `loss="regression"` to `sweep`.
+
+    Args:
+        x: The points, of shape [N, d] or [N], as an array or a data frame.
+        y: Their targets, of shape [N] or [N, m], as an array, a series or a data frame.
+        **settings: The keywords of `train`, of which `key` is needed. `validation=None` trains on
+            every row, with no early stopping. `loss`, `start` and `standardise` do not apply.
+
+    Returns:
+        A model whose `predict` has the shape and the units of y. Its `r2` is the held-out R².
+    """
+    if "loss" in settings:
+        raise ReluodeError("regress minimises squared misses; for another loss, use train")
+    result: Any = train(x, y, loss="regression", **settings)
+    if len(result.outliers):
+        warnings.warn(
+            f"the rows {result.outliers.tolist()} were left out as outliers: each has a value far "
+            "beyond all the others in its column",
+            stacklevel=2,
+        )
+    return result
 
 
 def sweep(

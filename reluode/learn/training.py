@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,13 +15,15 @@ from reluode._base.floats import Numbers
 from reluode._base.results import Module, Result
 from reluode.control import Control
 from reluode.flows import Integrator, flow
-from reluode.learn.data import Arrays, Layout, calibration_rows
+from reluode.learn.data import Arrays, Layout, Original, calibration_rows
 from reluode.learn.diagnosis import Classes, FlowCheck, check_flow, measure_flow
 from reluode.learn.engine import ROUND, STATUSES, Outcome, Score
 from reluode.learn.execution import Records
 from reluode.learn.members import Group
 from reluode.learn.objective import Batch
+from reluode.models.base import Map, Model
 from reluode.models.classifier import Classifier
+from reluode.models.regressor import Regressor, r_squared
 
 SCORES = ("loss", "train_accuracy", "validation_loss", "validation_accuracy")
 FLOW_CHECK_ENTRIES = 2**22  # The members are checked in batches with about this many numbers.
@@ -37,26 +39,22 @@ class History(NamedTuple):
     validation_accuracy: Float[np.ndarray, " round"]
 
 
-class Training(Classifier, Result):
-    """A trained control. Its losses, without penalties, and its accuracies are those of the map
-    that `transform` computes. Without labels, the accuracies are NaN.
+class Fitted(Model, Result):
+    """What every result of training records.
 
-    `status` is "finished", "stopped early", "reached target" or "diverged". `step` is the one
-    whose control this is. The first `unit_layers` layers only change units. `points` are the
-    initial states that it was trained on, and `integrator` is what it was trained through.
+    Attributes:
+        status: "finished", "stopped early", "reached target" or "diverged".
+        step: The step whose control this is.
+        loss: The mean loss on the training rows, without penalties.
+        validation_loss: The same on the validation rows, or NaN if there are none.
+        history: The objective and the validation figures as training went on.
     """
 
     status: str = eqx.field(static=True, kw_only=True)
     step: int = eqx.field(static=True, kw_only=True)
     loss: float = eqx.field(kw_only=True)
-    train_accuracy: float = eqx.field(kw_only=True)
     validation_loss: float = eqx.field(kw_only=True)
-    validation_accuracy: float = eqx.field(kw_only=True)
     history: History = eqx.field(kw_only=True)
-    unit_layers: int = eqx.field(static=True, kw_only=True)
-    target_columns: Names | None = eqx.field(static=True, kw_only=True)
-    integrator: Integrator = eqx.field(static=True, kw_only=True)
-    points: Float[np.ndarray, "N d"] = eqx.field(kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -69,6 +67,68 @@ class Training(Classifier, Result):
                 "the learning rate, or save result.control to keep the control all the same"
             )
         super().require_sound()
+
+
+class Regression(Fitted, Regressor):
+    """The result of `regress`. Its losses are sums of squared misses of the standardised targets.
+
+    Attributes:
+        r2: R² on the held-out rows, or NaN if there are fewer than two. They chose the step, so
+            it is slightly optimistic.
+        train_r2: R² on the training rows.
+        linear_r2: The held-out R² of the linear model from which training started.
+        outliers: The rows that were left out, because one of their values is far beyond the rest.
+    """
+
+    r2: float = eqx.field(kw_only=True)
+    train_r2: float = eqx.field(kw_only=True)
+    linear_r2: float = eqx.field(kw_only=True)
+    outliers: Int[np.ndarray, " outliers"] = eqx.field(kw_only=True)
+
+    def __repr__(self) -> str:
+        figures = [f"{name}={getattr(self, name):.4g}" for name in ("r2", "train_r2", "linear_r2")]
+        figures += [f"outliers={len(self.outliers)}"] * bool(len(self.outliers))
+        return f"Regression({self.status}, step={self.step}, {', '.join(figures)})"
+
+
+class Training(Fitted, Classifier):
+    """A trained control. Its losses, without penalties, and its accuracies are those of the map
+    that `transform` computes. Without labels, the accuracies are NaN.
+
+    The first `unit_layers` layers only change units. `points` are the initial states that it was
+    trained on, and `integrator` is what it was trained through. After the squared loss,
+    `target_shape` is the shape of one point's targets.
+    """
+
+    train_accuracy: float = eqx.field(kw_only=True)
+    validation_accuracy: float = eqx.field(kw_only=True)
+    target_shape: tuple[int, ...] | None = eqx.field(static=True, kw_only=True)
+    unit_layers: int = eqx.field(static=True, kw_only=True)
+    target_columns: Names | None = eqx.field(static=True, kw_only=True)
+    integrator: Integrator = eqx.field(static=True, kw_only=True)
+    points: Float[np.ndarray, "N d"] = eqx.field(kw_only=True)
+
+    def predict(self, x: Any) -> Numbers:
+        """The labels of new points, or after the squared loss their targets.
+
+        Args:
+            x: The points.
+
+        Returns:
+            What y held for each point in training, in the same shape.
+        """
+        return super().predict(x) if self.target_shape is None else self._regressor().predict(x)
+
+    def _regressor(self) -> Regressor:
+        """The model that reads the targets from the leading coordinates."""
+        offset = np.zeros(self.target_shape or (), self.control.amplitudes.dtype)
+        readout = np.eye(self.control.dimension, offset.size, dtype=offset.dtype)
+        names = {n: getattr(self, n) for n in ("columns", "target_columns", "added_dimensions")}
+        return Regressor(self.control, readout.reshape(-1, *offset.shape), offset, **names)
+
+    def as_saved(self) -> Map:
+        # A map of points to points needs no readout, and so stays readable by older versions.
+        return self if self.target_shape in (None, (self.features,)) else self._regressor()
 
     @functools.cached_property
     def flow_check(self) -> FlowCheck:
@@ -92,7 +152,7 @@ class Trained(Module):
 
     The members' controls are padded to one shape: first come `unit_layers` layers that change
     units, and then the trained ones. Padding has the duration 0. `held` counts the validation
-    points, and `data` and `layouts` have an entry for each data set.
+    points, and `data`, `originals` and `layouts` have an entry for each data set.
     """
 
     outcomes: Outcome
@@ -101,6 +161,7 @@ class Trained(Module):
     dataset: Int[np.ndarray, " members"]
     kept: Int[np.ndarray, "members 2"]
     data: Arrays
+    originals: tuple[Original | None, ...]
     layouts: tuple[Layout, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
     held: int = eqx.field(static=True)
@@ -118,6 +179,7 @@ class Trained(Module):
             (len(getattr(v.unit_layers, "durations", ())), pieces * len(v.start.durations))
             for v in group.variants
         ]
+        datasets = dict.fromkeys(v.dataset for v in group.variants)
         return cls(
             outcomes,
             records,
@@ -125,7 +187,8 @@ class Trained(Module):
             group.members.dataset,
             np.array(kept)[group.members.variant],
             jax.device_get(data),
-            tuple(d.layout for d in dict.fromkeys(v.dataset for v in group.variants)),
+            tuple(d.original for d in datasets),
+            tuple(d.layout for d in datasets),
             unit_layers,
             0 if data.validation is None else data.validation.x.shape[1],
             group.plan.integrator,
@@ -172,23 +235,24 @@ class Trained(Module):
         accuracy = right / count if count and self.layouts[0].labels else unknown
         return loss if count else unknown, accuracy
 
-    def member(self, row: int) -> Training:
+    def member(self, row: int) -> Training | Regression:
         (opening, trained), steps = self.kept[row].tolist(), self.outcomes.steps[row]
         layers = np.r_[:opening, self.unit_layers : self.unit_layers + trained]
         control = jax.tree.map(lambda v: v[row, layers], self.outcomes.control)
-        # Without x64, JAX would round a float64 control, so that one stays in NumPy arrays.
-        if jax.dtypes.canonicalize_dtype(self.points.dtype) == self.points.dtype:
-            control = jax.device_put(control)
         records = self.records[row, : -(-steps // ROUND) + 1]
         history = History(
             records[1:, :ROUND].ravel()[:steps],
             np.minimum(ROUND * np.arange(len(records)), steps),
             *self._scores(Score(*records[:, ROUND:].T), self.held),
         )
+        layout, original = self.layouts[self.dataset[row]], self.originals[self.dataset[row]]
+        figures = {name: figure.item() for name, figure in self.figures(row).items()}
+        if original is not None:
+            return _regression(control, layout, original, figures, history)
         model = Training(
-            control,
-            **self.layouts[self.dataset[row]]._asdict(),
-            **{name: figure.item() for name, figure in self.figures(row).items()},
+            _placed(control),
+            **layout._asdict(),
+            **figures,
             history=history,
             unit_layers=opening,
             integrator=self.integrator,
@@ -202,6 +266,44 @@ class Trained(Module):
         with jax.enable_x64(self.points.dtype == np.float64):
             arrays = self.outcomes.control, self.dataset, self.points
             return jax.device_get(_flow_checks(self.unit_layers, classes, self.integrator, *arrays))
+
+
+def _placed(control: Control) -> Control:
+    """Without x64, JAX would round a float64 control, so that one stays in NumPy arrays."""
+    dtype = control.amplitudes.dtype
+    return jax.device_put(control) if jax.dtypes.canonicalize_dtype(dtype) == dtype else control
+
+
+def _regression(
+    trained: Control, layout: Layout, original: Original, figures: dict[str, Any], history: History
+) -> Regression:
+    """The trained control on the user's coordinates, with its readout, scored as it is stored."""
+    dtype, shape = original.like.dtype, layout.target_shape or ()
+    control = _placed(original.embedding.control(trained, dtype))
+    readout, offset = (v.astype(dtype) for v in original.embedding.readout())
+    parts = [rows for rows in (original.training, original.validation) if rows is not None]
+    # One call serves both parts, so that only one shape is compiled.
+    ends = np.asarray(flow(control, np.vstack([rows.x for rows in parts]).astype(dtype)))
+    count = len(original.training.x)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def score(states: np.ndarray, rows: Batch | None) -> float:
+        return r_squared(states @ readout + offset, np.asarray(rows.y)) if rows else np.nan
+
+    return Regression(
+        control,
+        readout.reshape(-1, *shape),
+        offset.reshape(shape),
+        columns=layout.columns,
+        target_columns=layout.target_columns,
+        added_dimensions=layout.added_dimensions,
+        **{name: figures[name] for name in ("status", "step", "loss", "validation_loss")},
+        history=history,
+        r2=score(ends[count:], original.validation),
+        train_r2=score(ends[:count], original.training),
+        linear_r2=score(np.asarray(parts[-1].x), original.validation),
+        outliers=original.outliers,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

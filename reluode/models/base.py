@@ -38,7 +38,7 @@ def require_finite(ends: States) -> None:
         )
 
 
-def _names(columns: Iterable[object] | None) -> Names | None:
+def as_names(columns: Iterable[object] | None) -> Names | None:
     return None if columns is None else tuple(map(str, columns))
 
 
@@ -49,7 +49,7 @@ class Map(Module):
     a data frame or one of its rows. It gives NumPy arrays, and JAX arrays under a trace.
     """
 
-    columns: Names | None = eqx.field(default=None, static=True, kw_only=True, converter=_names)
+    columns: Names | None = eqx.field(default=None, static=True, kw_only=True, converter=as_names)
     added_dimensions: int = eqx.field(default=0, static=True, kw_only=True, converter=int)
 
     @property
@@ -70,6 +70,14 @@ class Map(Module):
         if integrator is not None or trajectory:
             raise ReluodeError("a model without a control has no integrator and no trajectory")
         return self.transform(x)
+
+    def require_sound(self) -> None:
+        """Refuse a model that must be neither saved nor loaded."""
+        return
+
+    def as_saved(self) -> "Map":
+        """The model that a file holds for this one."""
+        return self
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -141,7 +141,6 @@ class Labeller(Map):
         return self.replace(calibration=max(options, key=likelihood))
 
     def require_sound(self) -> None:
-        """Refuse a model that must be neither saved nor loaded."""
         if self.calibration is not None:
             self.calibration.require_sound(len(self.labels), *self._extent)
 

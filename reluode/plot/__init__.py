@@ -2,7 +2,7 @@
 
 from reluode.plot.boxes import robustness
 from reluode.plot.controls import basic_actions, collapse, control_over_time, coordinate, profile
-from reluode.plot.curves import history, rank_growth, sweep_curves, taylor_slope
+from reluode.plot.curves import history, predictions, rank_growth, sweep_curves, taylor_slope
 from reluode.plot.densities import animate_density, density, samples
 from reluode.plot.states import animate, regions, trajectories
 from reluode.plot.style import panels, save
@@ -16,6 +16,7 @@ __all__ = [
     "collapse",
     "control_over_time",
     "coordinate",
+    "predictions",
     "profile",
     "history",
     "rank_growth",

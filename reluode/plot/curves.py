@@ -1,22 +1,24 @@
-"""Curves: training, sweeps, gradient checks and rank growth."""
+"""Curves: training, predictions, sweeps, gradient checks and rank growth."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from reluode._base.scales import Units
 from reluode.lie.words import witt
+from reluode.models.regressor import Regressor, r_squared
 from reluode.plot import style
 
 if TYPE_CHECKING:
     from reluode.learn.gradcheck import GradientCheck
     from reluode.learn.sweeps import Sweep
-    from reluode.learn.training import Training
+    from reluode.learn.training import Fitted
     from reluode.lie.rank import Rank
 
 
-def history(result: "Training", *, ax: Axes | None = None) -> Axes:
+def history(result: "Fitted", *, ax: Axes | None = None) -> Axes:
     """The objective at every step, the validation loss, and the step whose control was kept."""
     ax, record = style.axes(ax, "step", "loss"), result.history
     ax.semilogy(record.objective, linewidth=0.7, label="objective")
@@ -25,6 +27,37 @@ def history(result: "Training", *, ax: Axes | None = None) -> Axes:
     if result.step < len(record.objective):
         ax.axvline(result.step, color=style.INK, linestyle="--", linewidth=0.8, label="kept")
     ax.legend(fontsize="small")
+    return ax
+
+
+def predictions(model: Regressor, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """Predicted against true targets. An exact model puts every point on the diagonal.
+
+    Args:
+        model: A result of `regress`, or a loaded one.
+        x: The points.
+        y: Their true targets. If there are several, each is drawn in its own standard units.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+    """
+    predicted = np.reshape(model.predict(x), (-1, model.offset.size))
+    true = model.targets(y, len(predicted))
+    title, names = f"R² = {r_squared(predicted, true):.3f}", model.target_columns
+    names = names or tuple(f"target {j + 1}" for j in range(true.shape[1]))
+    what = style.literal(names[0])
+    if len(names) > 1:
+        what, units = "targets, standardised", Units.of(true)
+        true, predicted = units.standard(true), units.standard(predicted)
+    ax = style.axes(ax, f"true {what}", f"predicted {what}", title=title)
+    handles = [
+        ax.scatter(*pair, s=10, color=style.colour(j), marker=style.marker(j))
+        for j, pair in enumerate(zip(true.T, predicted.T, strict=True))
+    ]
+    ax.axline((true[0, 0], true[0, 0]), slope=1, color=style.INK, linewidth=0.8)
+    if len(names) > 1:
+        style.legend(ax, handles, names, "target")
     return ax
 
 

@@ -7,13 +7,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points, as_points, require_count
-from reluode._base.columns import by_names, column_names
+from reluode._base.columns import by_names, column_names, select
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
 from reluode._base.results import Result
 from reluode.control import Control
 from reluode.models.classifier import Classifier
+from reluode.models.regressor import Regressor
 from reluode.models.transport import Transport, allowed_misses
 from reluode.verify.branching import depth_rounding
 from reluode.verify.enclosure import enclose_flow
@@ -73,7 +74,7 @@ class Certificate(Result):
 
 
 def certify(
-    model: Classifier | Transport | Control,
+    model: Classifier | Regressor | Transport | Control,
     x: Any,
     y: Any,
     *,
@@ -91,7 +92,7 @@ def certify(
     else 1, owns the last strip.
 
     Args:
-        model: A classifier, a map of points or a control.
+        model: A classifier, a regression, a map of points or a control.
         x: The points, or a data frame whose columns are matched by name.
         y: Their labels, or their targets.
         radius: One number, or one for each point. The label is then proved for every point that
@@ -99,7 +100,7 @@ def certify(
         scale: One length for each column, in which the radius is measured, as for `robust_radius`.
         splits: How often each ball may be split in two, before it is left in doubt.
         tolerance: The miss that a map of points is allowed. It defaults to the one that the map
-            was built for.
+            was built for. A regression has no default.
         max_bits: Precision rises up to this for the points whose enclosure is not yet tight.
 
     Returns:
@@ -110,15 +111,20 @@ def certify(
     if isinstance(model, Control):
         points = np.shape(y)[1:] not in ((), (1,))
         model = Transport(model) if points else Classifier(model, _class_numbers(y, np.size(y)))
-    if not isinstance(model, Transport) and not (isinstance(model, Classifier) and model.labels):
+    model = model.as_saved() if isinstance(model, Classifier) else model  # type: ignore[assignment]
+    if not isinstance(model, Transport | Regressor) and not (
+        isinstance(model, Classifier) and model.labels
+    ):
         raise ReluodeError(
             f"certify takes a control, a classifier or a map of points, not {model!r}"
         )
     states = exact_states(model, x)
     radii = _radii(radius, len(states))
-    if isinstance(model, Transport):
+    if isinstance(model, Transport | Regressor):
         if radii.any() or scale is not None:
             raise ReluodeError("a radius belongs to a classifier, and a map of points takes none")
+        if isinstance(model, Regressor):
+            return _certify_regression(model, states, y, tolerance, max_bits)
         return _certify_map(model, states, _targets(model, states, x, y), tolerance, max_bits)
     if tolerance is not None:
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
@@ -206,10 +212,34 @@ def _certify_map(
     sources = states[:, : model.features] if model.gain is None else None
     allowed = allowed_misses(targets, tolerance, sources)
     allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
-    least, most, lower, upper, bits = bound_misses(model, states, targets, max_bits)
+    return _within(allowed, bound_misses(model, states, targets, max_bits))
+
+
+def _within(allowed: Float[np.ndarray, " m"], misses: MissBounds) -> Certificate:
+    least, most, lower, upper, bits = misses
     margins, wrong = (allowed - most).min(1), np.asarray((least > allowed).any(1))
     rows = _rows(wrong, margins > 0)
     return Certificate(float(margins.min()), *rows, bits, lower, upper, float(most.max()))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _certify_regression(
+    model: Regressor, states: Points, y: Any, tolerance: float | None, max_bits: int
+) -> Certificate:
+    if tolerance is None:
+        raise ReluodeError("a regression is not exact, so give the tolerance that it is to meet")
+    targets = model.targets(y, len(states))
+    require_unrounded(np.asarray(select(y, model.target_columns)))
+    allowed = allowed_misses(targets, tolerance)
+    lower, upper, bits = enclose_flow(model.control, states, max_bits)
+    readout = np.asarray(model.readout, float).reshape(states.shape[1], -1)
+    offset = np.asarray(model.offset, float)
+    misses = np.abs(lower @ readout + offset - targets)
+    size = np.abs(lower) @ np.abs(readout) + np.abs(offset) + np.abs(targets)
+    # The first term covers the box, and the second the rounding of the readout and the miss.
+    doubt = 2 * (upper - lower) @ np.abs(readout) + 2 * (len(readout) + 4) * EPS * size
+    most = np.nan_to_num(misses + doubt, nan=np.inf, posinf=np.inf)
+    return _within(allowed, MissBounds(misses - doubt, most, lower, upper, bits))
 
 
 def _class_numbers(y: Any, count: int) -> tuple[int, ...]:
