@@ -151,7 +151,9 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     single = given == np.float32 or not jax.enable_x64.value
     dtype = np.float32 if single and inputs.fit_float32 and outputs.fit_float32 else np.float64
     if settings.regression:
-        embedding = Embedding.of(*map(np.asarray, training[:2]), layout.added_dimensions)
+        embedding = Embedding.of(
+            np.asarray(training.x), np.asarray(training.y), layout.added_dimensions
+        )
         original = Original(
             training, validation, embedding, np.flatnonzero(far), np.zeros(0, dtype)
         )
@@ -175,9 +177,14 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
 def _embedded(original: Original, added_dimensions: int) -> Arrays:
     """A regression's data as they are trained. Standard units need no more than float32, which is
     faster, and whose rounding hides that of the user's units."""
+
+    def embed(rows: Batch) -> Batch:
+        pair: tuple[Numbers, Numbers] = original.embedding.standard(*map(np.asarray, rows[:2]))
+        return Batch(*pair, None)
+
     training, validation = (
-        rows and Batch(*original.embedding.standard(*map(np.asarray, rows[:2])), None)
-        for rows in (original.training, original.validation)
+        embed(original.training),
+        original.validation and embed(original.validation),
     )
     d, m = training.x.shape[1], training.y.shape[1]
     same, observed = Units.identity(d), np.isin(np.arange(d), range(m, d - added_dimensions))

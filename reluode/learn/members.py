@@ -112,7 +112,7 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
 
 def _rows(x: Any) -> int:
     """The number of points, before they are validated."""
-    return len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) else 0
+    return len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else 0
 
 
 def _is_numeric(name: str, values: Sequence[Any]) -> bool:
