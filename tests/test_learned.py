@@ -178,3 +178,9 @@ def test_the_commands_report_the_estimate_the_accuracy_and_probabilities(tmp_pat
     table.assign(tree=["", *names[truth][1:]]).to_csv(fresh, index=False)
     again = cli_json("predict", out, fresh)
     assert again["labels"] == found["labels"] and "accuracy" not in again
+
+
+@pytest.mark.slow
+def test_linear_classes_without_room_for_their_scores_are_imitated():
+    (x, y), new = blobs(7, 240, d=3), blobs(8, 4000, d=3)
+    assert classified(x, y).accuracy(*new) > best_peer(x, y, *new) - 0.02

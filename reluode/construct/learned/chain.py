@@ -12,6 +12,7 @@ from scipy.spatial import KDTree
 
 from reluode._backend.processor import side_by_side, using_cpu
 from reluode.construct.learned.evidence import Sample, Table
+from reluode.construct.learned.linear import Linear
 from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
 from reluode.learn.descent import begin, clipped_adam, descend, warmed_up
 from reluode.learn.profiles import damped_cosines, orthonormal_pairs
@@ -50,6 +51,14 @@ class Recipe(NamedTuple):
 TAUGHT = Recipe(6000, 0.005, 4.0)
 GENTLE = Recipe(1500, 0.01, 1.3, decay=3.0, sparsity=1.0, jitter=0.1)
 DETAILED = Recipe(4000, 0.005, 2.5, decay=0.1, sparsity=0.3, jitter=0.15)
+IMITATING = Recipe(4000, 0.005, 2.5, jitter=0.25)
+
+
+class Teacher(NamedTuple):
+    """What labels the points of training: a linear fit if there is one, or else the rows."""
+
+    voters: int
+    linear: Linear | None
 
 
 def _shears(params: Params, roughness: float) -> tuple[Array, Array, Array]:
@@ -110,7 +119,7 @@ def _start(sample: Sample, rng: np.random.Generator) -> dict[str, np.ndarray]:
 
 
 def _pool(
-    sample: Sample, jitter: float, voters: int, rng: np.random.Generator, size: int = POOL
+    sample: Sample, jitter: float, teacher: Teacher, rng: np.random.Generator, size: int = POOL
 ) -> tuple[np.ndarray, Table]:
     """Points near the rows, and the probabilities of the classes that are wanted at them."""
     z, classes = sample.z, sample.classes
@@ -118,7 +127,10 @@ def _pool(
     rows = np.resize(rng.permutation(len(z)), size)
     noise = rng.normal(size=(size, z.shape[1]))
     if jitter:
-        return z[rows] + jitter * noise, sample.one_hot[rows]
+        points = z[rows] + jitter * noise
+        if teacher.linear is None:
+            return points, sample.one_hot[rows]
+        return points, np.exp(log_softmax(teacher.linear.refit(sample)(points)))
     tree = KDTree(z)
     distances, near = tree.query(z, list(range(1, min(8, len(z)) + 1)))
     # A point wanders about as far as the nearest other class, so that the boundary is taught too.
@@ -132,7 +144,7 @@ def _pool(
     along, away = rng.random((2, size, 1))
     along[classes[rows] != classes[other]] = 0
     points = z[rows] + along * (z[other] - z[rows]) + away * reach[rows, None] * noise
-    nearest = tree.query(points, list(range(1, min(voters + 1, len(z)) + 1)))
+    nearest = tree.query(points, list(range(1, min(teacher.voters + 1, len(z)) + 1)))
     return points, sample.vote(*nearest)
 
 
@@ -142,9 +154,9 @@ class Fit(NamedTuple):
 
 
 def _fit(
-    sample: Sample, recipe: Recipe, voters: int, rng: np.random.Generator, start: Params | None
+    sample: Sample, recipe: Recipe, teacher: Teacher, rng: np.random.Generator, start: Params | None
 ) -> Fit:
-    pool = _pool(sample, recipe.jitter, voters, rng)
+    pool = _pool(sample, recipe.jitter, teacher, rng)
     batches = (v.reshape(-1, BATCH, v.shape[1]).transpose(0, 2, 1) for v in pool)
     recipe = recipe._replace(
         decay=recipe.decay / len(sample), sparsity=recipe.sparsity / len(sample)
@@ -172,13 +184,14 @@ class Chain:
     from which the final chain is picked.
     """
 
-    def __init__(self, sample: Sample, rng: np.random.Generator) -> None:
-        self._rng, self._voters = rng, sample.best_voters
+    def __init__(self, sample: Sample, rng: np.random.Generator, linear: Linear | None) -> None:
+        self._rng, self._teacher = rng, Teacher(sample.best_voters, linear)
         folds, d = sample.held_out, int(np.count_nonzero(np.ptp(sample.z, axis=0)))
         recipes = [TAUGHT] * (d <= SEVERAL) + [GENTLE, DETAILED] * (d > FEW)
+        recipes = [IMITATING] if linear else recipes
 
         def fit(job: tuple[Recipe, int], rng: np.random.Generator) -> Fit:
-            return _fit(sample[~folds[job[1]]], job[0], self._voters, rng, None)
+            return _fit(sample[~folds[job[1]]], job[0], self._teacher, rng, None)
 
         def loss(fit: Fit, rows: np.ndarray) -> float:
             return fit_gain(fit.scores(sample.z[rows]), sample.classes[rows]).loss
@@ -205,13 +218,13 @@ class Chain:
         recipe = self._recipe._replace(
             steps=3 * self._recipe.steps // 2, rate=self._recipe.rate / 3
         )
-        points, wanted = _pool(rows, recipe.jitter, self._voters, self._rng, JUDGES)
+        points, wanted = _pool(rows, recipe.jitter, self._teacher, self._rng, JUDGES)
 
         def misfit(fit: Fit) -> float:
             return float(-(wanted * log_softmax(fit.scores(points))).sum())
 
         def further(fit: Fit, rng: np.random.Generator) -> Fit:
-            return _fit(rows, recipe, self._voters, rng, fit.params)
+            return _fit(rows, recipe, self._teacher, rng, fit.params)
 
         best = sorted(self._fits, key=misfit)[:2]
         return min(_fit_each(further, best, self._rng), key=misfit).scores

@@ -28,8 +28,9 @@ from reluode.stats import Estimate
 SAMPLE, FIT_ENTRIES = 4096, 2**21
 # With fewer rows, or with more classes, nothing is fitted.
 LEAST_ROWS, MOST_CLASSES = 10, 128
-# In standard errors, a fit must beat the classes' shares, and a pattern stand out, by this much.
-SIGNAL, PATTERN = 2.0, 3.0
+# These are in standard errors: by how much a fit must beat the classes' shares, a pattern in its
+# residuals stand out, and the nearest row beat a linear fit.
+SIGNAL, PATTERN, NEAREST = 2.0, 3.0, 1.7
 # One direction can be found from the data only if there are this many rows for each coordinate.
 ROWS_PER_COORDINATE = 20
 
@@ -85,29 +86,33 @@ class Trial:
 
     def results(self) -> Iterator[Classification | None]:
         """The controls that are worth building, best first. None is one that did not verify."""
-        sample, shares = self.sample, self.sample.one_hot.mean(0)
-        linear = Linear(sample) if summary_size(self.d, self.count) == self.count - 1 else None
-        learners: list[Learner] = [linear] if linear and self._has_signal(linear) else []
-        explained = fit_gain(linear.held_out, sample.classes).probabilities if linear else shares
-        curved = pattern_in(sample.one_hot - explained, sample) > PATTERN
-        if not (learners or curved):
+        sample, linear = self.sample, Linear(self.sample)
+        informative, wrong = self._has_signal(linear), self._errors(linear)
+        residuals = sample.one_hot - fit_gain(linear.held_out, sample.classes).probabilities
+        # A small table shows no pattern clearly, yet its nearest rows may be plainly better.
+        nearest = sample.classes[sample.neighbours[:, 0]] != sample.classes
+        curved = pattern_in(residuals, sample) > PATTERN or (
+            informative and significance(wrong - nearest) > NEAREST
+        )
+        if not (informative or curved):
             return
 
-        votes = sample.votes(sample.best_voters)
-        rivals = [votes, *(learner.held_out for learner in learners)]
-        errors = min((rival.argmax(1) != sample.classes for rival in rivals), key=np.sum)
         if len(sample) >= ROWS_PER_COORDINATE * self.d:
-            predicted = self.cross_validate(_runs)
+            outvoted = sample.votes(sample.best_voters).argmax(1) != sample.classes
+            predicted, errors = self.cross_validate(_runs), min(outvoted, wrong, key=np.sum)
             if predicted is not None and self._does_as_well(predicted, errors, curved):
                 short = Job(self.problem).attempt(Runs()).best
                 yield short and self.described(short, predicted)
 
-        if curved and (not learners or self._errors(learners[0]).mean() > 0.005):
+        # Where there are too few coordinates to hold linear scores, a chain imitates them.
+        has_room = summary_size(self.d, self.count) == self.count - 1
+        learners: list[Learner] = [linear] if informative and has_room else []
+        if not learners or (curved and wrong.mean() > 0.005):
             from reluode.construct.learned.chain import Chain  # Only a chain needs optax.
 
-            chain = Chain(sample, self.rng)
+            chain = Chain(sample, self.rng, None if curved else linear)
             if self._has_signal(chain):
-                learners.insert(0 if learners and self._beats(chain, learners[0]) else 1, chain)
+                learners.insert(0 if learners and self._beats(chain, linear) else 1, chain)
         yield from map(self._realised, learners)
 
     def _errors(self, learner: Learner) -> Int[np.ndarray, " N"]:
