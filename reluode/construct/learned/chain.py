@@ -19,6 +19,7 @@ from reluode.learn.profiles import damped_cosines, orthonormal_pairs
 from reluode.models.calibration import fit_gain, log_softmax
 
 DEPTH = 24
+BOUNDING = 0.4  # With prototypes, the loss −log p becomes (1 − p^q)/q, with this q.
 BATCH = 128
 MAX_STEPS = 9000
 # The points of training are drawn once, near the rows. There are at most this many points, and
@@ -51,7 +52,7 @@ class Recipe(NamedTuple):
 TAUGHT = Recipe(6000, 0.005, 4.0)
 GENTLE = Recipe(1500, 0.01, 1.3, decay=3.0, sparsity=1.0, jitter=0.1)
 DETAILED = Recipe(4000, 0.005, 2.5, decay=0.1, sparsity=0.3, jitter=0.15)
-IMITATING = Recipe(4000, 0.005, 2.5, jitter=0.25)
+IMITATING = Recipe(4000, 0.005, 4.0, jitter=0.25)
 
 
 class Teacher(NamedTuple):
@@ -81,7 +82,12 @@ def _loss(params: Params, z: Array, wanted: Array, recipe: Recipe) -> Array:
         scores = -((scores - params["prototypes"][..., None]) ** 2).sum(1) / 2
     penalty = recipe.decay * ((params["c"] ** 2).sum() + (summary[:, :-1] ** 2).sum())
     penalty += recipe.sparsity * jnp.abs(shears[0]).sum()
-    return penalty - (wanted * jax.nn.log_softmax(scores, 0)).sum(0).mean()
+    logs = jax.nn.log_softmax(scores, 0)
+    if "prototypes" in params:
+        # Where two classes meet whose prototypes are not neighbours, a third lies between them. An
+        # unbounded loss would widen that band as a hedge, and a bounded one makes it thin.
+        logs = jnp.expm1(BOUNDING * logs) / BOUNDING
+    return penalty - (wanted * logs).sum(0).mean()
 
 
 def _summary(params: Params) -> Array:
