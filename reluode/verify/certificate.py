@@ -109,8 +109,8 @@ def certify(
     require_count(splits, "splits", 0)
     require_count(max_bits, "max_bits", 2)
     if isinstance(model, Control):
-        points = np.shape(y)[1:] not in ((), (1,))
-        model = Transport(model) if points else Classifier(model, _class_numbers(y, np.size(y)))
+        is_map = np.shape(y)[1:] not in ((), (1,))
+        model = Transport(model) if is_map else Classifier(model, _class_numbers(y, np.size(y)))
     model = model.as_saved() if isinstance(model, Classifier) else model  # type: ignore[assignment]
     if not isinstance(model, Transport | Regressor) and not (
         isinstance(model, Classifier) and model.labels

@@ -110,7 +110,8 @@ def radius_work(model: Classifier, x: Points) -> float:
         return float(len(x) * segments.start.shape[1])
     prover = Prover(model, lengths)
     depth = CHECKPOINT if prover.is_deep else len(prover.steps)
-    each = prover.starts[-1] * (control.dimension + 64) / 2 + control.b.size
+    widest = np.diff(prover.starts).max(initial=0)
+    each = prover.starts[-1] * (control.dimension + 10 * widest + 54) / 2 + control.b.size
     return float(len(x) * depth * each)
 
 
