@@ -47,6 +47,7 @@ from .learn.diagnosis import FlowCheck as FlowCheck
 from .learn.diagnosis import check_flow as check_flow
 from .learn.gradcheck import GradientCheck as GradientCheck
 from .learn.gradcheck import check_gradient as check_gradient
+from .learn.likelihood import Likelihood as Likelihood
 from .learn.losses import Logistic as Logistic
 from .learn.losses import Loss as Loss
 from .learn.losses import Squared as Squared

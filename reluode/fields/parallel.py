@@ -25,7 +25,6 @@ LEAST_NEURONS, LEAST_MEAN_RUN = 32, 4
 # A table takes time quadratic in its length, so longer runs are cut. Under a trace every table has
 # the greatest length, and is built at each call, which pays only for so many points.
 LONGEST, LONGEST_TRACED, LEAST_POINTS_TRACED = 1023, 127, 1024
-
 Moved = tuple[State, Float[Array, " N"]]
 
 

@@ -30,7 +30,7 @@ Gradient = tuple[Array, Control]
 def adjoint_grad(
     control: Control,
     x: Any,
-    y: Any,
+    y: Any = None,
     objective: Objective | None = None,
     integrator: Integrator | None = None,
     *,
@@ -42,7 +42,8 @@ def adjoint_grad(
     derived by hand. With `Diffrax` the costate goes back through the solver's own steps, under
     error control, which gives the gradient of the ODE's cost. The default is the map that the
     control stands for. Points go through in chunks, so memory does not grow with N·K, and
-    `devices` shares them out. It can be traced.
+    `devices` shares them out. A `Likelihood` has no targets y, and takes all the points at once
+    by autodiff. It can be traced.
     """
     objective = as_objective(objective or PLAIN)
     batch = objective.batch(control, x, y)
@@ -56,6 +57,7 @@ def _adjoint_grad(
     (n, d), amplitudes, top = batch.x.shape, control.amplitudes, at_top_level()
     depth, width = amplitudes.shape[:2]
     parts = parallel_parts(n, depth * width, d, amplitudes.dtype.itemsize) if top else 1
+    parts = parts if objective.pointwise else 1
     parts = min(parts, spread.idle_cores(mesh)) if parts > 1 else 1
     small = mesh is None and is_small(d, width, -(-n // parts))
     if small and not top:
@@ -116,6 +118,8 @@ def value_and_grad(
     `training` that the program serves one run of `train`, so that its compilation counts."""
     dtype = jnp.result_type(batch.x, *jax.tree.leaves(control))
     control, objective = jax.tree.map(lambda v: jnp.asarray(v, dtype), (control, objective))
+    if not objective.pointwise:
+        return jax.value_and_grad(objective.on)(control, batch, integrator)
     steps, stepper = integrator.single_steps(control.free_durations())
     pieces = len(steps.durations) // len(control.durations)
     last = None if depth is None else depth * pieces

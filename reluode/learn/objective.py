@@ -1,7 +1,7 @@
 """The cost of a control over all the points at once."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,9 @@ class Batch(NamedTuple):
     y: Shaped[Array, "N ..."]
     weights: Float[Array, " N"] | None
 
+    def mean(self, values: Float[Array, " N"]) -> Float[Array, ""]:
+        return values.mean() if self.weights is None else (self.weights * values).sum()
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, init=False)
@@ -44,6 +47,9 @@ class Objective:
     l2: ArrayLike | None
     l1: ArrayLike | None
     running_loss: Loss
+
+    pointwise: ClassVar[bool] = True
+    """Whether each point's share of the gradient depends on no other point."""
 
     def __init__(
         self,
@@ -71,7 +77,7 @@ class Objective:
         return self
 
     def __call__(
-        self, control: Control, x: Any, y: Any, integrator: Integrator | None = None
+        self, control: Control, x: Any, y: Any = None, integrator: Integrator | None = None
     ) -> Float[Array, ""]:
         """J through `flow`, for autodiff to differentiate."""
         return self.on(control, self.batch(control, x, y), integrator)
@@ -101,7 +107,7 @@ class Objective:
             steps, stepper = (integrator or trainable(control)).single_steps(control)
             end, integral = _with_running_cost(stepper, self.running_loss, steps, batch.x, y)
             losses = losses_of(self.loss, end, y) + self.running * integral
-        return losses.mean() if batch.weights is None else (batch.weights * losses).sum()
+        return batch.mean(losses)
 
     def penalty(self, control: Control) -> tuple[Float[Array, ""], Control]:
         """The control cost, and its gradient by hand."""

@@ -23,7 +23,7 @@ from reluode.learn.objective import Batch, Objective, as_objective
 def optimise(
     control: Control,
     x: Float[ArrayLike, "N d"],
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     objective: Objective | None = None,
     *,
     optimiser: optax.GradientTransformation,
@@ -40,7 +40,8 @@ def optimise(
     `adjoint_grad`, in the control's dtype and the data's own units. With a `batch_size`, each step
     draws that many rows by `key`. With `durations`, the layers' durations are trained too, through
     their logarithms, so that they stay positive. `devices` share the points. The result stands
-    for the map of the `integrator`, so `Euler(n)` gives each of its steps a layer.
+    for the map of the `integrator`, so `Euler(n)` gives each of its steps a layer. A `Likelihood`
+    takes no targets y.
     """
     checks.require_count(steps, "steps", 0)
     if batch_size is not None:
