@@ -93,6 +93,12 @@ def test_a_normal_law_in_any_units_and_on_the_hyperplane(factor, repeats):
     assert_allclose(density.score(x)[::2, 0], -x[::2] / scale**2, rtol=1e-12)
 
 
+def test_a_strong_contraction_after_other_knots_keeps_its_digits():
+    bend = Control.neurons([[0.3], [0.2]], [[1.0], [-1.0]], [1.0, 0.7], 1.0)
+    control, x = bend.concatenate(scaling(2.0**-4, 15)), np.array([[-2], [0.1], [0.5]])
+    assert_allclose(flow(control, x), one_by_one(control, x)[0], rtol=1e-12)
+
+
 def test_a_density_takes_what_other_models_take():
     density = Density(in_runs(0), columns=["u", "v"])
     values, frame = density.log_prob(X), pd.DataFrame(X[:, ::-1], columns=["v", "u"])

@@ -104,14 +104,19 @@ def _pay(starts: Bool[Numbers, " n"], exponent: Float[Numbers, " n"]) -> Bool[Nu
 def _pieces(run: Oriented, count: Int[Numbers, ""] | int) -> Pieces:
     """The table of one run. Neurons after the first `count` must move nothing."""
     xp, _, unit, side, threshold, exponent, across = backend(*run)
-    index, shrink = xp.arange(len(side)), xp.exp(-exponent)
+    index = xp.arange(len(side))
+
+    def scaled(j: Numbers, heights: Numbers, sign: int) -> Numbers:
+        """The heights after neuron j, or with the sign −1 before it."""
+        beyond = heights - threshold[j]
+        return xp.where(
+            side[j] * beyond > 0, threshold[j] + beyond * xp.exp(sign * exponent[j]), heights
+        )
 
     # A neuron's knot is the first height that the earlier neurons take to its threshold.
     def undo(state: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
         j, knots = state
-        beyond = knots - threshold[j]
-        acts = (index > j) & (side[j] * beyond > 0)
-        return j - 1, xp.where(acts, threshold[j] + beyond * shrink[j], knots)
+        return j - 1, xp.where(index > j, scaled(j, knots, -1), knots)
 
     knots = while_loop(xp, lambda state: state[0] >= 0, undo, (count - 1, threshold))[1]
     ordered = xp.sort(knots)
@@ -133,7 +138,9 @@ def _pieces(run: Oriented, count: Int[Numbers, ""] | int) -> Pieces:
         return xp.clip(heights[:, None], bottom[None], top[None]) - anchor[None]
 
     reach = -(lengths(knots) * rates.T).sum(1)
-    height = origin + (side * xp.expm1(exponent) * reach).sum()
+    # Summing the neurons' changes to the height would lose a strong contraction to cancellation.
+    start: tuple[Numbers, Numbers] = 0 * count, origin
+    height = while_loop(xp, lambda s: s[0] < count, lambda s: (s[0] + 1, scaled(*s, 1)), start)[1]
     value = (height * unit[0] + product(reach, across))[None] + product(lengths(anchor), slope)
     return Pieces(top, anchor, log_det, value, slope)
 
@@ -187,7 +194,7 @@ def tabulate(params: Params, durations: Durations) -> tuple[Tables, int] | None:
 @np.errstate(over="ignore", invalid="ignore")
 def _tabulate(*stored: tuple[bytes, np.dtype, tuple[int, ...]]) -> tuple[Tables, int] | None:
     w, a, b, times = (np.frombuffer(v, dtype).reshape(shape) for v, dtype, shape in stored)
-    dtype, moving = w.dtype, moving_neurons({"w": w, "a": a, "b": b}, times)
+    dtype, moving = w.dtype, moving_neurons({"w": w, "a": a, "b": b}, times)  # type: ignore[dict-item, arg-type]
     w, a, b, times = (v.astype(np.float64) for v in moving)
     if not len(w):
         return None

@@ -66,4 +66,6 @@ _POOLED.def_impl(_plain)
 _POOLED.def_abstract_eval(_types)
 mlir.register_lowering(_POOLED, mlir.lower_fun(_plain))
 batching.primitive_batchers[_POOLED] = _mapped
-ad.primitive_jvps[_POOLED] = lambda *values, function, again: jvp_of_primitive(*values, function)
+ad.primitive_jvps[_POOLED] = lambda primals, tangents, function, again: jvp_of_primitive(
+    primals, tangents, function
+)
