@@ -54,6 +54,9 @@ def regress(
     chosen = keywords(settings) | ({"validation": None} if settings.validation == 0 else {})
     with reading.open(data, target) as given:
         x, y, names = given.measured()
+        if target is None:
+            last = given.table.describe(len(given.table.cells) - 1)
+            note(f"note: the target is {last}; name others with --target")
         result: Any = reluode.train(x, y, loss="regression", progress=True, **chosen)
     require_converged(result)
     reluode.save(out, result.replace(**names))
