@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 import reluode
 from reluode import Control, ReluodeError, certify, five_fields, polynomial_fields, steer, systems
 from reluode.control.bounds import as_bounds
-from reluode.models.transport import Transport
+from reluode.models.transport import Transport, allowed_misses
 
 K = 64
 slow = pytest.mark.slow
@@ -94,6 +94,23 @@ def test_a_fast_or_stiff_drift_is_followed_from_its_rest_point(damping, horizon)
     rows = np.transpose([np.linalg.matrix_power(step[:2, :2], k) @ step[:2, 2] for k in range(K)])
     assert result.ok
     assert_allclose(result.control.u[::-1, 0], np.linalg.pinv(rows)[:, 0], rtol=1e-4, atol=1e-6)
+
+
+def test_a_large_parameter_does_not_loosen_the_tolerance():
+    for offsets in ([2e10], [-2e10, 2e10]):
+        up, down = (systems.spins(offsets, 1, (0, 0, z)) for z in (1, -1))
+        for goal in (up, down):
+            assert allowed_misses(np.asarray(goal), None, np.asarray(up))[:3].max() < 0.01
+
+
+@slow
+def test_a_detuned_spin_is_flipped_at_about_the_energy_of_a_resonant_pulse():
+    up, down = (systems.spins([20], 1, (0, 0, z)) for z in (1, -1))
+    result = steer(systems.bloch(), up, down, key=0, starts=2)
+    # Averaging the rotating pulse over a layer weakens it by the factor sinc(20 / 2K).
+    assert result.ok and result.energy == pytest.approx(
+        (np.pi / np.sinc(10 / K / np.pi)) ** 2, 1e-3
+    )
 
 
 def test_single_limits_may_be_absent():

@@ -107,9 +107,15 @@ def allowed_misses(
 def _default_tolerance(y: Points, x: Points | None) -> Float[np.ndarray, " m"]:
     """Fields mix the coordinates, so the widest one's rounding reaches them all. That may cost a
     narrow coordinate all but three digits, or all of them if it is itself only rounding."""
-    # One target has no range, and its distance from the origin says nothing of the problem's size.
-    if x is not None and (y == y[0]).all() and (move := np.abs(y - x).max()):
-        return np.full(y.shape[1], max(1e-7 * move, 1e-11 * np.abs(y).max()))
     half = half_ranges(y)
     limit = np.where(half > 1e-14 * half.max(), 1e-3 * half, np.inf)
-    return np.clip(1e-11 * half.max(), 1e-7 * half, limit)
+    usual = np.clip(1e-11 * half.max(), 1e-7 * half, limit)
+    if x is None:
+        return usual
+    # Where the targets have no range, the move sets the scale. Their distance from the origin, or
+    # the range of a parameter that never moves, can be so large that any miss would pass.
+    move, unit, flat = np.abs(y - x).max(), min(np.abs(y).max(), 1), (y == y[0]).all(0)
+    moved = np.maximum(1e-7 * (move or unit or 1), 1e-11 * np.maximum(np.abs(y[0]), unit))
+    if flat.all():
+        return moved
+    return np.where(flat, np.clip(min(1e-11 * half.max(), 1e-3 * move), moved, usual), usual)

@@ -147,7 +147,7 @@ class Minimisation:
         draws = self.rng.normal(size=(count, HARMONICS, len(self.fields)))
         return waves @ draws * np.sqrt(2 / HARMONICS)
 
-    def _reach(self, draws: Float[np.ndarray, "D K q"], substeps: int) -> Reach:
+    def _reach(self, draws: Float[np.ndarray, "D K q"], substeps: int, rtol: float = 1e-3) -> Reach:
         (x, y, *_), ones = self.goal, np.ones(self.fields.m)
         u = np.clip([self.rest, *(self.rest + draws)], *self.settings.bounds)
         counts, plain = np.repeat([substeps, 2 * substeps], len(u)), self._problem(1.0, ones, ones)
@@ -157,7 +157,7 @@ class Minimisation:
         moves[moves <= rounding] = 0
         need = np.sqrt(((y.T - fine[0, -1]) ** 2).mean(1))
         error, travel = (np.abs(fine - other).max((0, 1, 3)) for other in (rough, x.T))
-        resolved = np.isfinite(paths).all() and (error <= 1e-3 * travel + rounding).all()
+        resolved = np.isfinite(paths).all() and (error <= rtol * travel + rounding).all()
         # Growth cannot help a coordinate that the inputs do not move, unless they move none.
         enough = moves.any() and (4 * moves[-1] >= need)[moves[-1] > 0].all()
         return Reach(resolved, enough, moves[-1], moves.max(0), fine[0])
@@ -170,10 +170,11 @@ class Minimisation:
         widest = np.abs(self.settings.bounds - self.rest[0]).max() or 1.0
         unit = 2.0 ** np.floor(np.log2(min(1 / self.settings.horizon, widest)))
         # A fast drift needs short steps whatever the inputs are, and so do few layers. At a rest
-        # point any step is exact, so faint inputs must stir the points for that to show.
+        # point any step is exact, so faint inputs must stir the points for that to show. The
+        # stricter tolerance leaves room for coordinates that they move by less than rounding.
         substeps, faint = -(-16 // self.layers), 1e-6 * unit * draws
         moving = self.rest.any() or not self.fields.driftless
-        while moving and substeps < 64 and not self._reach(faint, substeps).resolved:
+        while moving and substeps < 64 and not self._reach(faint, substeps, 1e-4).resolved:
             substeps *= 2
         reach = self._reach(unit * draws, substeps)
         factor = 2.0 if reach.resolved and not reach.enough else 0.5

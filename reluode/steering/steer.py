@@ -129,8 +129,8 @@ def steer(
             12, 3 or 2, as the default layers are 64, 128 or 256, and as many again if none lands.
         readout: With "displacement" the targets are λ(X − x), and the search finds the gain λ too.
         tolerance: The miss allowed in each coordinate. The default is 1e-7 of the targets' half
-            range in that coordinate, and no less than 1e-11 of the widest. For a single point it
-            is 1e-7 of the move, and no less than 1e-11 of the target's largest coordinate.
+            range in that coordinate, and no less than 1e-11 of the widest. Where the targets have
+            no range, as for a single point, it is 1e-7 of the largest move.
         budget: The seconds after which the work stops, with the best control so far.
         attempts: The number of fresh searches after which the search stops. The default is no
             limit.
