@@ -125,8 +125,8 @@ class Minimisation:
         away = np.abs(reach.idle - (x + y).T / 2).max((0, 2))
         fence = np.fmax(4 * reach.way, 2 * away)
         weights = np.where(reach.ends > 0, 1 / reach.ends, 0)
-        problem = self._problem(self.unit, weights, np.where(reach.way > 0, fence, np.inf))
-        self.problem = problem._replace(longest=np.asarray(problem.duration / self.substeps))
+        limits = np.where(reach.way > 0, fence, np.inf)
+        self.problem = self._problem(self.unit, weights, limits, self.substeps)
         # The aim leaves the verifier a wide margin, and stays above rounding.
         aim = np.fmax(np.fmin(allowed / 100, 1e-9 * fence), 16 * EPS * np.abs([*x, *y]).max(0))
         self.aim = np.where(weights > 0, aim * weights, 1)[:, None]
@@ -134,11 +134,13 @@ class Minimisation:
         if (np.abs(reach.idle[-1].T - y) <= allowed + 1e-3 * away).all():
             self._start_from(self.rest)
 
-    def _problem(self, unit: float, weights: Lengths, fence: Lengths) -> ddp.Problem:
+    def _problem(
+        self, unit: float, weights: Lengths, fence: Lengths, substeps: int = 1
+    ) -> ddp.Problem:
         x, y, step = self.goal.x.T, self.goal.y.T, self.settings.horizon / self.layers
         bounds = self.settings.bounds / unit
-        arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None], step
-        return ddp.Problem._make(np.asarray(a, float) for a in arrays)
+        arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None]
+        return ddp.Problem._make(np.asarray(a, float) for a in (*arrays, step / substeps))
 
     def _random(self, count: int) -> Float[np.ndarray, "count K q"]:
         """Smooth controls of about unit size."""
