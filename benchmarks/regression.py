@@ -12,6 +12,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from reluode import regress
 
@@ -58,7 +59,11 @@ def trial(x: np.ndarray, new: np.ndarray, y: np.ndarray, truth: np.ndarray, seed
     moved = regress((x + 1000) * scales, 5e8 + 1e5 * y, key=seed)
     row["other_units"] = moved.score((new + 1000) * scales, 5e8 + 1e5 * truth)
     for name, peer in peers(seed).items():
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # Matrices this small are multiplied fastest by one thread.
+        with (
+            threadpool_limits(1),
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        ):
             row[f"{name}_s"] = timed(lambda peer=peer: peer.fit(x, y))[0]
         row[name] = peer.score(new, truth)
     return row

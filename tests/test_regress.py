@@ -105,6 +105,7 @@ def test_outliers_are_left_out_and_named(model):
     ("x", "y", "settings", "cause"),
     [
         (X[:5], Y[:5], {}, "5 samples are too few"),
+        (X * 1e200, Y * 1e-200, {}, "differ in size"),
         (X, Y[1:], {}, "do not fit"),
         (X, np.where(Y > 0, Y, np.nan), {}, "of the targets is nan"),
         (X, ["a", "b"] * 100, {}, "real numbers"),

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from reluode._base.checks import Points
+from reluode._base.errors import ReluodeError
 from reluode._base.scales import Units, spreads
 from reluode.control import Control
 
@@ -43,6 +44,11 @@ class Embedding(NamedTuple):
         slopes = _ridge(z - z.mean(0), _standard(targets, y))
 
         axes, scale = np.eye(d), units.scale[kept]
+        if (np.abs(np.log10(scale) - np.log10(targets.scale[varies, None])) > 290).any():
+            raise ReluodeError(
+                "the targets and the points differ in size by more than float64 can hold; "
+                "rescale one of them"
+            )
         standardise = axes[:, kept] / scale
         forward = np.hstack([axes[:, -m:] + standardise @ slopes, standardise])
         back = np.vstack([axes[-m:], scale[:, None] * axes[kept] - slopes @ axes[-m:]])
