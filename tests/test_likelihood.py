@@ -173,6 +173,7 @@ def gain_over_a_gaussian(control):
     return Density(control).log_prob(fresh).mean() - gaussian.logpdf(fresh).mean()
 
 
+@slow
 def test_optimise_learns_two_modes():
     start = Control.random(0, 24, 1, 2, scheme="ode")
     settings = {"optimiser": ADAM, "steps": 600, "batch_size": 256, "key": 0}
