@@ -18,6 +18,7 @@ from reluode._base.results import Module
 from reluode.control import Control
 from reluode.fields import ridges
 from reluode.flows import Integrator, flow
+from reluode.flows.tables import by_tables
 
 States = Float[Numbers, "... d"]
 
@@ -134,7 +135,8 @@ class Model(Map):
         if not at_top_level():
             return flow(control, states)
         double = np.result_type(states.dtype, control.amplitudes.dtype) == np.float64
-        if double and control.durations.ndim == 1 and control.is_ridge_flow:
+        single = control.durations.ndim == 1
+        if double and single and control.is_ridge_flow and by_tables(control) is None:
             # This compiles nothing, and is the arithmetic by which constructions are verified.
             rows = states.reshape(-1, control.dimension)
             return ridges.replay(control.params, control.durations, rows).reshape(states.shape)

@@ -71,17 +71,6 @@ class Density(Model):
             normal = jax.random.normal(as_key(key), (n, self.features), back.amplitudes.dtype)
             return backend(flow(back, normal) if n else normal)[1]
 
-    def transform(self, x: Any) -> States:
-        """The images of the points, which are standard normal if the points follow the law.
-
-        Args:
-            x: The points, of shape [..., d], or a data frame.
-
-        Returns:
-            The images, of shape [..., d].
-        """
-        return backend(flow(self.control, self.states(x)))[1]
-
     def predict(self, x: Any) -> States:
         """The same as `log_prob`."""
         return self.log_prob(x)
