@@ -71,7 +71,7 @@ def _first_variation(control: Control, x: Array, solver: Diffrax) -> Variation:
 
 
 def commutator(u: VectorField, v: VectorField, x: ArrayLike, t: ArrayLike) -> Float[Array, "... m"]:
-    """The point reached along U, V, −U and −V, each for time t: x + t²[U, V](x) + O(t³).
+    """The point reached along U, V, −U and −V, each for time t: `x + t²[U, V](x) + O(t³)`.
 
     Args:
         u: The field U, as a JAX function from Rᵐ to Rᵐ.
@@ -91,7 +91,7 @@ def commutator(u: VectorField, v: VectorField, x: ArrayLike, t: ArrayLike) -> Fl
 def commutator_order(
     u: VectorField, v: VectorField, x: ArrayLike, times: Sequence[float] = (0.04, 0.02, 0.01, 0.005)
 ) -> tuple[float, Float[np.ndarray, " times"]]:
-    """The fitted power of t in the commutator's distance from x + t²[U, V](x), usually 3, and
+    """The fitted power of t in the commutator's distance from `x + t²[U, V](x)`, usually 3, and
     those distances. The power is infinite if the distances are all rounding.
 
     Args:
