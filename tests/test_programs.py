@@ -11,9 +11,11 @@ import reluode
 
 SCRIPTS = sorted(
     {path.stem for path in (ROOT / "scripts").glob("*.py")}
-    - {"common", "examples", "laboratory", "turnpike"}
+    - {"common", "examples", "laboratory", "turnpike", "tutorial"}
 )
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = set()
+TUTORIAL = sorted((ROOT / "docs" / "tutorial").glob("*.md"))
 
 
 def run_script(name, tmp_path, monkeypatch):
@@ -44,13 +46,34 @@ def test_the_turnpike(tmp_path, monkeypatch):
         assert final[8] > 0.1 * final[0] > 5 * final[-1]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
-        exec(block, names)
-    for link in re.findall(r"\]\(([^)#]+)", text):
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES)) for page in PAGES],
+    ids=page_name,
+)
+def test_manual(page, tmp_path):
+    runpy.run_path(str(ROOT / "scripts" / "tutorial.py"))["execute"](page, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIAL, ids=page_name)
+def test_a_tutorial_page_draws_the_pictures_that_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tutorial", page.stem, "--out", str(tmp_path)])
+    runpy.run_path(str(ROOT / "scripts" / "tutorial.py"), run_name="__main__")
+    shown = re.findall(r"!\[.*?\]\((.+?)\)", page.read_text(encoding="utf-8"))
+    assert {path.name for path in tmp_path.iterdir()} == set(shown)
+    assert all((tmp_path / name).stat().st_size > 5000 for name in shown)
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *sorted((ROOT / "docs").rglob("*.md"))], ids=page_name)
+def test_links(page):
+    text = page.read_text(encoding="utf-8")
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.S | re.M)
+    for link in re.findall(r"\]\((?!https?://)([^)#]+)", prose):
         assert (page.parent / link).exists(), link
     for file in re.findall(r"`((?:scripts|tests|benchmarks)/\w+\.py)`", text):
         assert (ROOT / file).exists(), file
