@@ -19,5 +19,5 @@ for ax, (name, law) in zip(axes, datasets.LAWS.items(), strict=True):
         switches = [fit.switches for fit in fits]
         ax.semilogy(switches, errors, label=label, **plot.style.next_look(ax))
         print(name, label, dict(zip(switches, np.round(errors, 3).tolist(), strict=True)))
-axes[-1].legend(**plot.style.BESIDE)
+    plot.style.legend(ax)
 plot.save(figure, args.out)

@@ -75,10 +75,17 @@ def test_refusals_leave_the_output_alone(iris, tmp_path, words, cause):
     assert (tmp_path / "c.npz").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     figures = cli_json("demo", "--out", tmp_path / "demo.png")
-    assert figures["proved"] and figures["midpoint_shear_fresh_error"] == pytest.approx(0.38)
+    assert figures["proved"] and figures["method"] == "chain"
+    assert figures["fresh_error"] < 0.02 and figures["midpoint_shear_fresh_error"] > 0.3
     assert matplotlib.image.imread(tmp_path / "demo.png").std() > 0.05
+
+
+def test_the_midpoint_shear_errs_on_fresh_points_of_the_bundled_cloud():
+    shear = reluode.classify(*reluode.datasets.cloud("train"), "shear", knots="midpoint", angle=60)
+    assert 1 - shear.accuracy(*reluode.datasets.cloud("joint")) == pytest.approx(0.38)
 
 
 def test_help_imports_no_jax():

@@ -48,6 +48,68 @@ def test_users_text_stays_text(tmp_path):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == [r"\$\oops{\$", "_hidden"]
 
 
+def words_on(ax):
+    key = ax.get_legend()
+    return [key.get_title().get_text(), *(text.get_text() for text in key.get_texts())]
+
+
+# Two shears carry the points a thousand units away along (1, 1), and nearly all the way back.
+FAR = reluode.Control.neurons([[100, 100], [-99.9, -99.9]], [[1, -1]] * 2, [10, 10], [1, 1])
+
+
+def test_far_paths_stay_parallel_and_the_figure_says_how_far_they_go():
+    ax = plot.trajectories(FAR, X, Y, ax=axes())
+    reach = X + 100 * (X[:, :1] - X[:, 1:] + 10)
+    assert f"to {reach[:, 0].max():.3g}" in words_on(ax)[0] and np.ptp(ax.get_xlim()) < 10
+    assert words_on(ax)[1:] == ["label 0", "label 1", "start", "end"]
+    paths = ax.collections[0].get_segments()
+    steps = np.array([np.diff(ax.transData.transform(path[:2]), axis=0)[0] for path in paths])
+    assert_allclose(steps[:, 1] / steps[:, 0], steps[0, 1] / steps[0, 0])
+    whole = plot.trajectories(FAR, X, Y, whole=True, ax=axes())
+    whole.autoscale_view()
+    assert whole.get_xlim()[1] > reach[:, 0].max() and not words_on(whole)[0]
+
+
+def test_snapshots_hold_the_states_and_skip_the_inside_of_a_run():
+    # The first three shears share a normal, so they are one run.
+    w, a = [[1, 0], [-3, 0], [1, 0], [0, 2]], [[0, 1]] * 3 + [[1, 0]]
+    control = reluode.Control.neurons(w, a, [1, 0, -1, 0], np.ones(4))
+    row = plot.snapshots(control, X, ax=plot.panels(3)[1])
+    assert [ax.get_title() for ax in row] == ["Start", "After 3 of 4 layers", "After 4 of 4 layers"]
+    p = X[:, 0] + np.maximum(X[:, 1:] + [1, 0, -1], 0) @ [1, -3, 1]
+    clouds = X, np.c_[p, X[:, 1]], np.c_[p, X[:, 1] + 2 * np.maximum(p, 0)]
+    for ax, cloud in zip(row, clouds, strict=True):
+        assert_allclose(ax.collections[0].get_offsets(), cloud, atol=1e-12)
+    for layers in ([5], [-1], [0.5], [], 2, [0, 1]):
+        with pytest.raises(reluode.ReluodeError, match="layers|snapshots"):
+            plot.snapshots(control, X, layers=layers, ax=[axes()])
+
+
+def test_an_animation_follows_a_cloud_that_goes_far(tmp_path):
+    ax = plot.animate(FAR, X, times=[0, 1], out=tmp_path / "far.gif")
+    reach = X[:, 0] + 100 * (X[:, 0] - X[:, 1] + 10)
+    low, high = ax.get_xlim()
+    assert 500 < low < reach.min() and reach.max() < high and "follow" in words_on(ax)[0]
+
+
+def test_the_legend_is_off_the_axes_and_the_boxes_are_off_each_other():
+    x = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+    ax = plot.robustness(SHEAR, x, ax=axes())
+    ax.figure.draw_without_rendering()
+    key = ax.get_legend().get_window_extent()
+    assert 0 <= key.y0 < key.y1 < ax.xaxis.label.get_window_extent().y0
+    boxes = [path.get_extents() for path in ax.collections[-1].get_paths()]
+    assert len(boxes) == 12 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+def test_a_picture_of_the_control_needs_no_table(tmp_path):
+    reluode.save(tmp_path / "c.npz", SHEAR)
+    words = ("plot", tmp_path / "c.npz", "--out", tmp_path / "figure.png")
+    assert "needs a table" in cli(*words).stderr
+    cli_json(*words, "--kind", "control")
+    assert np.asarray(Image.open(tmp_path / "figure.png")).std() > 10
+
+
 WIDE = np.c_[X, X**2]
 MODELS = {
     "line": lambda: (classify(X[:, 1], X[:, 1] > 0.5), np.c_[X[:, 1]]),

@@ -1,4 +1,4 @@
-"""The command `demo`: the main job on the bundled cloud."""
+"""The command `demo`: the main job on two spirals, which no line separates."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,27 +12,30 @@ from reluode.cli.terminal import Report
 def demo(
     out: Annotated[Path, typer.Option(help="Where to save the figure.")] = Path("reluode-demo.png"),
 ) -> Report:
-    """Classify a bundled data set, prove the result and draw it."""
-    plot = reluode.plot
-    x, y = reluode.datasets.cloud("train")
-    fresh = reluode.datasets.cloud("joint")
+    """Classify two spirals, prove the result and draw it."""
+    plot, datasets = reluode.plot, reluode.datasets
+    x, y = datasets.spirals(0, 400, turns=1.5, noise=0.02)
+    fresh = datasets.spirals(1, 4000, turns=1.5, noise=0.02)
     result = reluode.classify(x, y)
     proof = reluode.certify(result, x, y)
     midpoint = reluode.classify(x, y, "shear", knots="midpoint", angle=60)
     errors = [1 - model.accuracy(*fresh) for model in (result, midpoint)]
 
-    seven = reluode.datasets.seven_points()
+    seven = datasets.seven_points()
     shear = reluode.classify(*seven, "shear", knots="midpoint", angle=0)
 
-    figure, axes = plot.panels(2, 2)
-    plot.trajectories(shear, *seven, ax=axes[0]).set_title("Seven shears land seven points")
-    plot.trajectories(result, x, y, ax=axes[1]).set_title("The default control on 72 points")
-    for model, error, name, ax in zip(
-        (result, midpoint), errors, ("Default", "Midpoint shear"), axes[2:], strict=True
+    figure, axes = plot.panels(3, 2)
+    plot.snapshots(result, x, y, ax=axes[:3])
+    plot.robustness(result, x, y, ax=axes[3])
+    plot.regions(midpoint, x, y, ax=axes[4])
+    for name, error, ax in zip(
+        ("The flow above", "One shear for each point"), errors, axes[3:5], strict=True
     ):
-        count = f"{model.layers} layer" + "s" * (model.layers > 1)
-        title = f"{name}, {count}:\n{error:.1%} error on fresh points"
-        plot.regions(model, x, y, ax=ax).set_title(title)
+        ax.set_title(f"{name}:\n{error:.1%} error on fresh points")
+    plot.trajectories(shear, *seven, ax=axes[5]).set_title(
+        "The idea:\nseven shears land seven points"
+    )
+    figure.suptitle("A ReLU flow carries two spirals to the two sides of a line")
     plot.save(figure, out)
     figures = {
         "points": len(x),

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 import reluode
 from reluode._base.errors import ReluodeError
 from reluode.cli import files, options
-from reluode.cli.options import Data, Label, Reading, Saved
+from reluode.cli.options import Label, Reading, Saved
 from reluode.cli.terminal import Report
 
 Kind = Literal[
     "overview",
     "trajectories",
+    "snapshots",
     "regions",
     "coordinate",
     "control",
@@ -24,14 +25,20 @@ Kind = Literal[
     "samples",
     "predictions",
 ]
-VIEWS = {"trajectories", "density", "samples"}  # These pictures have a choice of axes.
+# These pictures have a choice of axes.
+VIEWS = {"trajectories", "snapshots", "density", "samples"}
+SNAPSHOTS = 5
+# Beyond this many layers a classifier's paths are a tangle, so the overview shows snapshots.
+DEEP = 100
 
 
 def plot(
     control: Saved,
-    data: Data,
     out: Annotated[Path, Option(help="The figure: .png, .pdf or .svg, or .gif for an animation.")],
     reading: Reading,
+    data: Annotated[
+        Path | None, Argument(help="A table of points, or - for stdin. --kind control needs none.")
+    ] = None,
     kind: Annotated[Kind, Option(help="overview shows all the panels that suit.")] = "overview",
     label: Label = None,
     axes: Annotated[
@@ -47,7 +54,7 @@ def plot(
     scale: options.Scale = None,
 ) -> Report:
     """Draw what a control does to a table of points."""
-    files.require_output(out, control, data, *([targets] if targets else []))
+    files.require_output(out, control, *filter(None, (data, targets)))
     model: Any = files.load_map(control)
     draw = reluode.plot
     labelled, moves = bool(getattr(model, "labels", ())), hasattr(model, "control")
@@ -64,6 +71,8 @@ def plot(
     animated = out.suffix.lower() == ".gif"
     if (axes is not None or targets) and not (animated or VIEWS & set(names)):
         raise ReluodeError("--axes and --targets belong to a picture of the trajectories")
+    if targets and kind == "snapshots" and not animated:
+        raise ReluodeError("--targets belongs to a picture of the trajectories")
     if targets and isinstance(model, reluode.Density):
         raise ReluodeError("a density has no targets")
     if bounds and (animated or "control" not in names):
@@ -72,6 +81,13 @@ def plot(
         raise ReluodeError(f"{control} holds no regression, which --kind predictions needs")
     if scale is not None and (animated or kind != "robustness"):
         raise ReluodeError("--scale belongs to --kind robustness")
+    if data is None:
+        if animated or kind != "control":
+            raise ReluodeError("this picture needs a table of points; only --kind control does not")
+        figure, (ax,) = draw.panels()
+        draw.control_over_time(model, bounds=options.bounds_of(bounds), ax=ax)
+        draw.save(figure, out)
+        return Report({"figure": str(out)})
     paths: dict[str, Any] = {
         "axes": None if axes is None else _view(axes, model.features + model.added_dimensions)
     }
@@ -91,9 +107,15 @@ def plot(
             return Report({"figure": str(out)})
         if kind == "overview" and regression and given.target_positions(model):
             names.insert(0, "predictions")
-        figure, panels = draw.panels(*((2, 2) if len(names) == 4 else (len(names), 1)))
-        for name, ax in zip(names, panels, strict=True):
-            if name == "predictions":
+        plain = kind == "overview" and not (targets or bounds)
+        if plain and labelled and moves and _tangled(model, x):
+            names = ["regions", "snapshots"]
+        count = len(names) + (SNAPSHOTS - 1) * ("snapshots" in names)
+        figure, panels = draw.panels(*((count // 2, 2) if count in (4, 6) else (count, 1)))
+        for name, ax in zip(names, panels, strict=False):
+            if name == "snapshots":
+                draw.snapshots(model, x, y, ax=panels[-SNAPSHOTS:], **paths)
+            elif name == "predictions":
                 draw.predictions(model, *given.measured(model)[:2], ax=ax)
             elif name == "control":
                 draw.control_over_time(model, bounds=options.bounds_of(bounds), ax=ax)
@@ -107,6 +129,13 @@ def plot(
                 getattr(draw, name)(model, *([x] if name == "collapse" else [x, y]), ax=ax)
     draw.save(figure, out)
     return Report({"figure": str(out)})
+
+
+def _tangled(model: Any, x: Any) -> bool:
+    """Whether the paths turn too often or go too far to show what the flow does."""
+    from reluode.plot.views import MAX_PATHS, Scene
+
+    return model.layers > DEEP or Scene.of(model, x, None, MAX_PATHS).goes_far()
 
 
 def _view(text: str, dimension: int) -> list[int | str]:

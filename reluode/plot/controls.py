@@ -18,35 +18,57 @@ from reluode.flows import flow
 from reluode.models.base import Map
 from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer
 from reluode.plot import style
-from reluode.plot.states import hyperplanes
-from reluode.plot.views import MAX_PATHS, Scene, fit_scale, switching_times
+from reluode.plot.states import HYPERPLANE, hyperplanes
+from reluode.plot.views import MAX_PATHS, Scene, ends_of, keep_scale, switching_times
 
 ACTIONS = {"shear": (0.7, 0.0), "contraction": (0.0, -0.8), "expansion": (0.0, 0.45)}
 
 
 def basic_actions(action: str, *, ax: Axes | None = None) -> Axes:
-    """A grid before and after one neuron's "shear", "contraction" or "expansion"."""
+    """A grid before and after one neuron's "shear", "contraction" or "expansion".
+
+    Args:
+        action: "shear", "contraction" or "expansion".
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
     require_choice(action, "the action", ACTIONS)
     control, ticks = Control.neurons([ACTIONS[action]], [[0, 1]], [0]), np.linspace(-1, 1, 9)
     grid = np.stack(np.meshgrid(ticks, ticks), -1)
     ax = style.axes(ax, "$x^1$", "$x^2$")
-    for points, colour, width in (
-        (grid, "#BBBBBB", 0.6),
-        (np.asarray(flow(control, grid)), style.colour(0), 1.1),
-    ):
-        ax.add_collection(
+    entries = {
+        name: ax.add_collection(
             LineCollection([*points, *points.swapaxes(0, 1)], colors=colour, linewidths=width)
         )
+        for name, points, colour, width in (
+            ("before", grid, "#BBBBBB", 0.6),
+            ("after", np.asarray(flow(control, grid)), style.colour(0), 1.1),
+        )
+    }
     sign = {"shear": "=", "contraction": "<", "expansion": ">"}[action]
     ax.set(xlim=(-1.3, 1.9), ylim=(-1.2, 1.7), title=f"{action.title()}: a·w {sign} 0")
     hyperplanes(ax, control, 0)
+    style.legend(ax, entries | HYPERPLANE)
     return ax
 
 
 def coordinate(
     model: Map | Control, x: Any, y: Any = None, *, index: int = 0, ax: Axes | None = None
 ) -> Axes:
-    """One coordinate of every point, layer by layer; by default x¹, with the strips' edges."""
+    """One coordinate of every point, layer by layer; by default x¹, with the strips' edges.
+
+    Args:
+        model: A control, or a result that has one.
+        x: The starting points.
+        y: Their labels, which colour them.
+        index: The coordinate, counted from 0.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
     scene = Scene.of(model, x, y, MAX_PATHS)
     require_count(index, "the coordinate's index", 0)
     if index >= scene.control.dimension:
@@ -54,16 +76,14 @@ def coordinate(
     times, path = scene.at_switches()
     layers = np.searchsorted(switching_times(scene.control), times * (1 - 1e-12))
     curves = np.stack(np.broadcast_arrays(layers[:, None], path[..., index]), -1)
-    ax = style.axes(ax, "layer", scene.name(index), title="Layer by layer")
-    fit_scale(ax.yaxis, curves[0, :, 1], curves[..., 1])
+    ax = style.axes(ax, "layer", scene.moved_name(index), title="Layer by layer")
+    notes = scene.notes(paths=True) + keep_scale(ax, "y", ends_of(curves[..., 1]), curves[..., 1])
     ax.add_collection(
         LineCollection(
             list(curves.swapaxes(0, 1)), colors=scene.colours(), linewidths=0.8, alpha=0.6
         )
     )
-    scene.scatter(ax, curves[-1])
-    for edge in scene.edges() if index == 0 else ():
-        ax.axhline(edge, color=style.INK, linewidth=0.8, linestyle="--")
+    style.legend(ax, scene.scatter(ax, curves[-1]) | scene.strip_edges(ax, (None, index)), notes)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 
@@ -111,27 +131,34 @@ def control_over_time(
             raise ReluodeError("this control is drawn as its norm, to which bounds do not apply")
         curves = [(f"$|{name}|$", np.linalg.norm(values, axis=1))]
     ax = style.axes(ax, "time", "amplitude" if neurons else "input", title="Control")
-    width, colours = 1.2 if len(values) <= 500 else 0.5, {}
+    width, colours, lines = 1.2 if len(values) <= 500 else 0.5, {}, []
     for j, (label, curve) in zip([*shown, 0], curves, strict=False):
         steps = np.append(curve, curve[-1])
         (line,) = ax.plot(edges, steps, drawstyle="steps-post", label=label, linewidth=width)
         colours[j] = line.get_color()
+        lines.append(line)
     for level in levels:
         # A bound on one input of several takes that input's colour.
         owners = np.flatnonzero((limits == level).any(0))
         colour = colours.get(owners[0], style.INK) if len(owners) == 1 < len(curves) else style.INK
         ax.axhline(level, color=colour, linewidth=0.8, linestyle="--")
-    key = Line2D([], [], color=style.INK, linewidth=0.8, linestyle="--", label="bounds")
-    ax.legend(
-        handles=ax.get_legend_handles_labels()[0] + [key] * bool(levels.size),
-        fontsize="small",
-        **style.BESIDE,
-    )
+    entries = {label: line for (label, _), line in zip(curves, lines, strict=True)}
+    style.legend(ax, entries | ({"bounds": Line2D([], [], **style.DASHED)} if levels.size else {}))
     return ax
 
 
 def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
-    """The displacement D of x¹ against height, for the last run of commuting shears."""
+    """The displacement D of x¹ against height, for the last run of commuting shears.
+
+    Args:
+        model: A control, or a result that has one.
+        x: The starting points.
+        y: Their labels, which colour them.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
     scene = Scene.of(model, x, y, MAX_PATHS)
     control, states = scene.control, scene.states
     chain = list(ridges.runs(control.params, control.durations)) if control.is_ridge_flow else []
@@ -151,9 +178,9 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
         return (ridges.displace(last, points) - points)[:, 0]
 
     ax = style.axes(ax, "height a·x", "displacement of $x^1$", title="Displacement profile")
-    fit_scale(ax.yaxis, displacement(h), displacement(heights))
-    ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
-    scene.scatter(ax, np.c_[h, displacement(h)])
+    notes = scene.notes() + keep_scale(ax, "y", displacement(h), displacement(heights))
+    (line,) = ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
+    style.legend(ax, scene.scatter(ax, np.c_[h, displacement(h)]) | {"profile": line}, notes)
     return ax
 
 
@@ -167,7 +194,15 @@ def collapse(
 ) -> Axes:
     """The four regions of one layer σ(Ax + b) of width 2, or with `after` their images.
 
-    It takes a pair (A, b), or a narrow network with its points and a layer from 1 on.
+    Args:
+        network: A pair (A, b), or a narrow network.
+        x: The points. A narrow network needs them, and for a pair the default is a grid.
+        layer: The layer of a narrow network, counted from 1.
+        after: Whether to draw the points after the layer, and not before it.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
     """
     if isinstance(network, Map) and not isinstance(network, NarrowNetwork):
         raise ReluodeError("only a narrow network collapses points; a flow never does")
@@ -192,13 +227,14 @@ def collapse(
     shown = relu_layer(matrix, offset, points) if after else points
     ax = style.axes(ax, "channel 1", "channel 2")
     names = ("to the origin", "to axis 1", "to axis 2", "kept apart")
+    entries = {}
     for k in np.unique(region)[::-1]:
         look: dict[str, Any] = {
             "color": to_rgba_array(style.colour(k)),
             "marker": style.marker(k),
             "s": 70 if after and k == 0 else 12,
         }
-        ax.scatter(shown[region == k, 0], shown[region == k, 1], label=names[k], **look)
-    ax.legend(fontsize="small", **style.BESIDE)
+        entries[names[k]] = style.dots(ax, shown[region == k], **look)
+    style.legend(ax, entries)
     ax.set_title("After the layer" if after else "Before the layer")
     return ax

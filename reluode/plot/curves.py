@@ -10,6 +10,7 @@ from reluode._base.scales import Units
 from reluode.lie.words import witt
 from reluode.models.regressor import Regressor, r_squared
 from reluode.plot import style
+from reluode.plot.views import MAX_NAMED
 
 if TYPE_CHECKING:
     from reluode.learn.gradcheck import GradientCheck
@@ -19,14 +20,22 @@ if TYPE_CHECKING:
 
 
 def history(result: "Fitted", *, ax: Axes | None = None) -> Axes:
-    """The objective at every step, the validation loss, and the step whose control was kept."""
-    ax, record = style.axes(ax, "step", "loss"), result.history
+    """The objective at every step, the validation loss, and the step whose control was kept.
+
+    Args:
+        result: A result of `train`, `regress` or `optimise`.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
+    ax, record = style.axes(ax, "step", "loss", title="Training"), result.history
     ax.semilogy(record.objective, linewidth=0.7, label="objective")
     if np.isfinite(record.validation_loss).any():
         ax.semilogy(record.steps, record.validation_loss, label="validation loss")
     if result.step < len(record.objective):
-        ax.axvline(result.step, color=style.INK, linestyle="--", linewidth=0.8, label="kept")
-    ax.legend(fontsize="small")
+        ax.axvline(result.step, label="step kept", **style.DASHED)
+    style.legend(ax)
     return ax
 
 
@@ -55,15 +64,25 @@ def predictions(model: Regressor, x: Any, y: Any, *, ax: Axes | None = None) -> 
         ax.scatter(*pair, s=10, color=style.colour(j), marker=style.marker(j))
         for j, pair in enumerate(zip(true.T, predicted.T, strict=True))
     ]
-    ax.axline((true[0, 0], true[0, 0]), slope=1, color=style.INK, linewidth=0.8)
-    if len(names) > 1:
-        style.legend(ax, handles, names, "target")
+    diagonal = ax.axline((true[0, 0], true[0, 0]), slope=1, color=style.INK, linewidth=0.8)
+    named = zip(map(style.literal, names), handles, strict=True)
+    entries = dict(named) if 1 < len(names) <= MAX_NAMED else {}
+    style.legend(ax, entries | {"exact prediction": diagonal})
     return ax
 
 
 def sweep_curves(result: "Sweep", by: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """Each member's objective, coloured by one axis of the grid. A cross marks a divergence."""
-    ax, by = style.axes(ax, "step", "objective"), by or next(iter(result.points[0]))
+    """Each member's objective, coloured by one axis of the grid. A cross marks a divergence.
+
+    Args:
+        result: A result of `sweep`.
+        by: The name of the grid's axis that sets the colour. The default is the first.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
+    ax, by = style.axes(ax, "step", "objective", title="Sweep"), by or next(iter(result.points[0]))
     values = list(dict.fromkeys(point[by] for point in result.points))
     handles, tops = {}, [1e-300]
     for point, member in zip(result.points, result.results, strict=True):
@@ -75,15 +94,27 @@ def sweep_curves(result: "Sweep", by: str | None = None, *, ax: Axes | None = No
             curve.max(initial=0) if member.status != "diverged" else curve[:1].max(initial=0)
         )
     ax.set_ylim(top=5 * max(tops))
-    style.legend(ax, list(handles.values()), handles, style.literal(by))
+    entries = {style.literal(k): v for k, v in handles.items() if len(handles) <= MAX_NAMED}
+    if any(member.status == "diverged" for member in result.results):
+        entries["diverged"] = style.symbol("x")
+    style.legend(ax, entries, [style.literal(by)])
     return ax
 
 
 def taylor_slope(
     check: "GradientCheck", *, name: str = "remainder", ax: Axes | None = None
 ) -> Axes:
-    """The Taylor remainder against the step: slope 2 for a right gradient, 1 for a wrong one."""
-    ax = style.axes(ax, "step ε", "|f(θ + εv) − f(θ) − ε g·v|")
+    """The Taylor remainder against the step: slope 2 for a right gradient, 1 for a wrong one.
+
+    Args:
+        check: A result of `check_gradient`.
+        name: The curve's name in the legend. Several checks can share one set of axes.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
+    ax = style.axes(ax, "step ε", "|f(θ + εv) − f(θ) − ε g·v|", title="Gradient check")
     label = f"{style.literal(name)}, slope {check.slope:.2f}"
     ax.loglog(
         check.steps,
@@ -92,15 +123,27 @@ def taylor_slope(
         markersize=4,
         **style.next_look(ax),
     )
-    ax.legend(fontsize="small")
+    style.legend(ax)
     return ax
 
 
 def rank_growth(
     rank: "Rank", *, name: str = "rank", generators: int | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The rank against bracket length; with `generators`, beside Witt's bound for that many."""
-    ax, lengths = style.axes(ax, "bracket length", "rank"), np.arange(1, len(rank.growth) + 1)
+    """The rank against bracket length; with `generators`, beside Witt's bound for that many.
+
+    Args:
+        rank: A result of `hormander_rank`.
+        name: The curve's name in the legend. Several ranks can share one set of axes.
+        generators: The number of fields. Witt's bound is the number of independent brackets that
+            so many fields can have up to each length.
+        ax: The matplotlib axes to draw on.
+
+    Returns:
+        The axes that hold the picture.
+    """
+    ax = style.axes(ax, "bracket length", "rank", title="Growth of the rank")
+    lengths = np.arange(1, len(rank.growth) + 1)
     look = style.next_look(ax)
     ax.plot(lengths, rank.growth, label=style.literal(name), markersize=4, **look)
     if generators is not None:
@@ -110,7 +153,7 @@ def rank_growth(
         ax.plot(
             lengths, bound, ":", color=look["color"], label=f"Witt's bound, {generators} fields"
         )
-    ax.axhline(rank.dimension, color=style.INK, linewidth=0.8, linestyle="--")
+    ax.axhline(rank.dimension, label="full rank", **style.DASHED)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(fontsize="small", loc="lower right")
+    style.legend(ax)
     return ax

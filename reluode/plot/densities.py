@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
@@ -64,7 +65,7 @@ def density(
             handles.append(
                 ax.hist(scene.states, edges[0, ::6].tolist(), density=True, color="0.8")[2]
             )
-            style.legend(ax, handles, ["fit", "data"], "", outside=True)
+            style.legend(ax, {"fit": handles[0], "data": handles[1]})
         return ax
     if model.features == 2:
         grid = np.stack(np.meshgrid(*middles), -1)[..., np.argsort(shown)]
@@ -75,7 +76,7 @@ def density(
     ax = style.axes(ax, *map(scene.name, shown), title=title)
     extent = (low[0], high[0], low[1], high[1])
     image = ax.imshow(values, origin="lower", extent=extent, aspect="auto", cmap="Blues", vmin=0)
-    ax.figure.colorbar(image, ax=ax)
+    ax.figure.colorbar(image, ax=ax, label="density")
     return ax
 
 
@@ -101,14 +102,16 @@ def samples(
     ax = style.axes(ax, *[*map(scene.name, shown), "count"][:2], title="Samples")
     low, high = _limits(np.vstack(list(clouds.values())))
     size = float(np.clip(6000 / len(scene.states), 2, 16))
+    entries = {}
     for name, points in clouds.items():
-        look: dict[str, Any] = {"color": style.colour(name == "data"), "alpha": 0.6, "label": name}
+        look: dict[str, Any] = {"color": style.colour(name == "data"), "alpha": 0.6}
+        entries[name] = Patch(**look)
         if model.features == 1:
             ax.hist(points, np.linspace(low[0], high[0], 51).tolist(), **look)
         else:
             style.dots(ax, points, s=size, linewidths=0, **look)
             ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-    ax.legend(fontsize="small", markerscale=5 / size**0.5, **style.BESIDE)
+    style.legend(ax, entries)
     return ax
 
 
@@ -141,7 +144,9 @@ def animate_density(
     stride = -(-len(control.durations) // (frames - 1))
     padded = control.pad(stride * (frames - 1))
     figure = Figure(figsize=(4.4, 4.2))
-    ax = figure.add_axes((0.17, 0.13, 0.78, 0.78))
+    ax = figure.add_axes((0.17, 0.19, 0.78, 0.73))
+    note = "The axes follow the mass." + " Colour is the bearing at the start." * (len(shown) > 1)
+    figure.text(0.5, 0.02, note, horizontalalignment="center", fontsize="small")
     start = (scene.states - scene.states.mean(0))[:, shown] / scene.states[:, shown].std(0)
     bearing = np.arctan2(start[:, -1], start[:, 0])
 

@@ -1,44 +1,50 @@
-"""Pictures of state space: trajectories, decision regions and animations."""
+"""Pictures of state space: trajectories, snapshots and animations."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from mpl_toolkits.mplot3d.art3d import Line3DCollection  # type: ignore[import-untyped]
 
 from reluode._base.checks import require_count
 from reluode._base.errors import ReluodeError
-from reluode._base.scales import spreads
 from reluode.control import Control
 from reluode.models.base import Map
-from reluode.models.classifier import Labeller
 from reluode.plot import style
-from reluode.plot.views import MAX_PATHS, Scene, View, fit_scale, switching_times
+from reluode.plot.views import (
+    MAX_PATHS,
+    Scene,
+    View,
+    close_up,
+    ends_of,
+    keep_scale,
+    switching_times,
+)
+
+ACTIVE: dict[str, Any] = {"color": style.INK, "alpha": 0.08}
+HYPERPLANE = {
+    "hyperplane": Line2D([], [], color=style.INK, linewidth=0.8),
+    "active side": Patch(**ACTIVE),
+}
+# An animation of a control with at least this many runs has frames only between them.
+MANY_RUNS = 12
 
 
 def _stage(
     scene: Scene, shown: list[int], ax: Axes | None, pieces: int = 200
 ) -> tuple[Axes, np.ndarray, np.ndarray]:
-    """Axes that fit the paths, the times, and the paths in the coordinates that are shown."""
+    """Axes for the paths, the times, and the paths in the coordinates that are shown."""
     times, path = scene.path(pieces)
     path = _with_time(path, times[:, None])[..., shown]
-    ax = style.axes(ax, *map(scene.name, shown), title="Paths")
-    finite = path[np.isfinite(path).all(-1)]
+    ax = style.axes(ax, *map(scene.moved_name, shown), title=scene.title("Paths", shown))
     if len(shown) == 3:
+        finite = path[np.isfinite(path).all(-1)]
         ax.auto_scale_xyz(*finite.T, had_data=ax.has_data())  # type: ignore[attr-defined]
-        return ax, times, path
-    for k, (axis, draw) in enumerate(((ax.xaxis, ax.axvline), (ax.yaxis, ax.axhline))):
-        if shown[k] < scene.states.shape[1]:
-            # The ends of a map of points are data too, so the axis stays linear out to them.
-            data = path[[0] if scene.labels else [0, -1], :, k]
-            fit_scale(axis, data[np.isfinite(data)], finite[:, k])
-        for edge in scene.edges() if shown[k] == 0 else ():
-            draw(edge, color=style.INK, linewidth=0.8, linestyle="--")
     return ax, times, path
 
 
@@ -46,12 +52,15 @@ def _with_time(states: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.concatenate([states, np.broadcast_to(times, states.shape[:-1])[..., None]], -1)
 
 
-def _mark_targets(scene: Scene, shown: list[int], ax: Axes, targets: Any) -> None:
+def _mark_targets(scene: Scene, shown: list[int], ax: Axes, targets: Any) -> style.Entries:
+    if targets is None:
+        return {}
     goals = Scene.of(scene.model, targets, None, MAX_PATHS).states
     if len(goals) != len(scene.states):
         raise ReluodeError(f"{len(scene.states)} points need as many targets, not {len(goals)}")
     goals = _with_time(goals, switching_times(scene.control)[-1])[:, shown]
     style.dots(ax, goals, c=scene.colours(), marker="x", s=70, linewidths=1.2)
+    return {"target": style.symbol("x")}
 
 
 def trajectories(
@@ -62,9 +71,13 @@ def trajectories(
     axes: View | None = None,
     targets: Any = None,
     layer: int | None = None,
+    whole: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Each point's path, from a ring at the start to a marker at the end.
+
+    The axes are linear. If the paths go far beyond their starts and ends, a flat picture keeps
+    the scale of those, and says how far the paths reach.
 
     Args:
         model: A control, or a result that has one.
@@ -76,6 +89,7 @@ def trajectories(
         targets: One point for each path, marked with a cross.
         layer: The layer, counted from 0, at whose end the paths stop. In the plane its hyperplanes
             are drawn, with their active sides shaded.
+        whole: Whether to show the whole of the paths, however far they go.
         ax: The matplotlib axes to draw on. For a picture in space, empty flat axes are replaced.
 
     Returns:
@@ -90,42 +104,99 @@ def trajectories(
                 f"the control has layers 0 to {len(scene.control.durations) - 1}, not {layer}"
             )
         path = path[times <= switching_times(scene.control)[layer + 1] * (1 + 1e-9)]
+    notes = scene.notes(paths=True)
+    if len(shown) == 2 and not whole:
+        for axis, values in zip("xy", np.moveaxis(path, -1, 0), strict=True):
+            notes += keep_scale(ax, axis, ends_of(values), values)
     colours, few = scene.colours(), len(scene.states) <= 5
     lines = (LineCollection if len(shown) == 2 else Line3DCollection)(
         list(path.swapaxes(0, 1)),
         colors=colours,
         linewidths=1.5 if few else 0.7,
-        alpha=0.9 if few else 0.45,
+        alpha=0.9 if few else float(np.clip(20 / len(colours), 0.12, 0.6)),
     )
     ax.add_collection(lines, autolim=len(shown) == 2)
     style.dots(
         ax, path[0], s=40 if few else 14, facecolors="none", edgecolors=colours, linewidths=0.7
     )
-    scene.scatter(ax, path[-1])
-    marks: dict[str, dict[str, Any]] = {
-        "start": {"marker": "o", "fillstyle": "none"},
-        "end": {"marker": "o"},
-    }
-    if targets is not None:
-        _mark_targets(scene, shown, ax, targets)
-        marks["target"] = {"marker": "x"}
-    if not scene.labels:
-        handles = [Line2D([], [], color=style.INK, linestyle="", **mark) for mark in marks.values()]
-        style.legend(ax, handles, marks, "", outside=True)
-    if layer is not None and shown == [0, 1]:
-        hyperplanes(ax, scene.control, layer)
+    entries = scene.scatter(ax, path[-1])
+    entries["start"] = style.symbol("o", fillstyle="none")
+    entries["end" if layer is None else "now"] = style.symbol("o")
+    entries |= _mark_targets(scene, shown, ax, targets) | scene.strip_edges(ax, shown)
+    if layer is not None and shown == [0, 1] and hyperplanes(ax, scene.control, layer):
+        entries |= HYPERPLANE
+    style.legend(ax, entries, notes)
     return ax
+
+
+def snapshots(
+    model: Map | Control,
+    x: Any,
+    y: Any = None,
+    *,
+    layers: Sequence[int] | None = None,
+    axes: View | None = None,
+    ax: Sequence[Axes] | None = None,
+) -> list[Axes]:
+    """The points after several numbers of layers, each in a panel whose axes fit them.
+
+    This is the way to see a deep flow, whose paths are a tangle or go far from the data.
+
+    Args:
+        model: A control, or a result that has one.
+        x: The starting points.
+        y: Their labels, which colour them.
+        layers: For each panel, the number of layers that have acted, so 0 is the start. By default
+            they are spread from the start to the end, and fall between runs of shears.
+        axes: The two or three coordinates to show, as for `trajectories`.
+        ax: A list of matplotlib axes, one for each panel. By default a new row is made, of four
+            panels if `layers` is not given.
+
+    Returns:
+        The list of the axes that hold the pictures.
+    """
+    scene = Scene.of(model, x, y, 3000)
+    shown, times = scene.indices(axes), switching_times(scene.control)
+    depth = len(times) - 1
+    if isinstance(ax, Axes):
+        raise ReluodeError("snapshots need a list of axes, one for each panel")
+    if layers is None:
+        count, stops = 4 if ax is None else len(ax), scene.run_ends()
+        stops = stops if len(stops) >= count else np.arange(depth + 1)
+        layers = stops[np.linspace(len(stops) - 1, 0, count).round().astype(int)[::-1]].tolist()
+    if np.ndim(layers) != 1 or not len(layers):
+        raise ReluodeError(f"layers must list a number of layers for each panel, not {layers!r}")
+    for k in layers:
+        require_count(k, "a number of layers", 0)
+        if k > depth:
+            raise ReluodeError(f"the control has {depth} layers, not {k}")
+    panels = style.shown_panels(len(layers)) if ax is None else list(ax)
+    if len(panels) != len(layers):
+        raise ReluodeError(f"{len(layers)} snapshots need as many axes, not {len(panels)}")
+    for j, k in enumerate(layers):
+        title = f"After {k} of {depth} layers" if k else scene.title("Start", shown)
+        names = map(scene.moved_name if k else scene.name, shown)
+        panel = panels[j] = style.axes(panels[j], *names, title=title)
+        entries = scene.scatter(panel, _with_time(scene.after(k), times[k])[:, shown])
+        notes = [*scene.notes(), "Each panel has its own scale."] if j == 0 else []
+        if k == depth:
+            entries |= scene.strip_edges(panel, shown)
+        if k == depth or j == 0:
+            style.legend(panel, entries, notes)
+    return panels
+
+
+def _has_hyperplanes(control: Control) -> bool:
+    return control.field.sigma is not None and control.dimension == control.a.shape[-1] == 2
 
 
 def hyperplanes(ax: Axes, control: Control, layer: int) -> list[Any]:
     """Shade the active side of each neuron of a layer in the plane; return what was drawn."""
-    if control.field.sigma is None or not control.dimension == control.a.shape[-1] == 2:
+    if not _has_hyperplanes(control):
         return []
     limits = ax.get_xlim(), ax.get_ylim()
     ax.set(xlim=limits[0], ylim=limits[1])
-    # A grid that is even on the page follows a hyperplane through any scale.
-    page = np.stack(np.meshgrid(*[np.linspace(0, 1, 150)] * 2), -1).reshape(-1, 2)
-    grid = (ax.transAxes + ax.transData.inverted()).transform(page).reshape(150, 150, 2)
+    grid = np.stack(np.meshgrid(*(np.linspace(*ends, 150) for ends in limits)), -1)
     drawn = []
     for w, a, b in list(
         zip(*(np.asarray(v)[layer] for v in (control.w, control.a, control.b)), strict=True)
@@ -134,7 +205,12 @@ def hyperplanes(ax: Axes, control: Control, layer: int) -> list[Any]:
         if w.any() and s.max() > 0:
             drawn.append(
                 ax.contourf(
-                    grid[..., 0], grid[..., 1], s, [0, s.max()], colors=style.INK, alpha=0.08
+                    grid[..., 0],
+                    grid[..., 1],
+                    s,
+                    [0, s.max()],
+                    colors=style.INK,
+                    alpha=ACTIVE["alpha"],
                 )
             )
             drawn.append(
@@ -143,39 +219,12 @@ def hyperplanes(ax: Axes, control: Control, layer: int) -> list[Any]:
     return drawn
 
 
-def regions(model: Labeller, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
-    """The label that each point of the plane gets, under the data.
-
-    Beyond the plane it is the slice through the data's first two principal axes, onto which the
-    data are projected: a point can then lie over another label's colour and still be right.
-    """
-    if not getattr(model, "labels", ()):
-        raise ReluodeError("decision regions need a model with labels")
-    scene = Scene.of(model, x, y, 3000)
-    points = scene.states[:, : model.features]
-    centre, basis, names = (
-        np.zeros(model.features),
-        np.eye(2, model.features),
-        (scene.name(0), scene.name(1) if model.features > 1 else ""),
-    )
-    shown = points @ basis.T
-    if model.features > 2:
-        centre, scale = points.mean(0), spreads(points)
-        z = (points - centre) / scale
-        axes = np.linalg.svd(z, full_matrices=len(z) < 2)[2][:2]
-        shown, basis, names = z @ axes.T, axes * scale, ("principal axis 1", "principal axis 2")
-    border = 0.08 * np.where(np.ptp(shown, axis=0) > 0, np.ptp(shown, axis=0), 10)
-    low, high = shown.min(0) - border, shown.max(0) + border
-    side = 400 if model.features <= 2 else 150
-    grid = np.stack(np.meshgrid(*np.linspace(low, high, side).T), -1).reshape(-1, 2)
-    picture = model.classes(centre + grid @ basis).reshape(side, side)
-    ax = style.axes(ax, *names, title="Decision regions")
-    shades = to_rgba_array([style.colour(k) for k in range(len(model.labels))], alpha=0.22)
-    ax.imshow(
-        shades[picture], origin="lower", extent=(low[0], high[0], low[1], high[1]), aspect="auto"
-    )
-    scene.scatter(ax, shown)
-    return ax
+def _frame(ax: Axes, points: np.ndarray) -> None:
+    """Fit the limits of the axes to these points alone."""
+    ax.ignore_existing_data_limits = True
+    ax.update_datalim(points)
+    ax.set_autoscale_on(True)
+    ax.autoscale_view()
 
 
 def animate(
@@ -188,6 +237,7 @@ def animate(
     targets: Any = None,
     times: Any = None,
     frames: int = 80,
+    follow: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Write a GIF of the points in motion. Neurons in the plane show their active hyperplanes.
@@ -201,6 +251,8 @@ def animate(
         targets: One point for each of x, marked with a cross.
         times: The time of each frame. By default the frames are evenly spaced.
         frames: The number of frames, if no `times` are given.
+        follow: Whether flat axes follow the points, so that their ticks change. By default they do
+            if the points go far. Frames then fall between runs of shears, if there are many runs.
         ax: The matplotlib axes to draw on.
 
     Returns:
@@ -210,31 +262,45 @@ def animate(
     scene = Scene.of(model, x, y, MAX_PATHS)
     view = scene.indices(axes)
     ax, known, path = _stage(scene, view, ax or style.panels()[1][0], pieces=4 * frames)
-    times = np.linspace(0, known[-1], frames) if times is None else np.asarray(times)
-    shown = np.abs(known - times[:, None]).argmin(1)
+    if follow is None:
+        follow = any(close_up(ends_of(v), v) for v in np.moveaxis(path, -1, 0))
+    follow = follow and len(view) == 2
+    switches, stops = switching_times(scene.control), scene.run_ends()
+    # Inside a run the cloud swings to and fro, which frames that follow it would only blur.
+    by_runs = follow and times is None and MANY_RUNS < len(stops) < len(switches)
+    if by_runs:
+        stops = stops[np.linspace(0, len(stops) - 1, frames).round().astype(int)]
+        times, states = switches[stops], {k: scene.after(k) for k in set(stops)}
+        clouds = _with_time(np.stack([states[k] for k in stops]), times[:, None])[..., view]
+    else:
+        wanted = np.linspace(0, known[-1], frames) if times is None else np.asarray(times)
+        nearest = np.abs(known - wanted[:, None]).argmin(1)
+        times, clouds = known[nearest], path[nearest]
     if len(view) == 2:
-        ax.update_datalim(path[shown].reshape(-1, 2))
-    if targets is not None:
-        _mark_targets(scene, view, ax, targets)
+        ax.update_datalim(clouds.reshape(-1, 2))
+    marks = _mark_targets(scene, view, ax, targets) | scene.strip_edges(ax, view)
     ax.autoscale_view()
     ax.set_autoscale_on(False)
-    ends = switching_times(scene.control)[1:]
+    if follow:
+        # The layout is fixed at the first frame, so it needs room for the widest ticks.
+        ax.yaxis.set_label_coords(-0.2, 0.5)
+        ax.locator_params(nbins=4)
+    notes = scene.notes() + ["The axes follow the points: watch the ticks."] * follow
+    planes = view == [0, 1] and not by_runs and _has_hyperplanes(scene.control)
 
     def draw() -> Iterator[None]:
-        drawn: list[Any] = []
-        for k in shown:
-            for artist in drawn:
+        kept = set(ax.collections)
+        for time, cloud in zip(times, clouds, strict=True):
+            for artist in set(ax.collections) - kept:
                 artist.remove()
-            layer = min(int(np.searchsorted(ends, known[k] * (1 - 1e-9))), len(ends) - 1)
-            drawn = hyperplanes(ax, scene.control, layer) if view == [0, 1] else []
-            look: dict[str, Any] = {
-                "c": scene.colours(),
-                "s": 30,
-                "edgecolors": "white",
-                "zorder": 3,
-            }
-            drawn.append(style.dots(ax, path[k], **look))
-            ax.set_title(f"t = {known[k]:.2f}, layer {layer + 1} of {len(ends)}")
+            if follow:
+                _frame(ax, cloud)
+            layer = int(np.searchsorted(switches[1:-1], time * (1 - 1e-9)))
+            if planes:
+                hyperplanes(ax, scene.control, layer)
+            entries = scene.scatter(ax, cloud) | marks | (HYPERPLANE if planes else {})
+            style.legend(ax, entries, notes)
+            ax.set_title(f"t = {time:.2f}, layer {layer + 1} of {len(switches) - 1}")
             yield
 
     style.save_animation(ax.figure, draw(), out)

@@ -1,7 +1,8 @@
 """One colour-blind-safe style, applied to axes and never to matplotlib's global settings."""
 
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from PIL import Image
 
 from reluode._base.checks import require_choice
@@ -32,9 +34,13 @@ COLOURS = (
 )
 MARKERS = "o^sDvPX"
 INK = "#333333"
-PANEL = (4.4, 3.8)
-# These options put a legend to the right of its axes, where it hides no curve.
-BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+PANEL = (4.4, 4.2)
+DASHED: dict[str, Any] = {"color": INK, "linewidth": 0.8, "linestyle": "--"}
+# A legend has room for about this many characters in a row.
+LEGEND_WIDTH = 60
+
+# The entries of a legend, as a text and the artist that it explains.
+Entries = dict[str, Any]
 
 
 def colour(k: int) -> str:
@@ -57,9 +63,25 @@ def literal(text: Any) -> str:
 
 
 def panels(columns: int = 1, rows: int = 1) -> tuple[Figure, list[Axes]]:
-    """A figure that needs no screen, and its axes in reading order."""
+    """A figure that needs no screen, and its axes in reading order.
+
+    Args:
+        columns: The number of panels in a row.
+        rows: The number of rows.
+
+    Returns:
+        The figure, and the list of its axes.
+    """
     figure = Figure(figsize=(PANEL[0] * columns, PANEL[1] * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).ravel())
+
+
+def shown_panels(columns: int) -> list[Axes]:
+    """A row of axes in a new figure that `pyplot.show` can display."""
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(PANEL[0] * columns, PANEL[1]), layout="constrained")
+    return list(figure.subplots(1, columns, squeeze=False).ravel())
 
 
 def axes(ax: Axes | None, *labels: str, title: str = "") -> Axes:
@@ -68,9 +90,7 @@ def axes(ax: Axes | None, *labels: str, title: str = "") -> Axes:
     Three labels ask for 3-D axes, which take the place of flat ones that are still empty.
     """
     if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots(figsize=PANEL, layout="constrained")[1]
+        (ax,) = shown_panels(1)
     if len(labels) == 3 and ax.name != "3d" and not ax.has_data():
         flat, ax = ax, ax.figure.add_subplot(ax.get_subplotspec(), projection="3d")
         ax.set_title(flat.get_title())
@@ -94,21 +114,54 @@ def dots(ax: Axes, points: Float[np.ndarray, "N axes"], **look: Any) -> PathColl
     return ax.scatter(*points.T, **look)
 
 
-def legend(ax: Axes, handles: list[Any], names: Any, title: str, outside: bool = False) -> None:
-    """Names are passed explicitly, since matplotlib hides labels that begin with an underscore."""
-    if 0 < len(handles) <= 12:
-        small: dict[str, Any] = {
-            "fontsize": "small",
-            "title_fontsize": "small",
-            "handletextpad": 0.3,
-        }
-        ax.legend(
-            handles, list(map(literal, names)), title=title, **small, **(BESIDE if outside else {})
-        )
+def symbol(marker: str, **look: Any) -> Line2D:
+    """A marker that stands only in a legend."""
+    return Line2D([], [], marker=marker, linestyle="", color=INK, **{"markersize": 5} | look)
+
+
+def _fits(texts: list[str], rows: int) -> bool:
+    """Whether a legend of so many rows is no wider than a panel. A symbol takes six characters."""
+    columns = np.array_split([len(text) for text in texts], -(-len(texts) // rows))
+    return sum(column.max() + 6 for column in columns) <= LEGEND_WIDTH
+
+
+def legend(ax: Axes, entries: Entries | None = None, notes: Sequence[str] = ()) -> None:
+    """A legend under the axes, where it hides no curve, headed by a line for each note.
+
+    By default it lists the labelled curves.
+    """
+    if entries is None:
+        # Matplotlib's own list would hide a user's name that begins with an underscore.
+        curves = [*ax.lines, *ax.containers]
+        entries = {str(curve.get_label()): curve for curve in curves}
+        entries = {k: v for k, v in entries.items() if not k.startswith(("_child", "_nolegend"))}
+    if not entries and not notes:
+        return
+    rows = next(r for r in itertools.count(1) if r >= len(entries) or _fits(list(entries), r))
+    ax.legend(
+        list(entries.values()),
+        list(entries),
+        title="\n".join(notes),
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=1.5 if ax.name == "3d" else 4.4,
+        ncols=-(-len(entries) // rows) or 1,
+        frameon=False,
+        fontsize="small",
+        title_fontsize="small",
+        handlelength=1.6,
+        handletextpad=0.4,
+        columnspacing=1.2,
+    ).get_title().set_multialignment("center")
 
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    """Write a figure atomically, in the format that the file's ending names."""
+    """Write a figure atomically, in the format that the file's ending names.
+
+    Args:
+        figure: The matplotlib figure.
+        path: The file to write. It ends in .png, .pdf, .svg, .jpg, .jpeg or .eps.
+    """
     ending = Path(path).suffix[1:].lower()
     require_choice(ending, "the figure's file ending", ("png", "pdf", "svg", "jpg", "jpeg", "eps"))
     with replacing(path) as stream:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FixedLocator
 
 from reluode._base.columns import places_of
 from reluode._base.errors import ReluodeError
 from reluode._base.labels import classes_of, encode
 from reluode._base.scales import spreads
 from reluode.control import Control
+from reluode.fields.commutation import starts_run
 from reluode.flows import flow
 from reluode.models.base import Map, Model
 from reluode.models.classifier import Labeller
@@ -25,6 +25,10 @@ MAX_PATHS, MAX_TIMES = 400, 1200
 CHORD = 5e-4
 # unless the paths would then have more than this many times, or hold this many numbers.
 FINEST, MAX_NUMBERS = 20_000, 2_000_000
+# Curves that range over this many times the size of the data would shrink the data to a dot.
+FAR = 10
+# A legend lists at most this many labels.
+MAX_NAMED = 12
 
 # The coordinates along the axes of a picture, each as an index, a name or "time".
 View = Sequence[int | str]
@@ -43,6 +47,7 @@ class Scene:
     states: np.ndarray
     classes: np.ndarray
     labels: tuple[Any, ...]
+    total: int  # This counts the points that were given, of which `states` may be a sample.
 
     @classmethod
     def of(cls, model: Map | Control, x: Any, y: Any, most: int) -> "Scene":
@@ -60,7 +65,7 @@ class Scene:
                 else np.arange(len(states))
             )
         rows = np.sort(np.random.default_rng(0).permutation(len(states))[:most])
-        return cls(model, states[rows], classes[rows], labels)
+        return cls(model, states[rows], classes[rows], labels, len(states))
 
     @property
     def control(self) -> Control:
@@ -103,6 +108,41 @@ class Scene:
         path = np.concatenate(states)
         return times[np.minimum(np.arange(len(path)) * stride, len(times) - 1)], path
 
+    def after(self, layers: int) -> np.ndarray:
+        """The states after so many layers."""
+        if layers == 0:
+            return self.states
+        return np.asarray(Transport(self.control[:layers]).transform(self.states))
+
+    def run_ends(self) -> np.ndarray:
+        """The numbers of layers, from 0 on, after which no run of shears is half done.
+
+        The neurons of a run largely cancel each other, so the states inside it say little.
+        """
+        control, layers = self.control, len(self.control.durations)
+        if not control.is_ridge_flow or control.width > 1:
+            return np.arange(layers + 1)
+        starts = starts_run(np.asarray(control.w)[:, 0], np.asarray(control.a)[:, 0])
+        return np.unique([0, *np.flatnonzero(starts), layers])
+
+    def goes_far(self) -> bool:
+        """Whether some coordinate strays so far that a picture of its paths would be cut."""
+        path = self.at_switches()[1]
+        return any(close_up(ends_of(v), v) for v in np.moveaxis(path, -1, 0))
+
+    def notes(self, paths: bool = False) -> list[str]:
+        """What a picture of these points, or of their paths, leaves out."""
+        notes = [f"{len(self.states)} of {self.total} points"] * (len(self.states) < self.total)
+        if paths and (stride := -(-len(self.control.durations) // MAX_TIMES)) > 1:
+            notes.append(f"Straight lines join the states {stride} layers apart.")
+        return notes
+
+    def title(self, text: str, shown: Sequence[int]) -> str:
+        """A title that tells if coordinates are hidden."""
+        d = self.states.shape[1]
+        count = sum(j < d for j in shown)
+        return f"{text}, in {count} of {d} coordinates" if count < d > 2 else text
+
     @property
     def names(self) -> tuple[str, ...]:
         """The coordinates' names, from the data or else from the system."""
@@ -114,6 +154,11 @@ class Scene:
         if j == self.states.shape[1]:
             return "time"
         return style.literal(self.names[j]) if j < len(self.names) else f"$x^{{{j + 1}}}$"
+
+    def moved_name(self, j: int) -> str:
+        """The label of a coordinate after a flow, when it no longer holds the data's column."""
+        column = j < len(self.model.columns or ()) and bool(self.labels)
+        return f"$x^{{{j + 1}}}$ ({self.name(j)} at the start)" if column else self.name(j)
 
     def indices(self, view: View | None) -> list[int]:
         """The coordinates along the axes. Time counts as the one after the last."""
@@ -154,7 +199,8 @@ class Scene:
     def colours(self) -> list[str]:
         return [style.colour(k) for k in self.classes]
 
-    def scatter(self, ax: Axes, points: np.ndarray) -> None:
+    def scatter(self, ax: Axes, points: np.ndarray, prefix: str = "label ") -> style.Entries:
+        """Mark the points by class, and return the classes' entries for a legend."""
         present, size = np.unique(self.classes), float(np.clip(5000 / len(points), 7, 30))
         look: dict[str, Any] = {
             "s": size,
@@ -164,19 +210,23 @@ class Scene:
         }
         if not self.labels:
             style.dots(ax, points, c=self.colours(), **look)
-            return
-        handles = [
-            ax.scatter(
-                *points[self.classes == k].T, color=style.colour(k), marker=style.marker(k), **look
+            return {}
+        entries = {
+            prefix + style.literal(self.labels[k]): style.dots(
+                ax, points[self.classes == k], color=style.colour(k), marker=style.marker(k), **look
             )
             for k in present
-        ]
-        style.legend(ax, handles, [self.labels[k] for k in present], "label", outside=True)
+        }
+        return entries if len(entries) <= MAX_NAMED else {}
 
-    def edges(self) -> range:
-        """The boundaries between strips."""
+    def strip_edges(self, ax: Axes, shown: Sequence[int | None]) -> style.Entries:
+        """Dash the boundaries between the labels' strips, if x¹ is an axis of a flat picture."""
         strips = isinstance(self.model, Labeller) and not self.model.regions
-        return range(1, min(len(self.labels), 40)) if strips else range(0)
+        if not strips or len(shown) != 2 or 0 not in shown:
+            return {}
+        draw = ax.axvline if shown[0] == 0 else ax.axhline
+        lines = [draw(edge, **style.DASHED) for edge in range(1, min(len(self.labels), 40))]
+        return {"strip edge": lines[0]} if lines else {}
 
 
 def _chord_gap(path: np.ndarray, cuts: int) -> float:
@@ -189,12 +239,29 @@ def _chord_gap(path: np.ndarray, cuts: int) -> float:
     return float((bends.max((0, 1)) / ranges).filled(0).max() / 8)
 
 
-def fit_scale(axis: Any, start: np.ndarray, values: np.ndarray) -> None:
-    """Constructions throw points far out, where a linear axis would shrink the data to a dot."""
-    near = 10 ** np.ceil(np.log10(max(np.abs(start).max(), 1)) - 0.5)
-    if (far := np.nanmax(np.abs(values))) > 30 * near:
-        decades = np.log10(far / near)
-        set_scale = axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale
-        set_scale("symlog", linthresh=near, linscale=max(decades, 2) / 1.5)
-        top = near * 10 ** np.floor(decades)  # Labels at every decade would overlap.
-        axis.set_major_locator(FixedLocator([-top, -near, 0, near, top]))
+def ends_of(paths: np.ndarray) -> np.ndarray:
+    """The values that set the scale of paths [T, N] in one coordinate: their starts and ends.
+
+    Points that start together, such as a single vehicle, set no scale, so all the values count.
+    """
+    return paths[[0, -1]] if np.ptp(paths[0]) > 0 else paths
+
+
+def close_up(data: np.ndarray, curves: np.ndarray) -> tuple[float, float] | None:
+    """Limits about the data if the curves range far beyond them, and otherwise None."""
+    data, curves = data[np.isfinite(data)], curves[np.isfinite(curves)]
+    size = np.ptp(data)
+    if size == 0 or np.ptp(curves) <= FAR * max(size, np.abs(data).max()):
+        return None
+    return data.min() - size / 4, data.max() + size / 4
+
+
+def keep_scale(ax: Axes, axis: str, data: np.ndarray, curves: np.ndarray) -> list[str]:
+    """Keep the axis "x" or "y" at the data's scale. Return a note if curves leave the frame."""
+    if (limits := close_up(data, curves)) is None:
+        return []
+    ax.set(**{f"{axis}lim": limits})
+    finite = curves[np.isfinite(curves)]
+    reach = f"{finite.min():.3g} to {finite.max():.3g}".replace("-", "−")
+    side = "sideways" if axis == "x" else "vertically"
+    return [f"Lines leave the frame {side}: {reach}."]
