@@ -18,8 +18,13 @@ Sample = tuple[Float[Array, "N d"], Int[Array, " N"]]
 def cloud(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
     """The laboratory data of the course *Mathematical Foundations of Control and Machine Learning*.
 
-    "train", "validation" and "test" hold 72, 24 and 24 points of the law of `two_gaussians`.
-    "joint" holds 2000 more, meant for one final evaluation and for no choice.
+    Args:
+        split: Which part to give. "train", "validation" and "test" hold 72, 24 and 24 points of the
+            law of `two_gaussians`. "joint" holds 2000 more, meant for one final evaluation and for
+            no choice.
+
+    Returns:
+        The points, of shape [N, 2], and their labels, which are 0 or 1.
     """
     require_choice(split, "the split", ("train", "validation", "test", "joint"))
     file = resources.files("reluode") / "data" / ("joint.csv" if split == "joint" else "cloud.csv")
@@ -30,20 +35,44 @@ def cloud(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
 
 
 def seven_points() -> tuple[np.ndarray, np.ndarray]:
-    """The same course's worked example of the shear construction."""
+    """The worked example of the shear construction, from the same course as `cloud`.
+
+    Returns:
+        Seven points of the plane, and their labels, which are 0 or 1.
+    """
     x = [[0.3, 0.2], [1.6, 0.45], [0.8, 0.7], [1.3, 0.95], [0.1, 1.2], [1.9, 1.5], [-0.5, -0.4]]
     return np.array(x), np.array([1, 0, 1, 0, 1, 0, 1])
 
 
 def two_gaussians(key: Key, n: int, deviation: float = 0.45) -> Sample:
-    """Equal classes about (−0.6, 0) and (1.3, 0.3). The default has a Bayes error of 1.6%."""
+    """Two Gaussian classes of equal size, about (−0.6, 0) and (1.3, 0.3).
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        deviation: The standard deviation of each coordinate. With the default, the best possible
+            classifier is wrong at 1.6% of points.
+
+    Returns:
+        The points, of shape [n, 2], and their labels, which are 0 or 1.
+    """
     y = jnp.arange(n) % 2
     centres = jnp.array([[-0.6, 0.0], [1.3, 0.3]])
     return centres[y] + deviation * jax.random.normal(as_key(key), (n, 2)), y
 
 
 def random_labels(key: Key, n: int, dimension: int = 2, classes: int = 2) -> Sample:
-    """Uniform points of the unit cube, in equal classes that have nothing to do with them."""
+    """Uniform points of the unit cube, in equal classes that have nothing to do with them.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        dimension: The number of coordinates of a point.
+        classes: The number of classes.
+
+    Returns:
+        The points, of shape [n, dimension], and their labels, which count from 0.
+    """
     return jax.random.uniform(as_key(key), (n, dimension)), jnp.arange(n) % classes
 
 
@@ -52,7 +81,17 @@ def _noisy(key: Key, x: Array, noise: float) -> Array:
 
 
 def spheres(key: Key, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
-    """Class 0 at radii up to ½, inside class 1 at radii from 1 to 1½."""
+    """Class 0 at radii up to ½, inside class 1 at radii from 1 to 1½.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        dimension: The number of coordinates of a point.
+        noise: The standard deviation of the Gaussian noise that is added to each coordinate.
+
+    Returns:
+        The points, of shape [n, dimension], and their labels.
+    """
     y, (turn, reach) = jnp.arange(n) % 2, jax.random.split(jax.random.fold_in(as_key(key), 0))
     directions = jax.random.normal(turn, (n, dimension))
     radii = y + jax.random.uniform(reach, (n,)) / 2
@@ -62,14 +101,34 @@ def spheres(key: Key, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
 
 
 def moons(key: Key, n: int, noise: float = 0.1) -> Sample:
-    """Two interlocking half circles."""
+    """Two interlocking half circles.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        noise: The standard deviation of the Gaussian noise that is added to each coordinate.
+
+    Returns:
+        The points, of shape [n, 2], and their labels, which are 0 or 1.
+    """
     y, t = jnp.arange(n) % 2, jnp.pi * jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     arc = jnp.stack([jnp.cos(t), jnp.sin(t)], 1)
     return _noisy(key, jnp.where(y[:, None], jnp.array([1, 0.5]) - arc, arc), noise), y
 
 
 def spirals(key: Key, n: int, turns: float = 2.0, noise: float = 0.0, classes: int = 2) -> Sample:
-    """Interleaved Archimedean spirals, from radius 0.1 to 1."""
+    """Interleaved Archimedean spirals, from radius 0.1 to 1.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        turns: How many times each spiral winds around the origin.
+        noise: The standard deviation of the Gaussian noise that is added to each coordinate.
+        classes: The number of spirals, each of which is one class.
+
+    Returns:
+        The points, of shape [n, 2], and their labels, which count from 0.
+    """
     y, t = jnp.arange(n) % classes, jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     angle = 2 * jnp.pi * (turns * t + y / classes)
     return _noisy(
@@ -78,7 +137,16 @@ def spirals(key: Key, n: int, turns: float = 2.0, noise: float = 0.0, classes: i
 
 
 def chessboard(key: Key, n: int, squares: int = 4) -> Sample:
-    """Uniform points of [−1, 1]², labelled by the colour of their square."""
+    """Uniform points of [−1, 1]², labelled by the colour of their square.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points.
+        squares: The number of squares along each side.
+
+    Returns:
+        The points, of shape [n, 2], and their labels, which are 0 or 1.
+    """
     x = jax.random.uniform(as_key(key), (n, 2))
     return 2 * x - 1, (squares * x).astype(int).sum(1) % 2
 

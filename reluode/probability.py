@@ -22,8 +22,15 @@ def _validate(n: int, d: int) -> None:
 
 
 def log_separable(n: int, d: int = 1) -> float:
-    """log(1 − (1 − q)ᵈ) with q = 2/C(2n, n): the chance that a threshold on some axis separates
-    the colours. The logarithm stays accurate long after the probability underflows."""
+    """The logarithm of `separable`, which stays accurate long after that chance underflows.
+
+    Args:
+        n: The number of points of each of the two colours.
+        d: The number of coordinates of a point.
+
+    Returns:
+        log(1 − (1 − q)ᵈ), where q = 2/C(2n, n) is the chance for one axis.
+    """
     _validate(n, d)
     if n == 1:
         return 0.0
@@ -40,14 +47,32 @@ def log_separable(n: int, d: int = 1) -> float:
 
 
 def separable(n: int, d: int = 1) -> float:
+    """The chance that a threshold on some axis separates n red points from n blue ones.
+
+    All the points are drawn from one continuous law with independent coordinates.
+
+    Args:
+        n: The number of points of each of the two colours.
+        d: The number of coordinates of a point.
+
+    Returns:
+        1 − (1 − q)ᵈ, where q = 2/C(2n, n) is the chance for one axis.
+    """
     return math.exp(log_separable(n, d))
 
 
 def changes_law_exact(n: int, d: int = 1) -> list[Fraction]:
-    """P(the fewest label changes over d axes is k), for k = 0, …, 2n − 1.
+    """The law of the fewest changes of colour along any axis, as exact fractions.
 
-    k changes cut the colours into ⌊k/2⌋ + 1 and ⌊(k + 1)/2⌋ runs, either way round, and n points
-    fall into r runs in C(n − 1, r − 1) ways.
+    Along one axis, k changes cut the colours into ⌊k/2⌋ + 1 and ⌊(k + 1)/2⌋ runs, either way round,
+    and n points fall into r runs in C(n − 1, r − 1) ways.
+
+    Args:
+        n: The number of points of each of the two colours.
+        d: The number of coordinates of a point.
+
+    Returns:
+        For k = 0, …, 2n − 1, the chance that the best axis has k changes.
     """
     _validate(n, d)
     require_size(n * n * d, "these fractions", 10**8)
@@ -59,7 +84,15 @@ def changes_law_exact(n: int, d: int = 1) -> list[Fraction]:
 
 
 def changes_law(n: int, d: int = 1) -> np.ndarray:
-    """`changes_law_exact` in floats, each to nearly full relative accuracy, for any size."""
+    """`changes_law_exact` in floats, each to nearly full relative accuracy, for any size.
+
+    Args:
+        n: The number of points of each of the two colours.
+        d: The number of coordinates of a point.
+
+    Returns:
+        For k = 0, …, 2n − 1, the chance that the best axis has k changes.
+    """
     _validate(n, d)
     require_size(8 * n, "this law")
     k = np.arange(1, 2 * n)
@@ -77,6 +110,15 @@ def changes_law(n: int, d: int = 1) -> np.ndarray:
 
 
 def sample_changes(key: Key, n: int, d: int = 1) -> Int[Array, ""]:
-    """One draw of the fewest label changes over the axes. Map it over keys for a Monte Carlo."""
+    """One draw of the fewest label changes over the axes. Map it over keys for a Monte Carlo.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        n: The number of points of each of the two colours.
+        d: The number of coordinates of a point.
+
+    Returns:
+        The number of changes along the best axis.
+    """
     red = jnp.argsort(jax.random.uniform(as_key(key), (d, 2 * n))) < n
     return (red[:, 1:] != red[:, :-1]).sum(1).min()

@@ -12,7 +12,17 @@ from reluode._base.labels import Classes, as_labels
 
 
 def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Wilson's score interval for a proportion of `count` in n."""
+    """Wilson's score interval, a range of likely values for the chance of an event.
+
+    Args:
+        count: How often the event happened.
+        n: The number of independent trials.
+        confidence: The chance with which such an interval should cover the true rate, between 0 and
+            1.
+
+    Returns:
+        The lower and the upper end, both between 0 and 1.
+    """
     require_count(n, "the number of trials")
     if not (0 <= count <= n and 0 < confidence < 1):
         raise ReluodeError(
@@ -27,7 +37,15 @@ def wilson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
 
 
 class Evaluation(NamedTuple):
-    """`per_class` maps each true label to the error rate of its points."""
+    """How often a classifier was wrong on some points.
+
+    Attributes:
+        errors: The number of points with a wrong label.
+        points: The number of points in all.
+        rate: The share of points with a wrong label.
+        interval: Wilson's interval for the true error rate.
+        per_class: For each true label, the error rate of its points.
+    """
 
     errors: int
     points: int
@@ -55,13 +73,25 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, predicted: Classes, classes: Classes) -> "Estimate":
-        """The estimate from the predicted and the true classes of held-out rows."""
+        """The estimate from the predicted and the true classes of held-out rows.
+
+        Args:
+            predicted: The class that each row was given, as an array of numbers from 0.
+            classes: The true class of each row, in the same form.
+        """
         right, rows = int((predicted == classes).sum()), len(classes)
         return cls(right / rows, *wilson(right, rows), int(np.bincount(classes).max()) / rows, rows)
 
 
 class Discordance(NamedTuple):
-    """Where two classifiers differ on the same points, and McNemar's exact two-sided p-value."""
+    """Where two classifiers, a and b, differ on the same points.
+
+    Attributes:
+        a_right_b_wrong: The number of points that only a labels rightly.
+        a_wrong_b_right: The number of points that only b labels rightly.
+        p_value: McNemar's exact two-sided p-value. It is the chance of counts at least this uneven,
+            if the two classifiers are equally good.
+    """
 
     a_right_b_wrong: int
     a_wrong_b_right: int
@@ -76,6 +106,17 @@ def _wrong(truth: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def evaluate(truth: Any, predicted: Any, confidence: float = 0.95) -> Evaluation:
+    """The error rate of predictions, with its uncertainty.
+
+    Args:
+        truth: The true label of each point.
+        predicted: The label that a classifier gave to each point.
+        confidence: The chance with which such an interval should cover the true rate, between 0 and
+            1.
+
+    Returns:
+        The counts, the rate and its interval.
+    """
     truth, wrong = _wrong(truth, predicted)
     errors, (labels, classes) = int(wrong.sum()), np.unique(truth, return_inverse=True)
     interval = wilson(errors, len(truth), confidence)
@@ -90,6 +131,16 @@ def evaluate(truth: Any, predicted: Any, confidence: float = 0.95) -> Evaluation
 
 
 def discordance(truth: Any, a: Any, b: Any) -> Discordance:
+    """Test whether one of two classifiers is better, from their predictions at the same points.
+
+    Args:
+        truth: The true label of each point.
+        a: The labels that the first classifier gave.
+        b: The labels that the second one gave.
+
+    Returns:
+        The counts of points that only one of them got right, and a p-value.
+    """
     from scipy.special import bdtr
 
     a_wrong, b_wrong = _wrong(truth, a)[1], _wrong(truth, b)[1]

@@ -23,9 +23,21 @@ from reluode.models.transport import Approximation, Transport, distinct_pairs
 def steer_autonomous(
     sources: Any, targets: Any, width: int, *, key: Key, horizon: float = 1.0, steps: int = 3000
 ) -> Approximation:
-    """A constant ReLU field of this width, trained so that its flow nears the targets.
+    """One wide layer of ReLU neurons, trained so that its flow takes points near to their targets.
 
-    `error` is the largest distance from a target, by an adaptive solve of the ODE.
+    The field does not change with time, which is what "autonomous" means.
+
+    Args:
+        sources: The points to move, of shape [N, d], as an array or a data frame.
+        targets: Where each of them should go, in the same shape.
+        width: The number of neurons in the layer. More of them can come closer to the targets.
+        key: A JAX key or an integer, for the neurons from which training starts.
+        horizon: The time for which the layer acts.
+        steps: The number of steps of training.
+
+    Returns:
+        A map whose `error` is the largest distance from a target, by an adaptive solve of the ODE.
+        It is `ok` whenever that error is finite, so look at the error itself.
     """
     x, y, _ = distinct_pairs(sources, targets)
     solver = Diffrax(diffrax.Bosh3(), diffrax.RecursiveCheckpointAdjoint(16), steps=16)
@@ -51,15 +63,31 @@ def steer_autonomous(
 
 
 def autonomous_rate(dimension: int, width: ArrayLike) -> Float[np.ndarray, "..."]:
-    """log₂κ/κ^{1/d} with κ = (d + 2)dP: the published bound on the error, up to its constant."""
+    """The published bound on the error of one wide layer, up to its constant.
+
+    Args:
+        dimension: The number of coordinates d of a point.
+        width: The number of neurons P, or an array of such numbers.
+
+    Returns:
+        log₂κ/κ^{1/d} with κ = (d + 2)dP, for each width.
+    """
     kappa = (dimension + 2) * dimension * np.asarray(width)
     return np.log2(kappa) / kappa ** (1 / dimension)
 
 
 def relaxed(atoms: Control, weights: Float[ArrayLike, "*K P"]) -> Control:
-    """The field ∫ w σ(a·x + b) dμ, where μ gives the neurons of each layer these weights.
+    """The field ∫ w σ(a·x + b) dμ, where μ is a probability measure on the neurons of each layer.
 
-    The weights are [P] or [K, P]. The field is linear in them, but its flow is not.
+    The field is linear in the weights of μ, but its flow is not.
+
+    Args:
+        atoms: A control of neurons, with K layers of P neurons.
+        weights: The weight of each neuron, of shape [K, P], or [P] if all layers share them. They
+            cannot be negative, and those of a layer sum to 1.
+
+    Returns:
+        The control in which each neuron's w is multiplied by its weight.
     """
     weights = jnp.asarray(weights)
     if weights.shape not in (atoms.b.shape, atoms.b.shape[1:]):

@@ -30,7 +30,10 @@ Mask = Bool[np.ndarray, " N"]
 class Clusters:
     """Put all points in the largest class's strip, and then move the others out in groups.
 
-    An `optional` one proposes nothing where it would be slow, or cannot follow a given direction.
+    Args:
+        optional: Whether to propose nothing where it would be slow, or cannot follow a given
+            direction. By default it runs even if it is slow, and refuses a direction or too great a
+            size.
     """
 
     optional: bool = False

@@ -35,6 +35,17 @@ def classify_momentum(
 
     The state is (x, x′). Shears keep every height fixed, so a layer on [t, t + τ] acts like a
     first-order one whose time is τ(T − t − τ/2). It takes at most N neurons.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        width: The number of neurons in a layer. A greater width needs fewer layers.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A classifier that is verified on these rows.
     """
     return _solved(Problem.of(x, y, seed if key is None else key, width, horizon), _FromRest())
 
@@ -53,6 +64,18 @@ def classify_power(
 
     The profile is a sum of smooth steps, each the integral of a B-spline inside one gap and made
     of k + 1 shears. Rounding grows like (range/gap)ᵏ, which limits N more tightly than for ReLU.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        power: The exponent k of the ReLU, from 1 to 9.
+        width: The number of neurons in a layer. A greater width needs fewer layers.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A classifier that is verified on these rows.
     """
     checks.require_count(power, "the power")
     return _solved(Problem.of(x, y, seed if key is None else key, width, horizon), _Steps(power))

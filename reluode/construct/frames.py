@@ -39,11 +39,21 @@ def unit(direction: Vector) -> Vector:
 
 
 def frame(direction: ArrayLike, spread: Vector | float = 1.0, *, lifted: bool = False) -> Frame:
-    """The frame whose heights are direction·x, for coordinates of the given spreads.
+    """The two directions of a run of shears: one that measures heights, and one of motion.
 
-    A direction that involves x¹ needs oblique motion, which is shared between x¹ and the
-    coordinate that weighs most. With `lifted`, one more layer first adds x¹ to that coordinate,
-    and all later motion is along x¹ alone: the same classifier, immune to rounding.
+    The height of a point x is direction·x, and the motion must leave it unchanged. So a direction
+    that involves x¹ needs oblique motion, which is shared between x¹ and the coordinate that weighs
+    most.
+
+    Args:
+        direction: The direction of the heights, of shape [d]. It cannot lie along x¹ alone.
+        spread: The usual size of each coordinate, or one number for all. It decides which
+            coordinate weighs most.
+        lifted: Whether one more layer first adds x¹ to that coordinate, so that all later motion is
+            along x¹ alone. That gives the same classifier, immune to rounding.
+
+    Returns:
+        A frame for the kernels, with the normal `a` and the direction of motion `u`.
     """
     direction = np.asarray(direction, np.float64)
     if direction.ndim != 1 or not np.isfinite(direction).all():

@@ -37,12 +37,25 @@ def interpolate(
     key: Key | None = None,
     seed: int = 0,
 ) -> Approximation:
-    """A ReLU control that takes each source [N, d] to its target, in at most 2⌈N/width⌉ layers,
-    and at most half that if d > N and the data allow it. Sources that are too large or too far
-    away for that are first rescaled, in at most ⌈d/width⌉ + 1 more layers.
+    """A ReLU control that takes each source to its target.
 
-    `error` bounds the true flow's largest miss in any coordinate. `tolerance` defaults to 1e-6 of
-    each coordinate's half range. If float64 cannot meet it, the refusal gives the error reached.
+    It has at most 2⌈N/width⌉ layers, and at most half that if d > N and the data allow it. Sources
+    that are too large or too far away for that are first rescaled, in at most ⌈d/width⌉ + 1 more
+    layers.
+
+    Args:
+        sources: The points to move, of shape [N, d] with d ≥ 2, as an array or a data frame.
+        targets: Where each should go, in the same shape. Different sources need different targets.
+        width: The number of neurons in a layer. A greater width needs fewer layers.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        tolerance: The miss that is allowed in each coordinate, in the targets' units. The default
+            is 1e-6 of half of that coordinate's range. If float64 cannot meet it, the refusal gives
+            the error that was reached.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A `Transport` whose `error` bounds the true flow's largest miss in any coordinate.
     """
     checks.require_float64("A construction")
     checks.require_count(width, "the width")

@@ -39,14 +39,17 @@ class Classification(Classifier, Result):
 
     @property
     def ok(self) -> bool:
+        """Whether the margin is positive, so that every row ends in the right place."""
         return self.margin > 0
 
     @property
     def sup_cost(self) -> float:
+        """The control's greatest amplitude, sup |w|."""
         return self.control.sup_cost
 
     @property
     def l1_cost(self) -> float:
+        """The control's amplitude integrated over time, ∫ |w| dt."""
         return self.control.l1_cost
 
     def __repr__(self) -> str:

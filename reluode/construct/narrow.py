@@ -31,11 +31,23 @@ class NarrowClassification(NarrowNetwork, Result):
 def classify_narrow(
     x: Any, y: Any, *, exact: bool = False, key: Key | None = None, seed: int = 0
 ) -> NarrowClassification:
-    """A verified network for points of any dimension d ≥ 1, with any number of classes.
+    """A network of width 2 and depth at most N + 1 that classifies points of any dimension.
 
-    One channel carries the points' heights t > 0. The other holds a function g of t, which each
-    layer replaces by its maximum or minimum with a line through the next point. Points already
-    well inside their strip take no layer, unless `exact` asks that all land on k + ½.
+    Its layers are x ↦ ReLU(Ax + b), without the residual term. One channel carries the points'
+    heights t > 0. The other holds a function g of t, which each layer replaces by its maximum or
+    minimum with a line through the next point.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        exact: Whether every point of class k must land on k + ½. By default, a point that is
+            already well inside its strip takes no layer.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A verified `NarrowNetwork`, whose `margin` is a lower bound on its outputs' depth in their
+        strips.
     """
     problem = Problem.of(x, y, seed if key is None else key)
     (n, d), classes, rng = problem.x.shape, problem.classes, generator(problem.key)

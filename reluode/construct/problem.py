@@ -24,7 +24,12 @@ OBLIQUE_CONDITION = 1e8
 
 
 class Candidate(NamedTuple):
-    """A control that is not yet verified, and the direction of its heights if it has one."""
+    """A control that a construction proposes, and that is not yet verified.
+
+    Attributes:
+        control: The control. It may have any horizon, and any width up to the problem's.
+        direction: The direction along which it measures heights, or by default None.
+    """
 
     control: Control
     direction: Vector | None = None
@@ -42,6 +47,12 @@ class Construction(Protocol):
         """Controls meant to take each point into the strip of its class, best first.
 
         `classify` keeps the first that verifies, padded to the width and rescaled to the horizon.
+
+        Args:
+            problem: The points, their classes, and what the caller asked for.
+
+        Returns:
+            A `Candidate` for each control.
         """
 
 
@@ -49,8 +60,19 @@ class Construction(Protocol):
 class Problem:
     """Distinct points with their classes, and what is asked of the control.
 
-    `rows` are the points' places in the user's data. `direction` is the one that the user gave,
-    if any. A control is of use only if it has fewer layers than `fewest`.
+    Args:
+        x: The distinct points, of shape [N, d], with any added zeros. They are read-only.
+        classes: For each point, the index of its label in `labels`.
+        rows: The place of each point in the user's data.
+        labels: The distinct labels, in order.
+        columns: The names of the user's coordinates, or None.
+        key: The JAX key or integer for all random choices.
+        width: The most neurons that a layer may have.
+        horizon: The total time to which the control will be rescaled.
+        added_dimensions: How many of the last coordinates of x are added zeros.
+        direction: The direction of the heights that the user gave, if any.
+        fewest: The number of layers of the best control so far. Another is of use only if it has
+            fewer.
     """
 
     x: checks.Points
@@ -69,6 +91,16 @@ class Problem:
     def of(
         cls, x: Any, y: Any, key: Key, width: int = 1, horizon: float = 1.0, added: int = 0
     ) -> "Problem":
+        """The checked problem of a user's data. Repeated points are kept once.
+
+        Args:
+            x: The points, of shape [N, d], as an array or a data frame.
+            y: One label for each point: numbers, strings or booleans.
+            key: A JAX key or an integer, for all random choices.
+            width: The most neurons that a layer may have.
+            horizon: The total time of the control.
+            added: How many zero coordinates to append to the points.
+        """
         points = checks.as_points(x)
         checks.require_count(width, "the width")
         checks.require_positive(horizon, "the horizon")
@@ -92,7 +124,13 @@ class Problem:
         return cls(points, classes, rows, labels, column_names(x), *settings)
 
     def projections(self, by_class: bool) -> Iterator[directions.Projection]:
-        """Directions that part the classes, or else all the points, best first."""
+        """Directions along which the points have distinct heights, best first.
+
+        Args:
+            by_class: Whether only points of different classes need different heights, with as few
+                changes of label as possible. Otherwise all the points do, with gaps as wide as
+                possible.
+        """
         require_plane(self.x)
         rng, start = generator(self.key), self.direction
         keys = self.classes if by_class else np.arange(len(self.x))
@@ -106,7 +144,17 @@ class Problem:
     def frames(
         self, by_class: bool, oblique: bool = True, lifted: bool = True
     ) -> Iterator[tuple[Frame, Vector]]:
-        """The frames of each untied direction: oblique, which saves a layer, and then lifted."""
+        """The frames of each untied direction: oblique, which saves a layer, and then lifted.
+
+        Args:
+            by_class: Whether only points of different classes need different heights.
+            oblique: Whether to offer frames whose motion is shared between x¹ and another
+                coordinate.
+            lifted: Whether to offer frames that take one more layer, and then move along x¹ alone.
+
+        Returns:
+            Pairs of a frame and the unit direction of its heights.
+        """
         scale = spreads(self.x)
         for p in (p for p in self.projections(by_class) if p.condition < math.inf):
             if p.direction[0] == 0 or (oblique and p.condition < OBLIQUE_CONDITION):

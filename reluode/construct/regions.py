@@ -26,10 +26,22 @@ def classify_into(
     key: Key | None = None,
     seed: int = 0,
 ) -> Classification:
-    """A control that takes each point into `regions[label]`: a `Ball`, a `Box` or a `HalfSpace`.
+    """A control that takes each point into the region of its label.
 
     It interpolates to distinct points spread through the inner half of a ball in each region.
-    The regions' coordinates are in the order of the columns of x.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        regions: A dictionary from each label to a `Ball`, a `Box` or a `HalfSpace`. Their
+            coordinates are in the order of the columns of x.
+        width: The number of neurons in a layer. A greater width needs fewer layers.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A classifier that labels a point by the region in which its final state lies deepest.
     """
     problem = Problem.of(x, y, seed if key is None else key, width, horizon)
     if missing := [label for label in problem.labels if label not in regions]:

@@ -27,6 +27,13 @@ class Runs:
     name = "runs"
 
     def propose(self, problem: Problem, lifted: bool = True) -> Iterator[Candidate]:
+        """One control for each direction that parts the classes, best first.
+
+        Args:
+            problem: The points, their classes, and what the caller asked for.
+            lifted: Whether to propose controls that open with one more layer, after which all
+                motion is along x¹.
+        """
         binary = len(problem.labels) <= 2
         kernel = triangle_kernel if binary else staircase_kernel
         x, classes = profiles.padded(problem.x, problem.classes)
@@ -43,6 +50,19 @@ def triangle_kernel(
     """Two classes: a triangle wave that crosses zero in every gap where the label changes.
 
     It takes one shear a change, and one more unless the run at either end is already in place.
+
+    The function is pure, so it works under jit and vmap. It does not verify its control.
+
+    Args:
+        x: The points, of shape [N, d], in float64.
+        classes: The class of each point, which is 0 or 1.
+        frame: The directions of the heights and of the motion, from `construct.frame`.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        width: The number of neurons in a layer. It fixes shapes, so it cannot be traced.
+
+    Returns:
+        The control, padded with layers of zero duration, and a flag that is false if points of
+        different classes have the same height.
     """
     require_float64("A construction")
     opening, h, x1 = profiles.open_with(x, frame)
@@ -83,6 +103,19 @@ def staircase_kernel(
 
     It takes one layer to squeeze, two shears a run, and only one for a run of a single height.
     The frame must move along x¹ alone: lift it if its direction involves x¹.
+
+    The function is pure, so it works under jit and vmap. It does not verify its control.
+
+    Args:
+        x: The points, of shape [N, d], in float64.
+        classes: The class of each point, counted from 0.
+        frame: The directions of the heights and of the motion, from `construct.frame`.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        width: The number of neurons in a layer. It fixes shapes, so it cannot be traced.
+
+    Returns:
+        The control, padded with layers of zero duration, and a flag that is false if points of
+        different classes have the same height, or if the frame is oblique.
     """
     require_float64("A construction")
     opening, h, x1 = profiles.open_with(x, frame, SQUEEZED)

@@ -25,13 +25,27 @@ Knots = Literal["previous", "midpoint"]
 
 @dataclass(frozen=True)
 class Shear:
-    """Land every point on the target of its class, which is k + ½ for class k by default."""
+    """The construction that lands every point exactly on the target of its class.
+
+    Args:
+        knots: Where each neuron's hyperplane lies: at the "previous" point's height, or at the
+            "midpoint" between the two heights.
+        targets: The value of x¹ on which each class lands, which must lie in its strip. The default
+            for class k is k + ½.
+    """
 
     knots: Knots = "previous"
     targets: ArrayLike | None = None
     name = "shear"
 
     def propose(self, problem: Problem, lifted: bool = True) -> Iterator[Candidate]:
+        """One control for each direction that parts all the points, best first.
+
+        Args:
+            problem: The points, their classes, and what the caller asked for.
+            lifted: Whether to propose controls that open with one more layer, after which all
+                motion is along x¹.
+        """
         if math.ceil(len(problem.x) / problem.width) >= problem.fewest:
             return
         classes = np.arange(len(problem.labels))
@@ -60,10 +74,23 @@ def shear_kernel(
     width: int = 1,
     knots: Knots = "previous",
 ) -> Draft:
-    """Land each x¹ on its target.
+    """Land the first coordinate x¹ of each point on its target, with one shear for each height.
 
-    With knots at the previous height the displacement is the linear interpolant of the required
-    ones. With knots at midpoints it overshoots between the points.
+    The function is pure, so it works under jit and vmap. It does not verify its control.
+
+    Args:
+        x: The points, of shape [N, d], in float64.
+        targets: The value of x¹ that each point should reach, of shape [N].
+        frame: The directions of the heights and of the motion, from `construct.frame`.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        width: The number of neurons in a layer. It fixes shapes, so it cannot be traced.
+        knots: Where each neuron's hyperplane lies. At the "previous" height, the displacement is
+            the linear interpolant of the required ones. At the "midpoint", it overshoots between
+            the points.
+
+    Returns:
+        The control, padded with layers of zero duration, and a flag that is false if points of the
+        same height need different moves.
     """
     require_float64("A construction")
     require_choice(knots, "knots", get_args(Knots))

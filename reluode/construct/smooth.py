@@ -70,9 +70,25 @@ def classify_smoothly(
 ) -> SmoothClassification:
     """Shears along one direction that minimise ∫|w| + price·(mean shortfall from the margin).
 
-    A price of infinity allows no shortfall, and the result is verified like `classify`. By
-    default the price is chosen on `validation`, a pair (x, y), or else by cross-validation.
-    ∫|w| is measured with the heights scaled to unit deviation.
+    A point's shortfall is the distance by which it fails to end `margin` deep in its strip. ∫|w| is
+    measured with the heights scaled to unit deviation.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point: numbers, strings or booleans.
+        price: What a unit of mean shortfall costs. A low price gives a gentle control, which may
+            give up some rows. Infinity allows no shortfall, and the result is then verified like
+            that of `classify`. By default the price is chosen on held-out rows.
+        validation: A pair (x, y) on which to choose the price. The default is cross-validation.
+        margin: How deep in its strip each point should end. It is above 0 and at most 0.5.
+        width: The number of neurons in a layer. A greater width needs fewer layers.
+        horizon: The total time of the control. A shorter one needs greater speeds.
+        key: A JAX key or an integer, for all random choices. By default `seed` is used.
+        seed: The integer to use if there is no key, so that a call always gives the same result.
+
+    Returns:
+        A classifier with its `price`, its `train_accuracy`, the `direction` of its heights, and the
+        `validation_errors` of the prices that were tried.
     """
     checks.require_float64("A construction")
     checks.require_count(width, "the width")

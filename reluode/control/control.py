@@ -42,11 +42,20 @@ class Held(NamedTuple):
 class Control(Module):
     """Layers of constant parameters, each applied for its duration.
 
-    Build one with `neurons`, `affine`, `random` or `of`. `scheme` says which map it stands for: the
-    true flow ("ode") or one Euler step a layer ("euler"), which is a ResNet. A layer of zero
-    duration is padding. If an optimiser makes a duration negative, that layer runs backwards for
-    its absolute value. Everything can be traced but `prune` and `regroup`, whose shapes depend on
-    values.
+    Build one with `neurons`, `affine`, `random` or `of`. In the shapes, K is the number of layers,
+    P the number of neurons in a layer and d the dimension. A layer of zero duration is padding. If
+    an optimiser makes a duration negative, that layer runs backwards for its absolute value.
+    `control[i:j]` is the control made of some of the layers. Everything can be traced but `prune`
+    and `regroup`, whose shapes depend on values.
+
+    Attributes:
+        params: The parameters by name, each with a first axis that counts the layers.
+        free: The durations as an array that can be trained, or None if they are held. To read them
+            in either case, use `durations`.
+        field: The vector field, which turns one layer's parameters into a velocity at each point.
+        scheme: The map that the control stands for: "ode" for the true flow, or "euler" for one
+            Euler step a layer, which is a ResNet.
+        held: The durations as static data that no optimiser changes, or None if they are free.
     """
 
     params: Params
@@ -59,8 +68,19 @@ class Control(Module):
     def of(
         cls, field: Field, params: dict[str, Any], durations: Any = None, *, scheme: Scheme = "ode"
     ) -> "Control":
-        """A control of any field, from arrays whose first axis counts the layers. `durations` is
-        one number for every layer or one for each; by default the layers share a horizon of 1."""
+        """A control of any field.
+
+        Args:
+            field: The vector field, which is an instance of a subclass of `Field`.
+            params: The parameters by name, each with a first axis that counts the layers.
+            durations: How long each layer acts: one number for all, or one for each. The default is
+                1/K.
+            scheme: "ode" for the true flow, or "euler" for one Euler step a layer, which is a
+                ResNet.
+
+        Returns:
+            The control.
+        """
         require_choice(scheme, "the scheme", get_args(Scheme))
         if not isinstance(field, Field):
             raise ReluodeError(f"a field must be a subclass of reluode.Field, not {field!r}")
@@ -98,9 +118,25 @@ class Control(Module):
         scheme: Scheme = "ode",
         momentum: bool = False,
     ) -> "Control":
-        """x′ = Σ_p w_p σ(a_p·x + b_p), from w, a [K, P, d] and b [K, P].
+        """A control of the neural ODE x′ = Σ_p w_p σ(a_p·x + b_p), with K layers of P neurons.
 
-        Width 1 may leave out the P axis. With `momentum` the sum is x″, and the state is (x, x′).
+        For one neuron a layer, the P axis may be left out of all three arrays.
+
+        Args:
+            w: The direction and speed with which each neuron moves points, of shape [K, P, d].
+            a: The normal of each neuron's hyperplane a·x + b = 0, of shape [K, P, d].
+            b: The bias of each neuron, of shape [K, P].
+            durations: How long each layer acts: one number for all, or one for each. The default is
+                1/K.
+            activation: The function σ: "relu", "tanh", "sigmoid", "softplus", a power from "relu^2"
+                to "relu^9", an `Activation`, or any elementwise JAX function.
+            scheme: "ode" for the true flow, or "euler" for one Euler step a layer, which is a
+                ResNet.
+            momentum: Whether the sum is the acceleration x″. The state is then (x, x′), of
+                dimension 2d.
+
+        Returns:
+            The control.
         """
         w, a, b = (backend(array)[1] for array in (w, a, b))
         if w.ndim == a.ndim == 2 and b.ndim == 1:
@@ -140,8 +176,26 @@ class Control(Module):
         horizon: float = 2.0,
         dtype: DTypeLike = float,
     ) -> "Control":
-        """Neurons to train from, for data of about unit size: nearly the identity map, with
-        random hyperplanes. Its durations are held, unless the horizon is traced."""
+        """Neurons to train from, for data of about unit size.
+
+        The map is nearly the identity, and the hyperplanes are random.
+
+        Args:
+            key: A JAX key or an integer, for the random draws.
+            layers: The number of layers.
+            width: The number of neurons in a layer.
+            dimension: The number of coordinates of a point.
+            activation: The function σ: "relu", "tanh", "sigmoid", "softplus", a power from "relu^2"
+                to "relu^9", an `Activation`, or any elementwise JAX function.
+            scheme: "ode" for the true flow, or "euler" for one Euler step a layer, which is a
+                ResNet.
+            horizon: The total time, which the layers share equally.
+            dtype: The type of the parameters. The default is float64 if JAX's x64 mode is on, and
+                otherwise float32.
+
+        Returns:
+            The control. Its durations are held, unless the horizon is traced.
+        """
         for name, count in {"layers": layers, "width": width, "dimension": dimension}.items():
             require_count(count, name)
         require_size(layers * width * dimension, "the control")
@@ -156,6 +210,7 @@ class Control(Module):
 
     @property
     def durations(self) -> Float[Array, " K"]:
+        """How long each layer acts."""
         if self.held is None:
             return self.free  # type: ignore[return-value]
         if not hasattr(self.amplitudes, "shape"):
@@ -182,18 +237,22 @@ class Control(Module):
 
     @property
     def w(self) -> Float[Array, "K P d"]:
+        """The direction and speed with which each neuron moves points."""
         return self._param("w")
 
     @property
     def a(self) -> Float[Array, "K P d"]:
+        """The normal of each neuron's hyperplane a·x + b = 0."""
         return self._param("a")
 
     @property
     def b(self) -> Float[Array, "K P"]:
+        """The bias of each neuron."""
         return self._param("b")
 
     @property
     def u(self) -> Float[Array, "K q"]:
+        """The inputs of a control that was made by `affine`, with a column for each field."""
         return self._param("u")
 
     @property
@@ -203,14 +262,17 @@ class Control(Module):
 
     @property
     def dimension(self) -> int:
+        """The number of coordinates of a state."""
         return self.field.dimension(self.params)
 
     @property
     def width(self) -> int:
+        """The number of neurons in a layer, or of inputs for a control made by `affine`."""
         return self.amplitudes.shape[self.durations.ndim]
 
     @property
     def horizon(self) -> float:
+        """The total time, which is the sum of the layers' lengths."""
         return _scalar(abs(backend(self.durations)[1]).sum(-1))
 
     @property
@@ -275,7 +337,15 @@ class Control(Module):
         return form is not None and form.ridge_maps and not self.closed_form_failure()
 
     def replace(self, **changes: Any) -> "Control":
-        """A copy with other `params`, `durations`, `field` or `scheme`. New durations are free."""
+        """A copy with some parts changed. The new parts are not checked.
+
+        Args:
+            **changes: New values of `params`, `durations`, `field` or `scheme`. New durations are
+                free, even if the old ones were held.
+
+        Returns:
+            The copy.
+        """
         if "durations" in changes:
             changes |= {"free": changes.pop("durations"), "held": None}
         return dataclasses.replace(self, **changes)
@@ -303,7 +373,15 @@ class Control(Module):
         )
 
     def concatenate(self, *later: "Control") -> "Control":
-        """This control followed by the others. Narrower ones are padded with idle neurons."""
+        """This control followed by the others. Narrower ones are padded with idle neurons.
+
+        Args:
+            *later: The controls that follow, in order. All must have this one's field, scheme and
+                dimension.
+
+        Returns:
+            One control with all the layers, whose horizon is the sum of theirs.
+        """
         parts = (self, *later)
         kinds = {(str(part.field), part.scheme, part.dimension): 0 for part in parts}
         if len(kinds) > 1 or any(part.field != self.field for part in later):
@@ -327,7 +405,15 @@ class Control(Module):
         return self._like(back.params | negated, back.durations)
 
     def rescale(self, horizon: ArrayLike) -> "Control":
-        """The same map in another total time."""
+        """The same map in another total time.
+
+        Args:
+            horizon: The new total time, which must be positive.
+
+        Returns:
+            A control whose durations are multiplied by a factor, and whose amplitudes are divided
+            by it.
+        """
         self.field.require_driftless("rescale time")
         if not is_traced(horizon, self.durations):
             require_positive(horizon, "the horizon")
@@ -337,14 +423,29 @@ class Control(Module):
         return self._like(self.field.scaled(self.params, 1 / factor), durations * factor)
 
     def refine(self, pieces: int) -> "Control":
-        """Each layer cut into equal pieces: the same flow, and a finer Euler scheme."""
+        """Each layer cut into equal pieces: the same flow, and a finer Euler scheme.
+
+        Args:
+            pieces: The number of layers that each layer becomes.
+
+        Returns:
+            The control with that many times as many layers.
+        """
         require_count(pieces, "the number of pieces")
         require_size(pieces * self.amplitudes.size, "the refined control")
         fine = self._map(lambda xp, array: xp.repeat(array, pieces, axis=0))
         return self._like(fine.params, backend(fine.durations)[1] / int(pieces))
 
     def pad(self, layers: int | None = None, width: int | None = None) -> "Control":
-        """Grow to a given shape with layers of zero duration and idle neurons."""
+        """Grow to a given shape with layers of zero duration and idle neurons.
+
+        Args:
+            layers: The number of layers to reach, counting padding. By default it stays as it is.
+            width: The number of neurons in a layer to reach. By default it stays as it is.
+
+        Returns:
+            A control of the same map, which can be stacked with others of that shape.
+        """
         shape = (len(self.durations), self.width)
         layers, width = shape[0] if layers is None else layers, shape[1] if width is None else width
         require_count(layers, "the padded number of layers", shape[0])
@@ -360,6 +461,13 @@ class Control(Module):
 
         The horizon shrinks by the time that the dropped layers took. Equal Euler steps stay
         apart, since one long step is another map.
+
+        Args:
+            tolerance: The greatest |w·duration| of a layer that is dropped. The default of 0 drops
+                only layers that do nothing, and so keeps the map.
+
+        Returns:
+            The shorter control. If no layer is left, it has one idle layer.
         """
         self.field.require_driftless("drop layers")
         lengths, w = self._speeds()
@@ -376,7 +484,16 @@ class Control(Module):
         return self._like(control[starts].params, joined)
 
     def regroup(self, width: int) -> "Control":
-        """The same map and horizon at another width: commuting neighbours share a layer."""
+        """The same map and horizon at another width: commuting neighbours share a layer.
+
+        Two neurons commute if it makes no difference which of them acts first.
+
+        Args:
+            width: The number of neurons in a layer of the result.
+
+        Returns:
+            The regrouped control.
+        """
         from reluode.control.packing import regroup  # That module builds controls.
 
         regrouped = regroup(self, width)

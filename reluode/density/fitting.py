@@ -46,6 +46,7 @@ class FittedDensity(Density, Result):
 
     @property
     def ok(self) -> bool:
+        """Whether the held-out rows have a finite mean log-density."""
         return bool(np.isfinite(self.held_out))
 
     def __repr__(self) -> str:

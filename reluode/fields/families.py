@@ -69,10 +69,19 @@ class _CutOff:
 
 @functools.lru_cache(64)
 def five_fields(m: int, cutoff: float | None = None) -> VectorFields:
-    """Ax, Bx, e_m, (xᵐ)² e₁ and xᵐ·x, which generate all polynomial fields on Rᵐ.
+    """Ax, Bx, e_m, (xᵐ)² e₁ and xᵐ·x, whose brackets generate all polynomial fields on Rᵐ.
 
-    A has ones above the diagonal, and B has 1, …, m − 1 below it. With a `cutoff` they are
-    multiplied by a smooth function that is 1 up to that radius and 0 beyond twice that.
+    The matrix A has ones above the diagonal, and B has 1, …, m − 1 below it. xᵐ is the last
+    coordinate, and e_i is the unit vector along coordinate i.
+
+    Args:
+        m: The dimension of the state, which is at least 2.
+        cutoff: A radius. The fields are then multiplied by a smooth function that is 1 up to that
+            radius and 0 beyond twice that. By default they stay polynomials, and have closed-form
+            flows.
+
+    Returns:
+        The system of the five fields.
     """
     _require_dimension(m, 2)
     x, zeros = [f"x{i + 1}" for i in range(m)], ["0"] * (m - 1)
@@ -93,14 +102,33 @@ def five_fields(m: int, cutoff: float | None = None) -> VectorFields:
 
 
 def two_fields(m: int) -> VectorFields:
-    """e₁ and Σ_i (xⁱ)³ e_{i+1 mod m} + (xᵐ)² e_m."""
+    """e₁ and Σ_i (xⁱ)³ e_{i+1 mod m} + (xᵐ)² e_m.
+
+    Here xⁱ is coordinate i, and e_i is the unit vector along it.
+
+    Args:
+        m: The dimension of the state, which is at least 2.
+
+    Returns:
+        The system of the two fields.
+    """
     _require_dimension(m, 2)
     cubes = [f"x{(i - 1) % m + 1}^3" for i in range(m)]
     return polynomial_fields([["1"] + ["0"] * (m - 1), [*cubes[:-1], f"{cubes[-1]} + x{m}^2"]])
 
 
 def random_polynomial_fields(key: Key, m: int, count: int = 5, degree: int = 2) -> VectorFields:
-    """Fields with independent Gaussian coefficients, exact unless the key is traced."""
+    """Polynomial fields with independent Gaussian coefficients.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        m: The dimension of the state.
+        count: The number of fields.
+        degree: The greatest total degree of a term.
+
+    Returns:
+        The system. Its coefficients are exact rationals, unless the key is traced.
+    """
     _require_dimension(m, 1)
     require_count(count, "the number of fields")
     require_count(degree, "the degree", 0)
@@ -116,13 +144,33 @@ def random_polynomial_fields(key: Key, m: int, count: int = 5, degree: int = 2) 
 
 
 def random_neural_fields(key: Key, m: int, count: int = 7) -> VectorFields:
-    """σ_i(C_i x + b_i) with σ_i(r) = α_i tanh r + β_i r + γ_i r², all parameters Gaussian."""
+    """σ_i(C_i x + b_i) with σ_i(r) = α_i tanh r + β_i r + γ_i r², all parameters Gaussian.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        m: The dimension of the state.
+        count: The number of fields.
+
+    Returns:
+        The system, with one field for each i.
+    """
     c, b, mix = _draw(key, m, count)
     return _ridge_fields("neural", c, b, mix * jnp.array([[1, 0.5, 0.25]]))
 
 
 def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
-    """tanh(C_i x + b_i). They usually reach full rank, but the theorem does not cover them."""
+    """Fields tanh(C_i x + b_i), with Gaussian matrices C_i and vectors b_i.
+
+    They usually reach full rank, but unlike `random_neural_fields` they have no theorem to say so.
+
+    Args:
+        key: A JAX key or an integer, for the random draws.
+        m: The dimension of the state.
+        count: The number of fields.
+
+    Returns:
+        The system, with one field for each i.
+    """
     c, b, mix = _draw(key, m, count)
     return _ridge_fields("tanh", c, b, jnp.zeros_like(mix).at[:, 0].set(1))
 

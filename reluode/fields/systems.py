@@ -147,6 +147,7 @@ class VectorFields(Field):
 
     @property
     def driftless(self) -> bool:
+        """Whether the system has no drift."""
         return self.drift is None
 
     @property
@@ -155,7 +156,14 @@ class VectorFields(Field):
         return self.drift if isinstance(self.drift, PolynomialField) else None
 
     def values(self, x: Float[Array, " m"]) -> Float[Array, "q m"]:
-        """The fields V_i at one point, without the drift."""
+        """The fields V_i at one point, without the drift.
+
+        Args:
+            x: The point, of shape [m].
+
+        Returns:
+            One row for each field.
+        """
         if self.batched is not None:
             return self.batched(x[:, None])[..., 0]
         return jnp.stack([jnp.asarray(v(x), x.dtype) for v in self])

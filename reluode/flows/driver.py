@@ -27,11 +27,22 @@ def flow(
     *,
     trajectory: bool = False,
 ) -> Points:
-    """Where a control, or the control of a model, takes the points x [..., d].
+    """Where a control takes the points.
 
     It gives the same result under jit, vmap, grad and jvp, in the points, parameters and durations.
-    With `trajectory`, a leading axis holds the K + 1 states at the switching times; refine the
-    control for more. The inverse map is `flow(control.reverse(), y)`.
+    The inverse map is `flow(control.reverse(), y)`.
+
+    Args:
+        control: A `Control`, or a model that has one.
+        x: The points, of shape [..., d]. A model also takes a data frame.
+        integrator: How the points are moved. The default is the map that the control stands for:
+            Euler steps for a ResNet, and for an ODE its closed form if it has one, or else
+            `Diffrax`.
+        trajectory: Whether to give the states at the start and after each of the K layers. For
+            states in between, refine the control first.
+
+    Returns:
+        The final states, of shape [..., d], or with `trajectory` of shape [K + 1, ..., d].
     """
     if not isinstance(control, Control):
         if not hasattr(control, "flow"):

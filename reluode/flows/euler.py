@@ -19,7 +19,12 @@ FEW_NUMBERS = 2**13
 
 @dataclass(frozen=True)
 class Euler(Integrator):
-    """`steps` equal Euler steps in each layer."""
+    """The explicit Euler scheme x ↦ x + h·f(x), where f is the field and h the length of a step.
+
+    Args:
+        steps: The number of equal steps in each layer. With one, the map is a residual network.
+            With more, it comes closer to the true flow.
+    """
 
     steps: int = 1
     scheme: ClassVar[Scheme] = "euler"

@@ -29,8 +29,12 @@ WIDE = (
 
 @dataclass(frozen=True)
 class Exact(Integrator):
-    """The field's closed form, such as x ↦ x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p) for ReLU layers
-    whose neurons commute. Where it does not hold `flow` raises, or under a trace returns NaN."""
+    """The field's closed form, which is a formula for its flow and has no error but rounding.
+
+    A ReLU layer whose neurons commute takes x in time t to x + Σ_p w_p σ(s_p) t exprel(t a_p·w_p),
+    where s_p = a_p·x + b_p and exprel(z) = (eᶻ − 1)/z. Where no formula holds, `flow` raises an
+    error, or under a trace returns NaN.
+    """
 
     has_adjoint: ClassVar[bool] = True
 
@@ -160,8 +164,18 @@ def _displace(ridge: ridges.Ridge, x: Points) -> Points:
 
 
 def blow_up_time(control: Control, x: Any) -> Float[Array, "..."]:
-    """When the flow of ReLU powers takes each point to infinity; ∞ if it does not. From that
-    time on, `flow` gives NaN for the point."""
+    """When the flow of ReLU powers takes each point to infinity.
+
+    From that time on, `flow` gives NaN for the point.
+
+    Args:
+        control: The control of an ODE with an activation such as "relu^2", whose flow has a closed
+            form.
+        x: The points, of shape [..., d].
+
+    Returns:
+        One time for each point, which is ∞ if the point stays finite to the end of the control.
+    """
     x, form = as_states(control, x), control.field.closed_form
     if not isinstance(form, PowerFlow) or control.scheme == "euler":
         raise ReluodeError('only the ODE of an activation such as "relu^2" has a blow-up time')

@@ -21,8 +21,11 @@ Cost = Callable[[State, Array], Float[Array, " N"]]
 
 
 class Integrator(ABC):
-    """A way to advance states through one layer. Subclass it with `step`; the other members have
-    defaults. Equal integrators share compiled programs, so make the subclass a frozen dataclass."""
+    """A way to advance states through one layer.
+
+    Subclass it with `step`; the other members have defaults. Equal integrators share compiled
+    programs, so make the subclass a frozen dataclass.
+    """
 
     scheme: ClassVar[Scheme] = "ode"
     """The map that a control stands for once it has been trained through this integrator."""
@@ -32,36 +35,96 @@ class Integrator(ABC):
 
     @abstractmethod
     def step(self, field: Field, layer: Params, x: State) -> State:
-        """The states after one layer. `layer` holds its parameters and its "duration"."""
+        """The states after one layer.
+
+        Args:
+            field: The vector field of the control.
+            layer: One layer's entries of what `prepare` gave, with its length in time as
+                "duration".
+            x: The states, of shape [d, N].
+
+        Returns:
+            The new states, of shape [d, N].
+        """
 
     def prepare(self, control: Control) -> Params:
-        """What `step` gets for each layer, along a first axis."""
+        """What `step` gets for each layer, along a first axis.
+
+        Args:
+            control: The control to be followed.
+
+        Returns:
+            Arrays by name. By default they are the parameters, and the durations as "duration".
+        """
         return {**control.params, "duration": control.durations}
 
     def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
+        """`step` through every layer in turn. `reluode.flow` calls this once it has checked the
+        points.
+
+        Args:
+            control: The control to be followed.
+            x: The points, of shape [..., d].
+            trajectory: Whether to give the states at the start and after every layer, along a first
+                axis.
+        """
         return scan_layers(self, trajectory, control, x)
 
     def accumulate(
         self, field: Field, layer: Params, x: State, y: Array, cost: Cost
     ) -> tuple[State, Float[Array, " N"]]:
-        """`step`, and the layer's running cost: its length times the cost at its start."""
+        """`step`, and the layer's running cost: its length times the cost at its start.
+
+        Args:
+            field: The vector field of the control.
+            layer: One layer's entries of what `prepare` gave, with its length in time as
+                "duration".
+            x: The states, of shape [d, N].
+            y: The targets, with the points along the last axis.
+            cost: A function of the states and the targets, which gives one number for each point.
+        """
         return self.step(field, layer, x), jnp.abs(layer["duration"]) * cost(x, y)
 
     def single_steps(self, control: Control) -> tuple[Control, "Integrator"]:
-        """The same map as a control and an integrator that takes one step a layer."""
+        """The same map as a control and an integrator that takes one step a layer.
+
+        Args:
+            control: The control, whose layers are cut up if this integrator takes several steps in
+                each.
+        """
         return control, self
 
     def require_trainable(self, control: Control) -> None:  # noqa: B027
-        """Refuse a control for which the integrator would fail once its parameters move."""
+        """Refuse a control for which the integrator would fail once its parameters move.
+
+        Args:
+            control: The control that is about to be trained.
+        """
 
     def forward(self, field: Field, params: Params, h: Scalar, x: State) -> tuple[State, PyTree]:
-        """One step of length h, and what `backward` needs to know of it."""
+        """One step of length h, and what `backward` needs to know of it.
+
+        Args:
+            field: The vector field of the control.
+            params: One layer's parameters, by name.
+            h: The length of the step in time.
+            x: The states, of shape [d, N].
+        """
         raise NotImplementedError
 
     def backward(
         self, field: Field, params: Params, h: Scalar, saved: PyTree, p: State
     ) -> Pullback:
-        """The costate before the step, and the gradients in its parameters and in h."""
+        """The costate before the step, and the gradients in its parameters and in h.
+
+        Args:
+            field: The vector field of the control.
+            params: One layer's parameters, by name.
+            h: The length of the step in time.
+            saved: What `forward` returned beside the new states.
+            p: The costate after the step, which is the gradient of the cost in the new states, of
+                shape [d, N].
+        """
         raise NotImplementedError
 
 

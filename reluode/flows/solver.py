@@ -30,14 +30,24 @@ CHUNK = 512
 
 @dataclass(frozen=True)
 class Diffrax(Integrator):
-    """One solve for each layer and point, by any diffrax solver and adjoint.
+    """A numerical ODE solver from the diffrax library, run for each layer and point.
 
-    The defaults are Tsit5 and `DirectAdjoint`, which allows both forward and reverse mode. The
-    error is held below `rtol` of each coordinate's own size and speed, whatever its unit. `rtol`
-    defaults to 1e-10 in float64 and 1e-5 in float32, or to what a solver of low order can afford.
-    With an `atol`, the tolerance is the usual atol + rtol·size. `steps` asks for that many equal
-    steps a layer in place of adaptive ones. `first_step` is the share of a layer to try first.
     A point that blows up, or needs more than `max_steps`, comes back as NaN and spoils no other.
+
+    Args:
+        solver: Any diffrax solver. The default is `Tsit5`, a Runge–Kutta method of order 5.
+        adjoint: How diffrax differentiates the solve. The default is `DirectAdjoint`, which allows
+            both forward and reverse mode.
+        rtol: The error allowed in a step, as a share of each coordinate's own size and speed,
+            whatever its unit. The default is 1e-10 in float64 and 1e-5 in float32, or what a solver
+            of low order can afford.
+        atol: An absolute error to allow as well, in the units of the state. With it, the tolerance
+            is the usual atol + rtol·size.
+        max_steps: The most steps that one point may take in one layer.
+        steps: A number of equal steps to take in each layer. By default the steps adapt to the
+            error.
+        first_step: The share of a layer to try as the first adaptive step. The default is 0.1, or
+            0.001 when the solve carries a derivative.
     """
 
     solver: "diffrax.AbstractSolver | None" = None
@@ -117,9 +127,14 @@ class Diffrax(Integrator):
     def solve(
         self, velocity: Velocity, start: PyTree, args: PyTree, varied: PyTree = None
     ) -> PyTree:
-        """The pytree y(1), where y′ = velocity(y, args) and y(0) = start; NaN on failure.
+        """The pytree y(1), where y′ = velocity(y, args) and y(0) = start. It is NaN on failure.
 
-        For a derivative, the steps also resolve the velocity under the `varied` arguments.
+        Args:
+            velocity: The right-hand side, as a function of y and `args`.
+            start: The value of y at time 0, which is any pytree of arrays.
+            args: What `velocity` takes beside y.
+            varied: Other arguments under which the steps must also resolve the velocity when a
+                derivative is taken. The default is `args`.
         """
         import diffrax
 

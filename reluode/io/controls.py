@@ -32,7 +32,16 @@ Meta = dict[str, Any]
 
 
 def save(path: str | os.PathLike[str], model: Control | Map) -> None:
-    """Write a control, or a result with its readout and column names, atomically."""
+    """Write a control, or a model with its readout and column names, to a NumPy .npz file.
+
+    The file is replaced only once the new one is complete, so a failure leaves the old one as it
+    was.
+
+    Args:
+        path: The file to write.
+        model: A `Control`, or any model or result that holds a map. A training that diverged is
+            refused.
+    """
     if isinstance(model, Map):
         model.require_sound()
         model = model.as_saved()
@@ -90,9 +99,16 @@ def _contents(model: Control | Map) -> tuple[dict[str, Any], Meta]:
 
 
 def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
-    """What was saved: a `Classifier`, a `Regressor`, a `Transport` of points, or a bare `Control`.
+    """Open a file that `save` wrote.
 
-    A file holds no code, so a control of the user's own functions needs them as `fields`.
+    Args:
+        path: The file to read.
+        fields: The field of the control, if it was written in Python, since a file holds no code.
+            For the library's own fields, leave it out.
+
+    Returns:
+        What was saved: a `Classifier`, a `Regressor`, a `Density`, a `Transport` of points, a
+        `NarrowNetwork` or a bare `Control`.
     """
     arrays = read_archive(path)
     try:

@@ -23,9 +23,19 @@ def read_table(
     decimal: str | None = None,
     encoding: str = "utf-8",
 ) -> Table:
-    """Read delimited text, .xlsx, .parquet, .npy or .npz, or text on standard input for `-`.
+    """Read a table from delimited text, .xlsx, .parquet, .npy or .npz.
 
-    `header` and `decimal` settle what a file leaves ambiguous, and `encoding` is that of text.
+    Args:
+        path: The file, whose suffix says what kind it is. "-" reads text from standard input.
+        header: Whether the first row of a text file or a workbook names the columns. By default the
+            cells decide, and a table that leaves it unclear is refused.
+        decimal: The decimal mark, "." or ",". By default the numbers decide, or else the delimiter.
+        encoding: The encoding of a text file.
+
+    Returns:
+        A table with the columns' `names`, or None for them if it has no header.
+        `table.points([0, 1])` gives the first two columns as numbers, and `table.labels(2)` gives
+        the third as labels. `table.position(name)` finds a column's index.
     """
     path = Path(path)
     if decimal not in (None, ".", ","):

@@ -36,14 +36,31 @@ def adjoint_grad(
     *,
     devices: Sequence[jax.Device] | None = None,
 ) -> Gradient:
-    """The objective's value, and its gradient as a `Control` of the same shape.
+    """The objective's value and its gradient, by the adjoint method.
 
-    It equals `jax.grad` of the objective. With `Euler` or `Exact` it is the discrete adjoint,
-    derived by hand. With `Diffrax` the costate goes back through the solver's own steps, under
-    error control, which gives the gradient of the ODE's cost. The default is the map that the
-    control stands for. Points go through in chunks, so memory does not grow with N·K, and
-    `devices` shares them out. A `Likelihood` has no targets y, and takes all the points at once
-    by autodiff. It can be traced.
+    The method moves the points forwards, and then carries the costate, which is the gradient of the
+    cost in the states, backwards through the layers. The result equals `jax.grad` of the objective.
+    With `Euler` or `Exact` it is the discrete adjoint, derived by hand. With `Diffrax` the costate
+    goes back through the solver's own steps, under error control, which gives the gradient of the
+    ODE's cost.
+
+    Points go through in chunks, so memory does not grow with N·K. A `Likelihood` takes all the
+    points at once, by autodiff. The function can be traced.
+
+    Args:
+        control: The control at which the gradient is taken.
+        x: The points, of shape [N, d].
+        y: One target for each point: a class number from 0 for the logistic loss, or a point for
+            the squared loss. A `Likelihood` takes none.
+        objective: The cost of a control, as an `Objective` or a bare loss. The default is the
+            logistic loss of two classes.
+        integrator: How the points are moved. The default is `Euler()` for a ResNet, `Exact()` for
+            an ODE of ReLU layers of width 1, and otherwise `Diffrax()`.
+        devices: The JAX devices among which the points are shared. By default they are not shared
+            out, unless x is sharded already.
+
+    Returns:
+        The value, and the gradient as a `Control` of the same shape.
     """
     objective = as_objective(objective or PLAIN)
     batch = objective.batch(control, x, y)

@@ -27,11 +27,19 @@ MAX_WORK = 2e10  # The points are sampled if their determinants would take more 
 
 
 class FlowCheck(Result):
-    """A comparison of a map with its refinement at a number of `points`, as `checked` describes.
+    """A comparison of a map with its refinement, which is the same control in shorter steps.
 
-    Of those points, `folds` meet an Euler step with det(I + h Df) ≤ 0, `flips` change label, and
-    `failures` have no finite image. The others move by at most `drift`, or by the share
-    `relative_drift` of the outputs' spread. The counts are leaves, so that `jax.vmap` stacks them.
+    The counts are leaves of the pytree, so that `jax.vmap` stacks them.
+
+    Attributes:
+        points: The number of points that were checked.
+        checked: What was compared, in words.
+        folds: How many of the points meet an Euler step with det(I + h Df) ≤ 0. Such a step turns
+            space over, which no flow does.
+        flips: How many change their label under refinement.
+        failures: How many have no finite image.
+        drift: The largest change of an output under refinement, in the units of the outputs.
+        relative_drift: The largest such change as a share of the spread of its coordinate.
     """
 
     points: int = eqx.field(static=True)
@@ -44,6 +52,10 @@ class FlowCheck(Result):
 
     @property
     def ok(self) -> bool:
+        """Whether there are no folds, flips or failures, and the relative drift is at most 0.01.
+
+        `is_flow` is the same.
+        """
         return (self.folds + self.flips + self.failures == 0) & (self.relative_drift <= MAX_DRIFT)
 
     is_flow = ok
@@ -55,10 +67,19 @@ def check_flow(
     classes: Classes = 2,
     integrator: Integrator | None = None,
 ) -> FlowCheck:
-    """Check the map of a control or a model at the points x [N, d], or at a sample of very many.
+    """Check whether a map is close to the flow of its ODE, by comparing it with shorter steps.
 
-    `classes` is the number of strips, 1 if there are no labels, or the regions of the labels.
-    A model brings its own. An ODE is compared with the `integrator` that stood in for it, if any.
+    Args:
+        control: A control or a model.
+        x: The points at which to check, of shape [N, d]. Of very many, a sample is taken.
+        classes: How labels are read for a bare control: the number of strips, 1 if there are no
+            labels, or the region of each label. A model brings its own.
+        integrator: The integrator that stood in for an ODE in training, with which that ODE is then
+            compared. By default each layer of an ODE is compared with its two halves. A ResNet is
+            always compared with 16 Euler steps for each of its own.
+
+    Returns:
+        The figures of the comparison, and the verdict `is_flow`.
     """
     model = control if isinstance(control, Model) else Transport(control)
     if model is control:

@@ -40,10 +40,25 @@ class Cell(NamedTuple):
 
 
 class GradientCheck(Result):
-    """`max_relative_error` is against `jax.grad`, or against differences if JAX cannot trace the
-    function. `slope` is that of the Taylor `remainders` against `steps`: 2 for a right gradient,
-    1 for a wrong one, NaN if they are all rounding. `kinks` are the rows that sit at a ReLU kink,
-    which count against autodiff but are left out of the other two tests."""
+    """A comparison of a claimed gradient g of a function J with three references.
+
+    They are autodiff, finite differences, and the Taylor remainder |J(θ + εv) − J(θ) − ε g·v| along
+    a direction v, which falls like ε² only if g is right.
+
+    Attributes:
+        passed: Whether the gradient passed the check.
+        cells: The relative errors against autodiff and differences, for each layer of each block of
+            parameters.
+        reason: The grounds of the verdict, in words.
+        max_relative_error: The largest relative error against `jax.grad`, or against differences if
+            JAX cannot trace the function.
+        slope: The power of ε with which the remainders fall. It is 2 for a right gradient, 1 for a
+            wrong one, and NaN if they are all rounding.
+        steps: The values of ε that were tried.
+        remainders: The Taylor remainder at each of them.
+        kinks: The rows that sit at a kink of a ReLU, where J has no derivative. They count against
+            autodiff, but are left out of the other two tests.
+    """
 
     passed: bool = eqx.field(static=True)
     cells: tuple[Cell, ...] = eqx.field(static=True)
@@ -61,6 +76,7 @@ class GradientCheck(Result):
 
     @property
     def ok(self) -> bool:
+        """The same as `passed`."""
         return self.passed
 
     def __repr__(self) -> str:
@@ -76,11 +92,24 @@ def check_gradient(
 ) -> GradientCheck:
     """Check the hand adjoint of a control, or any claimed gradient of any function.
 
-    check_gradient(control, x, y, objective=None, integrator=None, gradient=None, tolerance=…)
-    check_gradient(function, params, gradient, tolerance=1e-9)
+    It has two forms, and both need float64.
 
-    In the first form `gradient(control, x, y)` replaces the hand adjoint. In the second, `params`
-    is any pytree, and `gradient` is a pytree like it or a function that returns one.
+    `check_gradient(control, x, y, objective=None, integrator=None, gradient=None, tolerance=None)`
+
+    `check_gradient(function, params, gradient, tolerance=1e-9)`
+
+    Args:
+        subject: A control, or a function from parameters to one number.
+        *args: After a control come `x`, `y`, `objective` and `integrator`, as for `adjoint_grad`.
+            After a function come `params`, which is any pytree, and `gradient`, which is a pytree
+            like it or a function of the parameters that returns one.
+        **options: Any of those by name. With a control, `gradient` is your own function of
+            (control, x, y) that returns the gradient as a `Control`, and is checked in place of the
+            hand adjoint. `tolerance` is the relative error allowed against autodiff. It is 1e-9 by
+            default, or 1e-5 for an integrator without a hand adjoint.
+
+    Returns:
+        The verdict, with the `faults` that say which layers and parameters are wrong.
     """
     require_float64("A gradient check")
     if isinstance(subject, Control):

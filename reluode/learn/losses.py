@@ -15,22 +15,43 @@ from reluode.fields import State
 
 
 class Loss(ABC):
-    """A loss for each point. Subclass it with `values`; the other members have defaults. Equal
-    losses share compiled programs, so make the subclass a frozen dataclass."""
+    """A loss for each point, which says how far its state is from what its target asks.
+
+    Subclass it with `values`; the other members have defaults. Equal losses share compiled
+    programs, so make the subclass a frozen dataclass.
+    """
 
     classes: int | None = None
     """For a loss whose targets are class numbers, read by the strips: how many there are."""
 
     @abstractmethod
     def values(self, x: State, y: Array) -> Float[Array, " N"]:
-        """Each point's loss."""
+        """Each point's loss.
+
+        Args:
+            x: The states, of shape [d, N].
+            y: The targets, with the points along the last axis.
+
+        Returns:
+            One number for each point, of shape [N].
+        """
 
     def gradients(self, x: State, y: Array) -> State:
-        """The gradient of each point's loss in its own state."""
+        """The gradient of each point's loss in its own state. The default uses autodiff.
+
+        Args:
+            x: The states, of shape [d, N].
+            y: The targets, with the points along the last axis.
+        """
         return jax.grad(lambda x: self.values(x, y).sum())(x)
 
     def checked(self, y: Array, dimension: int) -> Array:
-        """The targets [N, ...] as `values` expects them, refused if they cannot be right."""
+        """The targets [N, ...] as `values` expects them, refused if they cannot be right.
+
+        Args:
+            y: The targets as the user gave them, with the points along the first axis.
+            dimension: The number of coordinates of a state.
+        """
         if self.classes is None:
             return y
         if y.size != len(y) or y.dtype.kind not in "biuf":
@@ -51,9 +72,15 @@ def _require_classes(y: np.ndarray, count: int) -> None:
 
 @dataclass(frozen=True)
 class Logistic(Loss):
-    """The logistic loss of each edge of the class's strip, for classes 0 to `classes` − 1.
+    """The loss for labels, which is small when a state lies deep in the strip of its class.
 
-    With two classes it is softplus((1 − 2y)z), z = sharpness·(x¹ − 1), a form that does not cancel.
+    It adds the logistic loss of each edge of that strip. With two classes it is softplus((1 −
+    2y)z), where z = sharpness·(x¹ − 1) and softplus(s) = log(1 + eˢ).
+
+    Args:
+        classes: The number of classes. The targets are class numbers from 0 to `classes` − 1.
+        sharpness: The slope that the loss approaches outside the strip, for each unit of x¹. A
+            greater one asks for less depth inside the strip.
     """
 
     classes: int = 2

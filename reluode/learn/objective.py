@@ -35,11 +35,21 @@ class Batch(NamedTuple):
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, init=False)
 class Objective:
-    """J = mean_n [Φ_n(x_K) + running·Σ_k h_k ℓ_n(x_k)] + Σ_k h_k (l2·|θ_k|² + l1·|θ_k|₁).
+    """The cost J of a control, which training lowers.
 
-    Φ is `loss` and ℓ is `running_loss`, which defaults to Φ; either may be a function of one
-    state and its target. θ_k is all of layer k's parameters. A weight of None drops its term.
-    Through `Diffrax`, the running cost is the integral of ℓ and not this sum.
+    J = mean_n [Φ_n(x_K) + running·Σ_k h_k ℓ_n(x_k)] + Σ_k h_k (l2·|θ_k|² + l1·|θ_k|₁).
+
+    Here n counts the points and k the layers. Layer k has the duration h_k and the parameters θ_k,
+    x_k is the state before it, and x_K is the final state. Through `Diffrax`, the running cost is
+    the integral of ℓ and not this sum.
+
+    Args:
+        loss: The final loss Φ, as a `Loss` or as a function of one state and its target. The
+            default is `Logistic()`.
+        running: The weight of the running cost, or None to leave that term out.
+        l2: The weight of the squared parameters, or None.
+        l1: The weight of their absolute values, or None.
+        running_loss: The loss ℓ along the way. The default is Φ.
     """
 
     loss: Loss
@@ -79,11 +89,30 @@ class Objective:
     def __call__(
         self, control: Control, x: Any, y: Any = None, integrator: Integrator | None = None
     ) -> Float[Array, ""]:
-        """J through `flow`, for autodiff to differentiate."""
+        """J through `flow`, for autodiff to differentiate.
+
+        Args:
+            control: The control to be judged.
+            x: The points, of shape [N, d].
+            y: One target for each point: a class number from 0 for the logistic loss, or a point
+                for the squared loss. A `Likelihood` takes none.
+            integrator: How the points are moved. The default is the map that the control stands
+                for.
+
+        Returns:
+            The number J.
+        """
         return self.on(control, self.batch(control, x, y), integrator)
 
     def batch(self, control: Control, x: Any, y: Any) -> Batch:
-        """The data with equal weights, checked as far as a trace allows."""
+        """The data with equal weights, checked as far as a trace allows.
+
+        Args:
+            control: The control whose dimension the points must have.
+            x: The points, of shape [N, d].
+            y: One target for each point: a class number from 0 for the logistic loss, or a point
+                for the squared loss. A `Likelihood` takes none.
+        """
         require_control(control)
         x, y = as_array(x), as_array(aligned(x, y) if hasattr(y, "columns") else y)
         if x.shape[1:] != (control.dimension,) or y.shape[:1] != x.shape[:1] or not x.size:
@@ -93,13 +122,26 @@ class Objective:
         return Batch(x, self.loss.checked(y, control.dimension), None)
 
     def on(self, control: Control, batch: Batch, integrator: Integrator | None) -> Float[Array, ""]:
+        """J for data that have been checked already.
+
+        Args:
+            control: The control to be judged.
+            batch: The data, from the method `batch`.
+            integrator: How the points are moved, or None for the map that the control stands for.
+        """
         mean = self.mean_loss(control, batch, integrator)
         return mean if self.l2 is None and self.l1 is None else mean + self.penalty(control)[0]
 
     def mean_loss(
         self, control: Control, batch: Batch, integrator: Integrator | None
     ) -> Float[Array, ""]:
-        """J without the control costs."""
+        """J without the control costs, which are its l2 and l1 terms.
+
+        Args:
+            control: The control to be judged.
+            batch: The data, from the method `batch`.
+            integrator: How the points are moved, or None for the map that the control stands for.
+        """
         y = jnp.moveaxis(jnp.asarray(batch.y), 0, -1)
         if self.running is None:
             losses = losses_of(self.loss, flow(control, batch.x, integrator).T, y)
@@ -110,7 +152,11 @@ class Objective:
         return batch.mean(losses)
 
     def penalty(self, control: Control) -> tuple[Float[Array, ""], Control]:
-        """The control cost, and its gradient by hand."""
+        """The l2 and l1 terms of J, and their gradient as a `Control` of the same shape.
+
+        Args:
+            control: The control to be judged.
+        """
         l2, l1 = (0 if weight is None else weight for weight in (self.l2, self.l1))
         h, rates, gradient = jnp.abs(control.durations), jnp.zeros_like(control.durations), {}
         for name, theta in control.params.items():

@@ -34,14 +34,33 @@ def optimise(
     durations: bool = False,
     devices: Sequence[jax.Device] | None = None,
 ) -> tuple[Control, Float[Array, " steps"]]:
-    """The control after so many steps of an optax optimiser, and the objective before each step.
+    """Take so many steps of an optax optimiser, as a pure function.
 
-    It is pure: jit it, and vmap it over controls, data and learning rates. The gradient is that of
-    `adjoint_grad`, in the control's dtype and the data's own units. With a `batch_size`, each step
-    draws that many rows by `key`. With `durations`, the layers' durations are trained too, through
-    their logarithms, so that they stay positive. `devices` share the points. The result stands
-    for the map of the `integrator`, so `Euler(n)` gives each of its steps a layer. A `Likelihood`
-    takes no targets y.
+    It can be jitted, and vmapped over controls, data and learning rates. The gradient is that of
+    `adjoint_grad`, in the control's dtype and the data's own units.
+
+    Args:
+        control: The control to start from, such as `Control.random` gives.
+        x: The points, of shape [N, d].
+        y: One target for each point: a class number from 0 for the logistic loss, or a point for
+            the squared loss. A `Likelihood` takes none.
+        objective: The cost of a control, as an `Objective` or a bare loss. The default is the
+            logistic loss of two classes.
+        optimiser: An optax optimiser, such as `optax.adam(0.01)`.
+        steps: The number of steps to take.
+        integrator: How the points are moved. The default is `Euler()` for a ResNet, `Exact()` for
+            an ODE of ReLU layers of width 1, and otherwise `Diffrax()`.
+        batch_size: The number of rows to draw for each step, with replacement. By default every
+            step uses all the rows.
+        key: A JAX key or an integer, for those draws. It is needed only with a `batch_size`.
+        durations: Whether the layers' durations are trained too. They are trained through their
+            logarithms, so that they stay positive.
+        devices: The JAX devices among which the points are shared. By default they are not shared
+            out, unless x is sharded already.
+
+    Returns:
+        The trained control, and the value of the objective before each step. The control stands for
+        the map of the integrator, so `Euler(n)` gives each of its steps a layer.
     """
     checks.require_count(steps, "steps", 0)
     if batch_size is not None:

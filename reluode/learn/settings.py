@@ -34,58 +34,96 @@ COUNTS = {
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """What `train` and `sweep` take as keywords."""
+    """What `train`, `regress` and `sweep` take as keywords.
+
+    The defaults below are those of `train`. A regression chooses `validation`, `steps`, `l1`,
+    `batch_size` and `patience` from the number of rows.
+
+    Args:
+        key: A JAX key or an integer, for the initial control, the minibatches and the noise.
+            Training from scratch needs one.
+        start: A control or a model to go on from, which is called a warm start. It fixes `layers`,
+            `width`, `horizon` and `activation`. By default training starts from a random control.
+        layers: The number of layers. The default is 8, or 4 for a regression, or 64 with `Exact()`.
+        width: The number of neurons in a layer. The default is the dimension, but at least 32 and
+            at most 256. With `Exact()` it is 1.
+        horizon: The total time, which the layers share equally. The default is 2, or 16 with
+            `Exact()`.
+        activation: The function σ: "relu", "tanh", "sigmoid", "softplus", a power from "relu^2" to
+            "relu^9", an `Activation`, or any elementwise JAX function.
+        added_dimensions: How many zeros to append to each point, which gives the points more room
+            to pass each other.
+        integrator: How the points are moved in training. The default is `Euler()`, which trains a
+            ResNet, or for a warm start the map that it stands for. `Exact()` and `Diffrax()` train
+            a true flow.
+        standardise: Whether to optimise in standard units, in which each column has mean 0 and
+            deviation 1. The control costs are then measured in them too. The result always takes
+            your own units.
+        loss: "logistic" for labels, "squared" for target points, or "regression" for numbers, with
+            the readout and the defaults of `regress`. It may also be a `Loss`, or a function of one
+            state and its target.
+        running: The weight of the running cost, which is the loss integrated over time. It rewards
+            points for arriving early.
+        l2: The weight of the squared parameters, integrated over time. It keeps them small.
+        l1: The weight of the parameters' absolute values, integrated over time. It pushes them to
+            0.
+        noise: The standard deviation of noise that is added to the points at each step, in the
+            units of training. The default is 0, except that classifying from scratch with the
+            default optimiser takes a share of the usual distance between classes, since the strips
+            generalise poorly without.
+        optimiser: An optax optimiser, or a function from the learning rate to one, such as
+            `optax.adam`. The default is Adam with clipped gradients and a rate that decays along a
+            cosine.
+        learning_rate: The size of the optimiser's steps, which is 0.02 by default. An optax
+            schedule takes the place of the default optimiser's cosine.
+        steps: The number of steps of the optimiser, unless training stops early.
+        batch_size: The number of rows that are drawn for each step. The default is all of them,
+            except that the default optimiser takes 256 out of more than 1024.
+        validation: Rows that are scored but not trained on: a pair (x, y), or the share of the data
+            to hold out, which is the same for every key. By default there are none.
+        patience: Stop after this many steps without a better validation loss. It needs
+            `validation`. By default training goes on.
+        keep_best: Whether to return the best control that was met, and not the last. It is judged
+            by the validation loss under `patience`, and otherwise by the objective. The default is
+            true with `patience` or a warm start.
+        target_accuracy: Stop once the training accuracy has reached this share, which is at most 1.
+            By default training goes on.
+    """
 
     key: Key | None = None
-    """A JAX key or an integer seed, for the initial control, the minibatches and the noise."""
 
     start: Control | Model | None = None
-    """A control or a result to start from, which then fixes the architecture."""
     layers: int | None = None
-    """8, or 4 for a regression, or 64 for the closed form, whose layers have one neuron."""
     width: int | None = None
-    """The dimension, but from 32 to 256; 1 for the closed form."""
     horizon: float | None = None
-    """2, or 16 for the closed form."""
     activation: ActivationLike = "relu"
     added_dimensions: int = 0
     integrator: Integrator | None = None
-    """Euler(), or for a warm start the map that it stands for."""
     standardise: bool = True
-    """Optimise in standard units. The control cost is then measured in them too."""
 
     loss: str | LossLike = "logistic"
-    """"logistic" for labels; "regression" for numbers, with the readout and the defaults of
-    `regress`; "squared" for target points; a `Loss`; or a function of a state and its target."""
     running: float = 0.0
     l2: float = 0.0
     l1: float = 0.0
     noise: float | None = None
-    """The deviation of noise added to the points at each step, in the units of training. It is
-    0, except that classifying from scratch with the default optimiser takes a share of the
-    usual distance between classes: the strips generalise poorly without."""
 
     optimiser: Optimiser | None = None
-    """An optax optimiser, or a function from the learning rate to one, such as `optax.adam`.
-    The default is Adam with clipped gradients and a rate that decays along a cosine."""
     learning_rate: float | optax.Schedule | None = None
-    """0.02. An optax schedule takes the place of the default optimiser's cosine."""
     steps: int = 3000
     batch_size: int | None = None
-    """All the points, except that the default optimiser takes 256 out of more than 1024."""
     validation: tuple[ArrayLike, ArrayLike] | float | None = None
-    """A pair (x, y), or the share of the data to hold out, which is the same for every key."""
     patience: int | None = None
-    """Stop after this many steps without a better validation loss."""
     keep_best: bool | None = None
-    """Return the best control met, by validation loss under `patience` and else by objective,
-    and not the last. The default with `patience` or a warm start."""
     target_accuracy: float | None = None
-    """Stop once the training accuracy has reached this."""
 
     @classmethod
     def of(cls, options: dict[str, Any], rows: int) -> "Settings":
-        """The checked settings for a table of so many rows."""
+        """The checked settings for a table of so many rows.
+
+        Args:
+            options: The settings that were given, by name.
+            rows: The number of rows, from which a regression chooses its defaults.
+        """
         for name, value in options.items():
             check_setting(name, value)
         fixed = {"layers", "width", "horizon", "activation"} & set(options)
@@ -97,6 +135,7 @@ class Settings:
 
     @property
     def regression(self) -> bool:
+        """Whether these settings ask for a regression."""
         return self.loss == "regression"
 
     def __post_init__(self) -> None:

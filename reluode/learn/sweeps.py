@@ -50,13 +50,19 @@ class Results(Module, Sequence):
 
 
 class Sweep(Result):
-    """`results[i]` was trained at the grid point `points[i]`. It is `ok` unless all diverged."""
+    """The result of `sweep`, which holds one trained model, or member, for each point of a grid.
+
+    Attributes:
+        axes: The name of each axis of the grid, with the names of its values.
+        results: The members, as a sequence. `results[i]` was trained at the grid point `points[i]`.
+    """
 
     axes: tuple[tuple[str, tuple[Hashable, ...]], ...] = eqx.field(static=True)
     results: Results
 
     @functools.cached_property
     def points(self) -> tuple[dict[str, Hashable], ...]:
+        """The grid point of each member, as a dictionary from axes to the names of their values."""
         axes = dict(self.axes)
         return tuple(dict(zip(axes, v, strict=True)) for v in itertools.product(*axes.values()))
 
@@ -66,6 +72,7 @@ class Sweep(Result):
 
     @property
     def ok(self) -> bool:
+        """Whether at least one member did not diverge."""
         return bool((self._figures["status"] != "diverged").any())
 
     @property
@@ -90,8 +97,15 @@ class Sweep(Result):
         return pd.DataFrame(list(self.points)).rename(columns=axes).assign(**columns)
 
     def best(self, by: str = "validation_loss") -> int:
-        """The index of the member with the least loss or greatest accuracy, of those that did
-        not diverge."""
+        """The index of the best member, of those that did not diverge.
+
+        Args:
+            by: The figure to compare. The least wins for "loss", "validation_loss" and "step". The
+                greatest wins for "train_accuracy" and "validation_accuracy".
+
+        Returns:
+            An index into `results` and `points`.
+        """
         require_choice(by, "the figure", (*SCORES, "step"))
         figures, sign = self._figures, -1 if by.endswith("accuracy") else 1
         scores = np.where(figures["status"] == "diverged", np.nan, sign * figures[by])
@@ -113,11 +127,22 @@ def train(
     devices: Sequence[jax.Device] | None = None,
     **settings: Any,
 ) -> Training:
-    """Train one control on all the points x [N, d], with labels or target points y.
+    """Train one control on all the points, by gradient descent.
 
-    The keywords are those of `Settings`; training from scratch needs `key`. `progress` draws a bar
-    on stderr, or is called with (steps done, steps in all, objective). Training that is given a
-    `checkpoint` file resumes from it. `devices` share the points.
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame.
+        y: One label for each point, or with `loss="squared"` one target point.
+        progress: True draws a progress bar on stderr. A function is called from time to time with
+            the steps done, the steps in all and the objective. By default nothing is shown.
+        checkpoint: A file in which the state of training is saved as it goes. If the file exists,
+            the same call resumes from it. By default nothing is saved.
+        devices: The JAX devices among which the points are shared. By default they are not shared
+            out, unless x is sharded already.
+        **settings: Any of the keywords that `Settings` lists, such as `layers` and `steps`.
+            Training from scratch needs `key`.
+
+    Returns:
+        The trained model, with its losses, accuracies and history.
     """
     return _train({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)[0]
 
@@ -159,11 +184,27 @@ def sweep(
     devices: Sequence[jax.Device] | None = None,
     **settings: Any,
 ) -> Sweep:
-    """Train every combination of the values in `grid`, with the other `settings` shared.
+    """Train one model, or member, for every combination of the values in a grid.
 
-    An axis of the grid is any setting of `train`, or "data", whose values are pairs (x, y). A
-    mapping names its values in the table. Members of one shape share one compilation, are trained
-    in batches that fit in memory, and are shared out over `devices`.
+    Members of one shape share one compilation, and are trained in batches that fit in memory.
+
+    Args:
+        x: The points, of shape [N, d], as an array or a data frame. Leave out x and y if the grid
+            has an axis "data".
+        y: One label or target for each point, as for `train`.
+        grid: The values to try on each axis, as in `{"key": range(4), "layers": [4, 8]}`. An axis
+            is any setting of `train`, or "data", whose values are pairs (x, y). A dictionary in
+            place of a list gives the values names in the table.
+        progress: True draws a progress bar on stderr. A function is called from time to time with
+            the steps done, the steps in all and the objective. By default nothing is shown.
+        checkpoint: A file in which the state of training is saved as it goes. If the file exists,
+            the same call resumes from it. By default nothing is saved.
+        devices: The JAX devices among which the members are shared. By default they are not shared
+            out.
+        **settings: The keywords of `Settings` that all members share.
+
+    Returns:
+        The members, with a `table` of their figures.
     """
     if both := set(grid) & set(settings):
         raise ReluodeError(f"{', '.join(sorted(both))} is both an axis of the grid and a setting")

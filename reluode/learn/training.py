@@ -30,8 +30,14 @@ FLOW_CHECK_ENTRIES = 2**22  # The members are checked in batches with about this
 
 
 class History(NamedTuple):
-    """`objective` before each step, on that step's points, and the validation figures at `steps`.
-    All are in the units of training."""
+    """The course of a training run, in the units of training.
+
+    Attributes:
+        objective: The objective before each step, on that step's points.
+        steps: The steps at which the validation figures were taken.
+        validation_loss: The mean loss on the validation rows at each of those steps.
+        validation_accuracy: The share of those rows that got their label, at the same steps.
+    """
 
     objective: Float[np.ndarray, " step"]
     steps: Int[np.ndarray, " round"]
@@ -58,6 +64,7 @@ class Fitted(Model, Result):
 
     @property
     def ok(self) -> bool:
+        """Whether training did not diverge."""
         return self.status != "diverged"
 
     def require_sound(self) -> None:
@@ -92,12 +99,20 @@ class Regression(Fitted, Regressor):
 
 
 class Training(Fitted, Classifier):
-    """A trained control. Its losses, without penalties, and its accuracies are those of the map
-    that `transform` computes. Without labels, the accuracies are NaN.
+    """The result of `train`.
 
-    The first `unit_layers` layers only change units. `points` are the initial states that it was
-    trained on, and `integrator` is what it was trained through. After the squared loss,
-    `target_shape` is the shape of one point's targets.
+    Its losses, without penalties, and its accuracies are those of the map that `transform`
+    computes.
+
+    Attributes:
+        train_accuracy: The share of the training rows that get their label, or NaN without labels.
+        validation_accuracy: The same for the validation rows, or NaN if there are none.
+        target_shape: After the squared loss, the shape of one point's targets. Otherwise it is
+            None.
+        unit_layers: How many of the first layers only change units, and were not trained.
+        target_columns: The names of the targets, if the data had them.
+        integrator: The integrator through which it was trained.
+        points: The initial states that it was trained on.
     """
 
     train_accuracy: float = eqx.field(kw_only=True)

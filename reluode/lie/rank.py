@@ -73,6 +73,7 @@ class Rank(Result):
 
     @property
     def ok(self) -> bool:
+        """Whether the brackets span every direction, or all that the given invariants leave."""
         return self.verdict not in ("deficient", "undecided")
 
     @property
@@ -82,6 +83,7 @@ class Rank(Result):
 
     @property
     def rank(self) -> int:
+        """The number of independent directions that were found."""
         return self.growth[-1]
 
     @property

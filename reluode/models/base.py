@@ -46,8 +46,13 @@ def as_names(columns: Iterable[object] | None) -> Names | None:
 class Map(Module):
     """A map of the user's coordinates, followed by `added_dimensions` zeros.
 
-    `columns` names those coordinates, if the data did. Every method takes points [..., features],
-    a data frame or one of its rows. It gives NumPy arrays, and JAX arrays under a trace.
+    Every method takes points [..., features], a data frame or one of its rows. It gives NumPy
+    arrays, and JAX arrays under a trace.
+
+    Attributes:
+        columns: The names of the user's coordinates, if the data had them. The default is None.
+        added_dimensions: How many zeros are appended to each point before it moves. The default is
+            0.
     """
 
     columns: Names | None = eqx.field(default=None, static=True, kw_only=True, converter=as_names)
@@ -60,14 +65,32 @@ class Map(Module):
 
     @abstractmethod
     def transform(self, x: Any) -> States:
-        """The final states of the points."""
+        """The final states of the points.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+
+        Returns:
+            One state for each point, which includes any added dimensions.
+        """
 
     @abstractmethod
     def predict(self, x: Any) -> Numbers:
-        """What the model reads from the final states."""
+        """What the model reads from the final states.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+        """
 
     def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:
-        """`reluode.flow` of this model."""
+        """`reluode.flow` of this model.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+            integrator: How the points are moved, or None for the map that the control stands for.
+            trajectory: Whether to give the states at the start and after every layer, along a first
+                axis.
+        """
         if integrator is not None or trajectory:
             raise ReluodeError("a model without a control has no integrator and no trajectory")
         return self.transform(x)
@@ -81,10 +104,22 @@ class Map(Module):
         return self
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed.
+
+        Args:
+            **changes: The new values, by the names of the attributes.
+        """
         return dataclasses.replace(self, **changes)
 
     def states(self, x: Any) -> States:
-        """The initial states, validated as far as a trace allows. Columns are matched by name."""
+        """The initial states, validated as far as a trace allows. Columns are matched by name.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+
+        Returns:
+            The points with the added zeros appended.
+        """
         x = select(x, self.columns)
         if is_traced(x):
             points = backend(x)[1] * 1.0
@@ -111,7 +146,11 @@ class Map(Module):
 
 
 class Model(Map):
-    """The map of a control."""
+    """The map of a control.
+
+    Attributes:
+        control: The control that moves the points.
+    """
 
     control: Control
 
@@ -121,10 +160,12 @@ class Model(Map):
 
     @property
     def layers(self) -> int:
+        """The number of layers of the control, without padding."""
         return self.control.layers
 
     @property
     def switches(self) -> int:
+        """The number of times at which the control really changes."""
         return self.control.switches
 
     def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:

@@ -32,9 +32,14 @@ def _regions(regions: Iterable[Region] | None) -> tuple[Region, ...] | None:
 
 
 class Labeller(Map):
-    """`labels[k]` owns the strip k < x¹ < k + 1 of the final states, or else `regions[k]`.
+    """A map that reads a label from the final state of each point.
 
-    `label_column` names the column from which the labels came, if they came from a file.
+    Attributes:
+        labels: The labels in order. Label k owns the strip k < x¹ < k + 1 of final states, where x¹
+            is the first coordinate. The first and the last strip are unbounded.
+        regions: A `Ball`, `Box` or `HalfSpace` for each label, in place of the strips, or None.
+        label_column: The name of the column from which the labels came, if they came from a file.
+        calibration: What `predict_proba` needs to give probabilities, or None. `calibrate` fits it.
     """
 
     labels: tuple[Label, ...] = eqx.field(static=True, converter=_plain)
@@ -48,6 +53,9 @@ class Labeller(Map):
         """The index in `labels` of each point's label. Outside all regions, the nearest wins.
 
         A point whose final state is not finite is refused, or under a trace gets the class −1.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
         """
         return self._classes_at(self.transform(x))
 
@@ -67,6 +75,9 @@ class Labeller(Map):
         """The labels of new points, of the type that the training labels had.
 
         Under a trace they must be numbers, and the class −1 gives NaN, the least integer or False.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
         """
         classes, labels = self.classes(x), np.array(self.labels)
         if not is_traced(classes):
@@ -150,18 +161,36 @@ class Labeller(Map):
         return 0, self.transform(np.zeros((1, self.features))).shape[-1]
 
     def accuracy(self, x: Any, y: Any) -> float:
+        """The share of the points that are given their true label, from 0 to 1.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+            y: Their true labels.
+        """
         predicted = np.ravel(self.classes(x))
         return float(np.mean(predicted == classes_of(y, len(predicted), self.labels)))
 
     def margins(self, ends: States, classes: Classes) -> Float[np.ndarray, " N"]:
-        """How deep each final state lies in the strip or region of its class."""
+        """How deep each final state lies in the strip or region of its class.
+
+        Args:
+            ends: The final states, of shape [N, d], as `transform` gives them.
+            classes: For each point, the index in `labels` of its true label.
+
+        Returns:
+            One distance for each point, which is negative if the point lies outside.
+        """
         if self.regions:
             return depths(self.regions, classes, ends)
         return margins(ends[:, 0], classes, len(self.labels))
 
 
 class Classifier(Labeller, Model):
-    """A control and its labels: `Classifier(control, labels)`."""
+    """A control and its labels: `Classifier(control, labels)`.
+
+    Label k owns the strip k < x¹ < k + 1 of final states, where x¹ is the first coordinate. The
+    first and the last strip are unbounded.
+    """
 
     def _state_after(self, layer: int, x: Any) -> States:
         return self.replace(control=self.control[:layer]).transform(x) if layer else self.states(x)

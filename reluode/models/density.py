@@ -72,5 +72,9 @@ class Density(Model):
             return backend(flow(back, normal) if n else normal)[1]
 
     def predict(self, x: Any) -> States:
-        """The same as `log_prob`."""
+        """The same as `log_prob`.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+        """
         return self.log_prob(x)

@@ -21,13 +21,28 @@ def relu_layer(matrix: Float[Numbers, "2 d"], offset: Float[Numbers, "2"], x: St
 
 
 def collapse_regions(matrix: Any, offset: Any, x: Any) -> Int[np.ndarray, " N"]:
-    """Which of one layer's four regions holds each point: 0 collapses to the origin, 1 and 2 to
-    the first and second axis, and only 3, where both neurons are active, is not collapsed."""
+    """Which of the four regions of a layer x ↦ ReLU(Ax + b) of width 2 holds each point.
+
+    Args:
+        matrix: The matrix A, of shape [2, d].
+        offset: The vector b, of shape [2].
+        x: The points, of shape [N, d].
+
+    Returns:
+        A number for each point. Region 0 collapses to the origin, and 1 and 2 to the first and
+        second axis. Only 3, where both neurons are active, is not collapsed.
+    """
     return (relu_layer(matrix, offset, as_points(x)) > 0) @ [1, 2]
 
 
 class NarrowNetwork(Labeller):
-    """The layer `first`, and then the layers `matrices`. The strips read the first output."""
+    """A network of width 2 whose layers are x ↦ ReLU(Ax + b). The strips read its first output.
+
+    Attributes:
+        first: The matrix A of the first layer, of shape [2, d].
+        matrices: The matrices of the later layers, of shape [depth − 1, 2, 2].
+        offsets: The vectors b of all the layers, of shape [depth, 2].
+    """
 
     first: Float[np.ndarray, "2 d"]
     matrices: Float[np.ndarray, "depth-1 2 2"]
@@ -41,6 +56,7 @@ class NarrowNetwork(Labeller):
 
     @property
     def depth(self) -> int:
+        """The number of layers."""
         return len(self.offsets)
 
     @property
@@ -49,7 +65,12 @@ class NarrowNetwork(Labeller):
 
     @np.errstate(over="ignore", invalid="ignore")
     def transform(self, x: Any, depth: int | None = None) -> States:
-        """The states after `depth` layers, by default all."""
+        """The states after some of the layers.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+            depth: The number of layers to apply. The default is all of them.
+        """
         if depth == 0:
             return self.states(x)
         xp, state, matrices, offsets = backend(
@@ -68,6 +89,9 @@ class NarrowNetwork(Labeller):
 
         The height passes through unchanged, so its error counts once at each line's slope. The
         second channel enters each layer with weight ±1, so its errors only add up.
+
+        Args:
+            x: The points, of shape [N, d].
         """
         state, slopes = relu_layer(self.first, self.offsets[0], x), np.abs(self.matrices[:, :, 0])
         size = np.abs(x) @ np.abs(self.first[0]) + abs(self.offsets[0, 0])

@@ -31,6 +31,13 @@ def _beside(x: Numbers, vector: Vector) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ball:
+    """The open ball of the points that are nearer to a centre than a radius.
+
+    Args:
+        centre: The centre, with one number for each coordinate.
+        radius: The Euclidean radius, which must be positive.
+    """
+
     centre: Vector
     radius: float
 
@@ -40,7 +47,11 @@ class Ball:
         object.__setattr__(self, "radius", float(self.radius))
 
     def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
-        """The distance of each point from the boundary, negative outside."""
+        """The distance of each point from the boundary, negative outside.
+
+        Args:
+            x: The points, of shape [..., d].
+        """
         return self.radius - safe_norm(x - _beside(x, self.centre), -1)
 
     def core(self) -> "Ball":
@@ -50,7 +61,12 @@ class Ball:
 
 @dataclass(frozen=True)
 class Box:
-    """low < x < high in every coordinate. Either side may be infinite."""
+    """The open box where low < x < high in every coordinate.
+
+    Args:
+        low: The lower end in each coordinate, which may be −∞.
+        high: The upper end in each coordinate, which may be ∞.
+    """
 
     low: Vector
     high: Vector
@@ -61,9 +77,15 @@ class Box:
             raise ReluodeError(f"the box from {self.low} to {self.high} is empty")
 
     def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
+        """The distance of each point from the nearest face, negative outside.
+
+        Args:
+            x: The points, of shape [..., d].
+        """
         return backend(x)[0].minimum(x - _beside(x, self.low), _beside(x, self.high) - x).min(-1)
 
     def core(self) -> Ball:
+        """A ball inside the region."""
         low, high = np.array(self.low), np.array(self.high)
         side = (high - low).min() if np.isfinite(high - low).any() else 2.0
         low = np.where(np.isfinite(low), low, np.minimum(high - side, -side / 2))
@@ -72,7 +94,13 @@ class Box:
 
 @dataclass(frozen=True)
 class HalfSpace:
-    """normal·x > offset."""
+    """The open half-space where normal·x > offset.
+
+    Args:
+        normal: A vector that points into the half-space, at right angles to its boundary. It may
+            have any length but 0.
+        offset: The value of normal·x on the boundary.
+    """
 
     normal: Vector
     offset: float = 0.0
@@ -83,9 +111,15 @@ class HalfSpace:
         object.__setattr__(self, "offset", float(self.offset))
 
     def depth(self, x: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
+        """The distance of each point from the boundary, negative outside.
+
+        Args:
+            x: The points, of shape [..., d].
+        """
         return ((x * _beside(x, self.normal)).sum(-1) - self.offset) / math.hypot(*self.normal)
 
     def core(self) -> Ball:
+        """A ball inside the region."""
         length = np.linalg.norm(self.normal)
         return Ball(np.array(self.normal) / length * (self.offset / length + 1), 1.0)
 

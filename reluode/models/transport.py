@@ -20,10 +20,14 @@ def _floats(values: Iterable[float] | None) -> tuple[float, ...] | None:
 
 
 class Transport(Model):
-    """The map x ↦ X, the end of the flow, or with a `gain` λ the readout x ↦ λ(X − x).
+    """A control that takes points to points: `Transport(control)`.
 
-    `converged` is false for a best effort that missed its targets. `tolerance`, if known, is the
-    miss that it was allowed in each coordinate.
+    Attributes:
+        gain: By default None, and x is then mapped to its final state X. With a gain λ it is mapped
+            to λ(X − x).
+        converged: False for a best effort that missed its targets. The default is True.
+        tolerance: The miss that the map was allowed in each coordinate, or None if that is not
+            known.
     """
 
     gain: float | None = eqx.field(default=None, kw_only=True)
@@ -33,24 +37,41 @@ class Transport(Model):
     )
 
     def predict(self, x: Any) -> States:
-        """The images of new points. One that has none is refused, or under a trace is NaN."""
+        """The images of new points. One that has none is refused, or under a trace is NaN.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+        """
         ends = self.transform(x)
         require_finite(ends)
         return self.read(self.states(x), ends)
 
     def read(self, starts: States, ends: States) -> States:
-        """The readout of the final states."""
+        """The readout of the final states.
+
+        Args:
+            starts: The initial states, of shape [..., d].
+            ends: The final states, in the same shape.
+
+        Returns:
+            What `predict` gives for these states.
+        """
         starts, ends = starts[..., : self.features], ends[..., : self.features]
         return ends if self.gain is None else self.gain * (ends - starts)
 
 
 class Approximation(Transport, Result):
-    """A map that was built for given targets. `error` is its largest miss, as verified."""
+    """A `Transport` that was built for given targets.
+
+    Attributes:
+        error: Its largest miss of a target, as verified.
+    """
 
     error: float = eqx.field(kw_only=True)
 
     @property
     def ok(self) -> bool:
+        """Whether the map has `converged`."""
         return self.converged
 
     def __repr__(self) -> str:

@@ -37,16 +37,24 @@ QUICK_STATE = 30  # The search is quick up to this N·m.
 
 
 class Steering(Approximation):
-    """`error` is the true flow's largest miss in any coordinate. It is a bound from ball
-    arithmetic, or else comes from a solve that shares nothing with the `method` that found it.
-    `predict_error` is the largest miss of `predict`, which rounds to float64 in every layer.
-    `stretch` is the largest norm of the flow's Jacobian at a source.
+    """The result of `steer`, which is a `Transport` with the figures of its control.
 
-    `optimality` is the first-order residual of the "optimal" method: the share of the energy's
-    gradient that the end points and the bounds do not balance. It is 0 at a local minimum, and
-    says nothing of a global one. It is NaN if the targets were missed. Where the energy kept
-    falling as the paths ran off, they were confined by a penalty, and `confined_optimality` is the
-    residual with that penalty counted.
+    Its `error` is the true flow's largest miss in any coordinate. That is a bound from ball
+    arithmetic, or else comes from a solve that shares nothing with the method that found the
+    control.
+
+    Attributes:
+        method: The method that found the control.
+        predict_error: The largest miss of `predict`, which rounds to float64 in every layer.
+        stretch: The largest norm of the flow's Jacobian at a source, which says how much a small
+            error there can grow.
+        seconds: The time that the work took.
+        optimality: For the "optimal" method, the share of the energy's gradient that the end points
+            and the bounds do not balance. It is 0 at a local minimum, and says nothing of a global
+            one. It is NaN if the targets were missed, and None for other methods.
+        confined_optimality: Where the energy kept falling as the paths ran off, they were confined
+            by a penalty, and this is the same share with that penalty counted. Otherwise it is
+            None.
     """
 
     method: str = eqx.field(static=True, kw_only=True)

@@ -34,17 +34,23 @@ FIRST_BITS = 384
 
 
 class Certificate(Result):
-    """The true final states lie in the boxes [`lower`, `upper`].
+    """What `certify` proved about the true final states, with every rounding error bounded.
 
-    For a classifier, `margin` is a proved lower bound on every final state's distance from the edge
-    of its strip. It is in output space, and says nothing about how far an input can move. For a map
-    of points, `error` is a proved upper bound on its miss in any coordinate, and `margin` is what
-    is left of the tolerance. `wrong` lists the rows proved to miss, and `in_doubt` those that
-    `bits` of precision cannot place, among them any that may meet a pole.
-
-    With a radius, a row is also wrong if its ball holds a point with another label, and in doubt
-    if its ball could be neither proved nor refuted. `counterexamples` holds one point for each
-    wrong row of a classifier, in the same order, which is proved not to have that row's label.
+    Attributes:
+        margin: For a classifier, a proved lower bound on every final state's distance from the edge
+            of its strip. It is in output space, and says nothing about how far an input can move.
+            For a map of points, it is what is left of the tolerance.
+        wrong: The rows that are proved to miss. With a radius, a row is also wrong if its ball
+            holds a point with another label.
+        in_doubt: The rows that the precision cannot place, among them any that may meet a pole.
+            With a radius, a row is also in doubt if its ball could be neither proved nor refuted.
+        bits: The precision that the proof reached, in binary digits.
+        lower: For each row, the lower corner of a box in which its true final state lies.
+        upper: The upper corner of that box.
+        error: For a map of points, a proved upper bound on its miss in any coordinate. For a
+            classifier it is None.
+        counterexamples: One point for each wrong row of a classifier, in the same order, which is
+            proved not to have that row's label.
     """
 
     margin: float
@@ -58,10 +64,12 @@ class Certificate(Result):
 
     @property
     def proved(self) -> bool:
+        """Whether no row is wrong or in doubt."""
         return not self.wrong and not self.in_doubt
 
     @property
     def ok(self) -> bool:
+        """The same as `proved`."""
         return self.proved
 
     def __repr__(self) -> str:
