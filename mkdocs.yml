@@ -45,6 +45,14 @@ plugins:
 
 nav:
   - Home: README.md
+  - Tutorial:
+      - tutorial/flows.md
+      - tutorial/classifying.md
+      - tutorial/training.md
+      - tutorial/experiments.md
+      - tutorial/parking.md
+      - tutorial/five-fields.md
+      - tutorial/densities.md
   - Controls:
       - controls.md
   - Classifying and interpolating:
