@@ -31,5 +31,5 @@ plot.style.axes(ax, "Euler step h", "relative distance").set_title(
 )
 ax.loglog(h, gaps, "o-", label=f"measured, order {order:.2f}")
 ax.loglog(h, h * gaps[-1] / h[-1] / 2, "--", color=plot.style.INK, label="order 1")
-ax.legend()
+plot.style.legend(ax)
 plot.save(figure, args.out)

@@ -25,7 +25,7 @@ ax.loglog(
     color=plot.style.INK,
     label="published rate, scaled to the first",
 )
-ax.legend(fontsize="small")
+plot.style.legend(ax)
 ax.set_xticks(widths, map(str, widths))
 ax.set_xticks([], minor=True)
 plot.save(figure, args.out)

@@ -1,7 +1,7 @@
 """A car parks behind and beside itself, with bounds on its speed and its steering rate."""
 
 from common import arguments
-from examples import draw, outline, snapshots, solve
+from examples import draw, outline, poses, solve
 
 from reluode import plot, systems
 
@@ -12,7 +12,7 @@ sources, targets = [[6, 2.5, 0, 0]], [[0, 0, 0, 0]]
 result = solve(args, systems.car(wheelbase), sources, targets, horizon=10, bounds=bounds)
 views = ("x", "y"), ("time", "φ")
 figure, axes = draw("A car parks", result, sources, targets, *views, bounds=bounds)
-for state, alpha in snapshots(result, sources[0], 5):
+for state, alpha in poses(result, sources[0], 5):
     outline(axes[0], state[:2], state[2], 1.3 * wheelbase, 1.7, alpha=alpha)
 axes[1].set_title("Steering angle")
 plot.save(figure, args.out)

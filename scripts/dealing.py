@@ -24,10 +24,14 @@ layers = np.append(np.linspace(stops[:-1], stops[1:], steps, endpoint=False).T, 
 path = np.apply_along_axis(lambda v: np.interp(layers, stops, v), 0, states[stops])
 
 figure, (ax,) = plot.panels()
-figure.set_size_inches(8, 3.8)
+figure.set_size_inches(8, 4.4)
 plot.style.axes(ax, "p", "q").update_datalim(path.reshape(-1, 2))
 colours = [plot.style.colour(k) for k in range(n)]
 ax.scatter(*targets.T, c=colours, marker="x", s=25)
+marks = {"point": plot.style.symbol("o"), "its target": plot.style.symbol("x")}
+plot.style.legend(
+    ax, marks, ["The points glide from the end of one move to the next. The true paths go far out."]
+)
 dots = ax.scatter(*sources.T, c=colours, s=30, edgecolors="white", zorder=3)
 
 

@@ -50,7 +50,7 @@ def draw(
     return figure, drawn + panels[len(views) :]
 
 
-def snapshots(result: reluode.Steering, source: Any, count: int) -> list[tuple[np.ndarray, float]]:
+def poses(result: reluode.Steering, source: Any, count: int) -> list[tuple[np.ndarray, float]]:
     """The state at evenly spaced switching times, each with an opacity that grows with time."""
     states = np.asarray(reluode.flow(result.control, source, trajectory=True))
     rows = np.linspace(0, len(states) - 1, count).round().astype(int)
@@ -66,3 +66,4 @@ def outline(
     corners = complex(*axle) + (along + 1j * across) * np.exp(1j * heading)
     ax.fill(corners.real, corners.imag, fill=False, linewidth=0.8, **{"color": "#333333"} | look)
     ax.set_aspect("equal", adjustable="datalim")
+    ax.get_legend().set_title("The outlines of the vehicle darken with time.", {"size": "small"})

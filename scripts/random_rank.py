@@ -36,5 +36,5 @@ for k, (name, family) in enumerate(families.items()):
     )
     print(f"{name}: {counts.tolist()} of {draws}")
 ax.set(title=f"N = {n} in the plane, Wilson 95% intervals", xticks=range(1, length + 1))
-ax.legend()
+plot.style.legend(ax)
 plot.save(figure, args.out)

@@ -25,5 +25,5 @@ for k, (name, fields) in enumerate(families.items()):
     right.plot(sizes, lengths, marker=plot.style.marker(k), label=name)
     print(f"{name}: growth {ranks[-1].growth}; lengths {dict(zip(sizes, lengths, strict=True))}")
 left.set_title(f"N = {sizes[-1]} points in the plane")
-right.legend(fontsize="small")
+plot.style.legend(right)
 plot.save(figure, args.out)

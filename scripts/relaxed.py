@@ -26,5 +26,5 @@ plot.style.axes(ax, "θ, in μ = (1 − θ)δ₁ + θδ₂", "squared miss").set
 )
 ax.plot(theta, costs, label="cost")
 ax.plot([0, 1], costs[[0, -1]], "--", color=plot.style.INK, label="chord")
-ax.legend()
+plot.style.legend(ax)
 plot.save(figure, args.out)

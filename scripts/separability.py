@@ -12,7 +12,7 @@ args = arguments(__doc__, "separability.png")
 n, keys = 10, jax.random.split(jax.random.key(0), 100 if args.quick else 20_000)
 figure, (left, right) = plot.panels(2)
 plot.style.axes(left, "fewest label changes", "probability").set_title(
-    f"{n} + {n} points: law and Monte Carlo"
+    f"{n} + {n} points: law (lines), samples (markers)"
 )
 plot.style.axes(right, "points in a class", "probability").set_title(
     "Some axis separates the colours"
@@ -28,5 +28,5 @@ for k, d in enumerate((1, 5, 50)):
     print(f"d = {d}: largest difference {np.abs(law - seen).max():.4f}")
 for ax in (left, right):
     ax.set_xticks(range(0, 21, 5))
-    ax.legend()
+    plot.style.legend(ax)
 plot.save(figure, args.out)

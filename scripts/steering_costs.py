@@ -19,12 +19,9 @@ studies = {
 }
 figure, axes = plot.panels(3, 2)
 for row, (name, cases) in enumerate(studies.items()):
-    rate, depth, cost = (
-        plot.style.axes(ax, name, label)
-        for ax, label in zip(
-            axes[3 * row :], ("success rate, Wilson 95%", "layers", "∫|u| dt"), strict=False
-        )
-    )
+    rate = plot.style.axes(axes[3 * row], name, "share, with Wilson 95%", title="Success rate")
+    depth = plot.style.axes(axes[3 * row + 1], name, "layers", title="Depth of each solution")
+    cost = plot.style.axes(axes[3 * row + 2], name, "∫|u| dt", title="Cost of each solution")
     for value, (fields, n) in cases.items():
         problems = (np.random.default_rng(seed).uniform(-1, 1, (2, n, 2)) for seed in range(seeds))
         results = [

@@ -9,8 +9,8 @@ from reluode import plot
 args = arguments(__doc__, "steering_growth.png")
 sizes = {"explicit": [2, 4, 8, 16, 32, 100, 300, 1000], "search": [2, 4, 6, 8, 12, 16, 20]}
 figure, (depth, time) = plot.panels(2)
-plot.style.axes(depth, "points N", "layers")
-plot.style.axes(time, "points N", "seconds, with the check and without compiling")
+plot.style.axes(depth, "points N", "layers", title="Depth")
+plot.style.axes(time, "points N", "seconds", title="Time, with the check, without compiling")
 fields = reluode.five_fields(2)
 for method, counts in sizes.items():
     solved = {}
@@ -25,5 +25,5 @@ for method, counts in sizes.items():
     depth.loglog(list(solved), [r.layers for r in solved.values()], label=method, **look)
     time.loglog(list(solved), [r.seconds for r in solved.values()], **look)
 depth.loglog([2, 1000], [70, 35_000], ":", color=plot.style.INK, label="35 N")
-depth.legend()
+plot.style.legend(depth)
 plot.save(figure, args.out)

@@ -14,8 +14,9 @@ studies = {
     "points n in a class, with d = 5": {n: (n, 5) for n in ([] if args.quick else [10, 20, 40])},
 }
 figure, axes = plot.panels(2)
-for ax, (name, cases) in zip(axes, studies.items(), strict=True):
-    plot.style.axes(ax, name, "switches: median and range").set_xticks(list(cases))
+titles = "Random labels, as the dimension grows", "Random labels, as the classes grow"
+for ax, title, (name, cases) in zip(axes, titles, studies.items(), strict=True):
+    plot.style.axes(ax, name, "switches: median and range", title=title).set_xticks(list(cases))
     for k, method in enumerate(("runs", "clusters", "search") if cases else ()):
         samples = [
             [
@@ -40,5 +41,5 @@ for ax, (name, cases) in zip(axes, studies.items(), strict=True):
     groups = np.array([-(-n // d) for n, d in cases.values()])
     ax.plot(list(cases), 4 * groups - 1, "--", color=plot.style.INK, label="published, 4⌈n/d⌉ − 1")
     ax.plot(list(cases), 3 * groups, color="0.85", lw=7, zorder=0, label="our bound, 3⌈n/d⌉")
-    ax.legend(fontsize="small")
+    plot.style.legend(ax)
 plot.save(figure, args.out)

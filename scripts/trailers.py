@@ -2,7 +2,7 @@
 
 import numpy as np
 from common import arguments
-from examples import draw, outline, snapshots, solve
+from examples import draw, outline, poses, solve
 
 from reluode import plot, systems
 
@@ -11,7 +11,7 @@ sources, targets = [[0, 0, 0, 0, 0]], [[0, 1, 0, 0, 0]]
 result = solve(args, systems.trailers(2), sources, targets, horizon=1)
 views = ("x", "y"), ("θ", "θ1", "θ2")
 figure, axes = draw("Two trailers move sideways", result, sources, targets, *views)
-for state, alpha in snapshots(result, sources[0], 4):
+for state, alpha in poses(result, sources[0], 4):
     axle = state[:2]
     outline(axes[0], axle, state[2], 0.4, 0.3, alpha=alpha, color="#D55E00")
     for heading in state[3:]:

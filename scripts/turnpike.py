@@ -46,7 +46,7 @@ for point, result in zip(grid.points, grid.results, strict=True):
     print(f"{point}: error {error[8]:.3g} at t = 2, and {error[-1]:.3g} at the end")
 for ax, title in zip(axes, ("Final cost only", "With a running cost"), strict=True):
     plot.style.axes(ax, "time", "mean squared error").set_title(title)
-    ax.legend()
+    plot.style.legend(ax)
 axes[1].sharey(axes[0])
 axes[1].autoscale()
 plot.save(figure, args.out)
