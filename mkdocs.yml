@@ -68,6 +68,7 @@ nav:
       - likelihood.md
   - Geometric control:
       - brackets.md
+      - rank-methods.md
       - systems.md
       - steering.md
       - five-fields.md
