@@ -229,8 +229,8 @@ def test_what_is_assumed_of_the_smooth_activations():
         "sigmoid": mpmath.sigmoid,
         "softplus": lambda s: mpmath.log1p(mpmath.exp(s)),
     }
-    assert set(relaxation.SMOOTH) == {name for name in NAMED if NAMED[name].power is None}
-    for name, (function, curvature) in relaxation.SMOOTH.items():
+    smooth = {name: sigma.smooth for name, sigma in NAMED.items() if sigma.power is None}
+    for name, (function, curvature) in smooth.items():
         with mpmath.workdps(40):
             for s in np.concatenate([np.linspace(-3, 3, 120), [-300, -30, 1e-9, 30]]):
                 assert abs(float(function(s)) / exact[name](s) - 1) <= relaxation.ELEMENTARY

@@ -3,13 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from reluode._base.checks import require_choice
+
+
+class Smooth(NamedTuple):
+    """An increasing σ as a NumPy function, and a bound on |σ″|. A proof of a radius needs both."""
+
+    function: Callable[[np.ndarray], np.ndarray]
+    curvature: float
 
 
 @dataclass(frozen=True)
@@ -17,7 +25,8 @@ class Activation:
     """An elementwise function σ.
 
     `slope` gives σ′ from the value of σ, which spares the adjoint a stored array. `ball` is σ on
-    one of FLINT's balls, which certificates need. `power` is k if σ is ReLUᵏ.
+    one of FLINT's balls, which certificates need. `power` is k if σ is ReLUᵏ, and `smooth` is given
+    if σ increases and has a bounded curvature.
     """
 
     function: Callable[[Array], Array]
@@ -25,6 +34,7 @@ class Activation:
     slope: Callable[[Array], Array] | None = None
     ball: Callable[[Any], Any] | None = None
     power: int | None = None
+    smooth: Smooth | None = None
 
     def __call__(self, s: Array) -> Array:
         return self.function(s)
@@ -35,7 +45,7 @@ class Activation:
     def __reduce__(self) -> tuple[Any, ...]:
         if NAMED.get(str(self)) is self:  # Its lambdas cannot be pickled, but its name can.
             return as_activation, (self.name,)
-        return Activation, (self.function, self.name, self.slope, self.ball, self.power)
+        return Activation, tuple(vars(self).values())
 
 
 def _relu_power(k: int) -> Activation:
@@ -54,11 +64,26 @@ NAMED = {
         Activation(
             jax.nn.relu, "relu", lambda z: (z > 0).astype(z.dtype), lambda s: s.max(0), power=1
         ),
-        Activation(jnp.tanh, "tanh", lambda z: (1 - z) * (1 + z), lambda s: s.tanh()),
         Activation(
-            jax.nn.sigmoid, "sigmoid", lambda z: z * (1 - z), lambda s: 1 / (1 + (-s).exp())
+            jnp.tanh,
+            "tanh",
+            lambda z: (1 - z) * (1 + z),
+            lambda s: s.tanh(),
+            smooth=Smooth(np.tanh, 0.77),
         ),
-        Activation(jax.nn.softplus, "softplus", ball=lambda s: s.exp().log1p()),
+        Activation(
+            jax.nn.sigmoid,
+            "sigmoid",
+            lambda z: z * (1 - z),
+            lambda s: 1 / (1 + (-s).exp()),
+            smooth=Smooth(lambda s: 1 / (1 + np.exp(-s)), 0.097),
+        ),
+        Activation(
+            jax.nn.softplus,
+            "softplus",
+            ball=lambda s: s.exp().log1p(),
+            smooth=Smooth(lambda s: np.logaddexp(0, s), 0.25),
+        ),
         *map(_relu_power, range(2, 10)),
     )
 }

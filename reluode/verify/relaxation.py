@@ -5,7 +5,6 @@ a·x + b. Arrays hold n boxes along their last axis, and every bound allows for 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,14 +29,6 @@ Heights = Float[np.ndarray, "P n"]
 Vertices = Float[np.ndarray, "K P n"]
 Sizes = Float[np.ndarray, "d n"]
 Forms = Float[np.ndarray, "d q n"]
-Elementwise = Callable[[np.ndarray], np.ndarray]
-
-# These increasing activations come with a bound on their second derivative.
-SMOOTH: dict[str, tuple[Elementwise, float]] = {
-    "tanh": (np.tanh, 0.77),
-    "sigmoid": (lambda s: 1 / (1 + np.exp(-s)), 0.097),
-    "softplus": (lambda s: np.logaddexp(0, s), 0.25),
-}
 
 
 class Bends(NamedTuple):
@@ -323,8 +314,8 @@ class LayerStep(Step):
         h = low + np.linspace(0, 1, SAMPLES)[:, None, None] * (high - low)
         h[-1] = high
         if k is None:
-            function, curvature = SMOOTH[str(self.sigma)]
-            f = function(h)
+            assert self.sigma.smooth is not None
+            f, curvature = self.sigma.smooth.function(h), self.sigma.smooth.curvature
         else:
             f, curvature = np.maximum(h, 0) ** k, k * (k - 1) * np.maximum(h[1:], 0) ** (k - 2)
         # An increasing function leaves a chord by no more than its rise or its curvature allows.
@@ -339,7 +330,7 @@ def require_relaxable(control: Control) -> None:
     if sigma is None or control.field != Neurons(sigma):
         cause = f"the field {control.field} is no plain layer of neurons"
     elif control.scheme == "euler":
-        if sigma.name and sigma == Neurons(sigma.name).activation:
+        if sigma.power or sigma.smooth:
             return
         cause = f"the activation {sigma} is Python code, of which no bounds are known"
     elif control.is_ridge_flow:
