@@ -123,6 +123,18 @@ def test_clusters_out_of_general_position(width):
         assert certify(result, x, y).proved
 
 
+def test_clusters_sort_a_thousand_points_into_three_strips():
+    x, y = datasets.random_labels(0, 1000, 2, 3)
+    assert_array_equal(strips(replay(classify(x, y, "clusters").control, x)[:, 0], 3), y)
+
+
+def test_a_refusal_does_not_blame_points_that_are_easy_to_part(monkeypatch):
+    # A squeeze this hard leaves clusters no digits, as a far larger table would.
+    monkeypatch.setattr("reluode.construct.clusters.FILL", 1e-7)
+    with pytest.raises(ReluodeError, match="layers of clusters.*another method"):
+        classify(*datasets.random_labels(0, 30, 2, 3), "clusters")
+
+
 def test_auto_takes_clusters_in_high_dimension():
     assert classify(uniform(400, 30), np.arange(400) % 2).method == "clusters"
 

@@ -95,10 +95,10 @@ def classify(
     if isinstance(method, Construction):
         if job.attempt(method).best:
             return job.result()
-        if job.worst_row is None:
+        if job.failure is None:
             raise ReluodeError(f"{method.name} proposed no control")
         raise RowError(
-            [job.worst_row], f"no control of {method.name} verified: this point misses its strip"
+            [job.failure.row], f"no control of {method.name} verified: this point misses its strip"
         )
     checks.require_choice(str(method), "the method, if it is no Construction,", METHODS)
     constructions = (Shear(knots, targets),) if landing else METHODS[method]

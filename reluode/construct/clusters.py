@@ -22,6 +22,9 @@ from reluode.control.packing import pack
 QUICK_WORK, MAX_WORK = 1.5e9, 2e11
 ON_PLANE = 1e-11  # A point of a group's class joins it for free when this near, in standard units.
 CANDIDATES = 32  # A group's last point, which sets how near others lie, is the best of this many.
+# The points fill this share of an inner strip. Squeezed harder, they would need steeper shears, and
+# the rounding of a moved point grows with the cube of the steepness.
+FILL = 0.75
 
 Mask = Bool[np.ndarray, " N"]
 
@@ -67,10 +70,12 @@ def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Cont
     base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
     neurons = []  # Each is (v, bits, u, a, b), where w·duration is v·u, and v may have `bits` bits.
     if not binary:  # An inner strip is narrow, so x¹ is first squeezed to fit.
-        low, gain = x[:, 0].min(), 0.2 / max(np.ptp(x[:, 0]), 0.4)
+        low, gain = x[:, 0].min(), FILL / max(np.ptp(x[:, 0]), 2 * FILL)
         neurons.append((np.log(gain), 53, e1, e1, -low))
         x[:, 0] = low + gain * (x[:, 0] - low)
-    shift = base + 0.5 - (x[:, 0].min() if base else x[:, 0].max())
+        shift = base + 0.5 - (low + x[:, 0].max()) / 2
+    else:
+        shift = base + 0.5 - (x[:, 0].min() if base else x[:, 0].max())
     neurons.append((shift, 53, e1, 0 * e1, 1.0))
     x[:, 0] += shift
     centre, scale = x.mean(0), spreads(x)
@@ -112,7 +117,7 @@ def _group(
     order = rng.permutation(np.flatnonzero(free))
     rest = z - z[order[0]]  # This is each point's offset from the hull.
     squares = (rest**2).sum(1)
-    members = squares == 0
+    members, along = squares == 0, 0.0  # `along` is the squared part of e₁ within the hull.
     for room in range(d - 1, 0, -1):
         # The last point is the best of several; before that the first that serves will do.
         trials = order[~members[order]][: CANDIDATES if room == 1 else 4]
@@ -126,12 +131,16 @@ def _group(
         left[i, j] = ((rest[i] - (rest[i] * axes[j]).sum(1, keepdims=True) * axes[j]) ** 2).sum(1)
         joining = members[:, None] | (free[:, None] & (left < ON_PLANE**2))
         gaps = np.sqrt(np.where(joining, np.inf, left).min(0))
+        if room == 1:
+            # Motion within a plane that barely changes x¹ must be fast, as across a narrow gap.
+            gaps *= np.sqrt(along + axes[:, 0] ** 2)
         best = gaps.argmax()
         # A last group that fits is worth a narrower gap, as it saves three layers.
         if gaps[best] > clearance * (1e-3 if (free & ~members).sum() <= 4 else 1):
             # This rank-one update is most of the work, so it is done in place.
             rest = dger(-1.0, axes[best], rest @ axes[best], a=rest.T, overwrite_a=True).T
             squares, members = np.einsum("ij,ij->i", rest, rest), joining[:, best]
+            along += axes[best, 0] ** 2
     hull = z[members] - z[members][0]
     _, sizes, directions = np.linalg.svd(hull, full_matrices=len(hull) < d)
     across = directions[np.count_nonzero(sizes > 1e-9) :]

@@ -10,7 +10,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.keys import generator
 from reluode._base.results import Result
 from reluode.construct.frames import Vector
-from reluode.construct.problem import Candidate, Construction, Problem
+from reluode.construct.problem import Candidate, Construction, Failure, Problem
 from reluode.control import Control
 from reluode.models.base import lift
 from reluode.models.classifier import Classifier
@@ -64,14 +64,14 @@ class Classification(Classifier, Result):
 
 
 class Job:
-    """A problem, its shortest verified control, and the row that the last control placed worst."""
+    """A problem, its shortest verified control, and the last control that failed."""
 
     def __init__(self, problem: Problem) -> None:
         require_float64("A construction")
         self.problem, self.width, self.horizon = problem, problem.width, problem.horizon
         self.seed = int(generator(problem.key).integers(2**32))
         self.best: Classification | None = None
-        self.worst_row: int | None = None
+        self.failure: Failure | None = None
 
     @property
     def fewest(self) -> float:
@@ -106,8 +106,9 @@ class Job:
         margins = (deep_margins if deep else least_margins)(
             model, lift(problem.x, added), problem.classes
         )
-        self.worst_row, margin = problem.rows[margins.argmin()], float(margins.min())
-        if margin > 0 and control.layers < self.fewest:
+        if not (margin := float(margins.min())) > 0:
+            self.failure = Failure(method, control.layers, problem.rows[margins.argmin()])
+        elif control.layers < self.fewest:
             self.best = Classification(
                 **vars(model), method=method, margin=margin, direction=direction
             )
@@ -115,5 +116,5 @@ class Job:
 
     def result(self) -> Classification:
         if self.best is None:
-            raise self.problem.unresolved()
+            raise self.problem.unresolved(self.failure)
         return self.best

@@ -35,6 +35,14 @@ class Candidate(NamedTuple):
     direction: Vector | None = None
 
 
+class Failure(NamedTuple):
+    """A control that did not verify, and the row that it placed worst."""
+
+    method: str
+    layers: int
+    row: int
+
+
 @runtime_checkable
 class Construction(Protocol):
     """A way to build a classifier. Pass one to `classify` as its method."""
@@ -162,12 +170,19 @@ class Problem:
             if p.direction[0] != 0 and lifted:
                 yield frame(p.direction, scale, lifted=True), unit(p.direction)
 
-    def unresolved(self) -> ReluodeError:
-        """The refusal when nothing verified, naming the pair that is hardest to part."""
+    def unresolved(self, last: "Failure | None" = None) -> ReluodeError:
+        """The refusal when nothing verified. It names the pair that is hardest to part, or if even
+        that is easy, the row that the `last` control failed."""
         found = directions.widest_gaps(self.x, self.classes, generator(self.key))
         pair = list(found[0].closest)
         if pair[0] == pair[1]:
             return ReluodeError("the coordinates are too large for float64 to land them in a strip")
+        if last and found[0].condition < OBLIQUE_CONDITION:
+            return RowError(
+                [last.row],
+                f"no control verified: after the {last.layers} layers of {last.method}, float64 "
+                "cannot place this point in its strip for certain; try another method",
+            )
         return RowError(
             self.rows[pair],
             "no control verified: float64 cannot part the heights of these points, "
