@@ -119,6 +119,34 @@ def test_a_classifier_that_is_mostly_wrong_still_agrees_with_itself():
     assert_allclose(model.predict_proba(X), 0.5)
 
 
+def test_probabilities_are_low_among_many_classes_that_were_not_learned():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, 120, 2)), np.arange(120) % 40
+    model = classify(x[0], y, "runs").calibrate(x[1], y)
+    assert model.predict_proba(x[0]).max(1).mean() < 2 / 40
+
+
+@pytest.mark.slow
+def test_probabilities_allow_for_wrong_labels_far_from_the_boundary():
+    x, y, _ = gaussians(0, 400, count=3, d=8)
+    x[:, :2] += 6 * np.c_[np.cos(2 * np.pi * y / 3), np.sin(2 * np.pi * y / 3)]
+    x *= np.exp(0.5 * np.random.default_rng(1).normal(size=(400, 1)))
+    y[::5] = (y[::5] + 1 + np.arange(80) % 2) % 3
+    # Every fifth label is wrong, however plain the row.
+    assert_allclose(np.quantile(classify(x, y).predict_proba(x).max(1), [0.3, 0.9]), 0.8, atol=0.05)
+
+
+def test_a_calibration_does_not_pass_to_another_control():
+    model = Classifier(STILL, (0, 1)).calibrate(NEW, TRUTH)
+    renamed = model.replace(labels=("a", "b"), columns=("u", "v"))
+    assert_array_equal(renamed.predict_proba(X), model.predict_proba(X))
+    other = classify(X[:12], Y[:12], "runs").control
+    for changes in {"control": other}, {"regions": BALLS}:
+        with pytest.raises(ReluodeError, match="calibrate"):
+            model.replace(**changes).predict_proba(X)
+    assert model.replace(control=other, calibration=model.calibration).calibration
+
+
 def test_a_classifier_without_held_out_rows_says_what_to_do():
     with pytest.raises(ReluodeError, match="calibrate"):
         Classifier(STILL, (0, 1)).predict_proba(X)

@@ -15,6 +15,10 @@ from reluode._base.labels import Classes
 from reluode._base.results import Module
 
 GAINS = np.geomspace(1 / 32, 4, 29)  # Scores that are already log-odds need a factor near 1.
+# Overfitting or wrong labels cause mistakes even at the greatest scores, whatever the factor.
+DOUBTS = (0, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
+# The prior of a table of predictions may weigh as much as so many rows of each class.
+PRIOR_ROWS = np.geomspace(1, 1024, 11)
 
 Table = Float[Numbers, "... M"]
 
@@ -121,19 +125,26 @@ class Calibration(Module):
         scores: Table,
         classes: Classes,
         gains: Float[np.ndarray, " n"] = GAINS,
-        doubts: Sequence[float] = (0,),
     ) -> "Calibration":
         """From the scores of held-out rows, and their true classes."""
-        gain, count = fit_gain(scores, classes, gains, doubts), scores.shape[1]
+        gain, count = fit_gain(scores, classes, gains, DOUBTS), scores.shape[1]
         mixing = (1 - gain.doubt) * np.eye(count) + gain.doubt / count
         return cls(mixing, gain.factor * readout, layer)
 
     @classmethod
     def of_predictions(cls, predicted: Classes, classes: Classes, count: int) -> "Calibration":
         """From the predicted and the true classes of held-out rows."""
-        # One more row for each class is right by half, and otherwise of any class.
-        table = (np.eye(count) + 1 / count) / 2
-        np.add.at(table, (predicted, classes), 1)
+        counts = np.zeros((count, count))
+        np.add.at(counts, (predicted, classes), 1)
+        # The prior is right as often as all the predictions are, and is otherwise of any class.
+        chance = len(classes) / count
+        skill = max(np.trace(counts) - chance + 0.5, 0) / (len(classes) - chance + 1)
+        prior = skill * np.eye(count) + (1 - skill) / count
+        # Its weight is the one under which the other rows best predict each row.
+        weights, cells = PRIOR_ROWS[:, None], (predicted, classes)
+        others = counts.sum(1)[predicted] - 1
+        left_out = (counts[cells] - 1 + weights * prior[cells]) / (others + weights)
+        table = counts + PRIOR_ROWS[np.log(left_out).sum(1).argmax()] * prior
         return cls(table / table.sum(1, keepdims=True))
 
     def describe(self) -> dict[str, Any]:

@@ -18,8 +18,6 @@ from reluode.models.regions import Region, depths
 
 # `calibrate` tries these factors on scores that are scaled to a usual range of 1.
 RELATIVE_GAINS = np.geomspace(1e-2, 1e2, 41)
-# An overfitted model makes mistakes even at its greatest scores, which no factor can express.
-DOUBTS = (0, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 
 
 def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
@@ -48,6 +46,13 @@ class Labeller(Map):
     )
     label_column: str | None = eqx.field(default=None, static=True, kw_only=True)
     calibration: Calibration | None = eqx.field(default=None, kw_only=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other fields. A calibration describes one control and its regions, so a copy
+        with others has none, unless it is passed too."""
+        if changes.keys() & {"control", "regions"}:
+            changes.setdefault("calibration", None)
+        return super().replace(**changes)
 
     def classes(self, x: Any) -> Classes:
         """The index in `labels` of each point's label. Outside all regions, the nearest wins.
@@ -143,7 +148,7 @@ class Labeller(Map):
         if readout is not None:
             scores = read_scores(readout, states)
             gains = RELATIVE_GAINS / (np.median(np.ptp(scores, axis=1)) or 1)
-            options.append(Calibration.of_scores(layer, readout, scores, classes, gains, DOUBTS))
+            options.append(Calibration.of_scores(layer, readout, scores, classes, gains))
 
         def likelihood(option: Calibration) -> float:
             table = option.probabilities(predicted, states)
