@@ -210,6 +210,7 @@ def linear_square():
     return u, v, np.linalg.multi_dot([scipy.linalg.expm(3 * m) for m in (-b, -a, b, a)])
 
 
+@pytest.mark.slow
 def test_commutator_at_a_rest_point_and_in_any_units():
     u, v, matrix = linear_square()
     for size in (1e-15, 1e-9, 1, 1e12):

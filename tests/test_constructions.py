@@ -155,6 +155,7 @@ def test_smooth_profile_is_the_optimum_of_the_dense_program():
     assert certify(result, x, y).margin == pytest.approx(0.25, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_smooth_profile_ignores_flipped_labels(tmp_path):
     fresh, errors = datasets.two_gaussians(jax.random.key(0), 20_000), []
     for seed, scale in enumerate([1, 1, 1, 1e4], 1):
@@ -229,6 +230,7 @@ def test_momentum_against_diffrax():
         flow(Control.neurons(a, a, np.zeros(5), momentum=True), state, Exact())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("power", [None, 2, 3])
 def test_other_dynamics_classify(power, classes, tmp_path):

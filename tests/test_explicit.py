@@ -87,6 +87,7 @@ def test_an_ode_solver_agrees():
     assert_allclose(z.reshape(2, -1).T, y, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "m"), [(1, 2), (2, 2), (1, 3), (9, 3), (4, 5), pytest.param(3, 8, marks=pytest.mark.slow)]
 )
@@ -173,6 +174,7 @@ def test_a_new_point_at_a_pole_is_named():
     assert (proof.proved, proof.in_doubt, proof.wrong, proof.error) == (False, (2, 5), (), np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_paths_stay_inside_a_cutoff(m):
     x, y = pairing(3 * m + 1, m)

@@ -30,6 +30,7 @@ def test_a_saved_classifier_is_plain_and_whole(tmp_path):
     assert_array_equal(load(tmp_path / "c.npz").transform(x), result.transform(x))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_gets_activation_scheme_and_dtype(tmp_path):
     control = random_control(0, width=2, activation="tanh", scheme="euler")
     control = jax.tree.map(lambda v: v.astype("float32"), control)

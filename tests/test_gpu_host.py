@@ -124,6 +124,7 @@ def test_the_check_raises_what_is_not_the_kernels_fault(monkeypatch):
     assert not check(kernel)
 
 
+@pytest.mark.slow
 def test_steering_moves_to_the_cpu_and_leaves_its_result_free(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, 2, 2))

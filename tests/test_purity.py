@@ -150,6 +150,7 @@ def test_objectives(name):
     assert_allclose(by_hand(control, X), jax.grad(objective)(control, X, y, integrator).a, 1e-11)
 
 
+@pytest.mark.slow
 def test_a_verified_wide_shear_lands_as_well_under_jit():
     x, y = map(np.asarray, datasets.random_labels(0, 400))
     control = classify(x, y, "shear", width=2, angle=30).control
@@ -167,6 +168,7 @@ def test_rescaling_under_jit_keeps_neurons_commuting(horizon):
         assert_allclose(precise(traced, X).astype(float), replay(control, X), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_update_cannot_keep_a_closed_form_that_it_spoils():
     def updated(control):
         return optax.apply_updates(control, jax.tree.map(lambda v: 0 * v + 0.1, control))

@@ -68,6 +68,7 @@ def test_growth_and_words_agree_with_nested_jacfwd(method):
     assert rank.proved == (method == "exact")
 
 
+@pytest.mark.slow
 def test_three_methods_give_one_growth_vector():
     fields, x = reluode.random_polynomial_fields(jax.random.key(0), 2, 2), points(10)
     exact = hormander_rank(fields, x).growth
@@ -206,6 +207,7 @@ def test_scaling_changes_no_rank_and_longer_brackets_lose_none():
     assert (short.verdict, short.growth) == ("undecided", (5, 11, 15))
 
 
+@pytest.mark.slow
 def test_the_kernel_vmaps_over_draws():
     growth = jax.jit(
         jax.vmap(

@@ -67,11 +67,13 @@ def test_the_gradient_at_a_rest_point():
     assert_allclose(saturating_case(10, 0, 0, [1, 1]), [0, np.exp(-10), np.exp(-10), 0], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_adjoint_of_a_contracting_layer():
     truth = (1 - np.arcsinh(np.sinh(1) * np.exp(-30))) / 30
     assert_allclose(saturating_case(30, 0.5, 1, [1, 1])[3], truth, rtol=1e-9)
 
 
+@pytest.mark.slow
 @dtypes
 def test_at_and_near_a_rest_point_in_any_units(dtype):
     rng = np.random.default_rng(0)
