@@ -55,12 +55,17 @@ nav:
       - tutorial/densities.md
   - Controls:
       - controls.md
+      - integrators.md
+      - extending.md
   - Classifying and interpolating:
       - classification.md
       - constructions.md
       - robustness.md
   - Training:
       - training.md
+      - sweeps.md
+      - gradients.md
+      - laboratory.md
       - regression.md
       - scikit-learn.md
   - Densities:
@@ -95,6 +100,7 @@ nav:
       - api/statistics.md
       - api/plot.md
       - api/extending.md
+  - glossary.md
   - benchmarks.md
   - contributing.md
   - Changelog: CHANGELOG.md
