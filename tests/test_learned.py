@@ -184,3 +184,9 @@ def test_the_commands_report_the_estimate_the_accuracy_and_probabilities(tmp_pat
 def test_linear_classes_without_room_for_their_scores_are_imitated():
     (x, y), new = blobs(7, 240, d=3), blobs(8, 4000, d=3)
     assert classified(x, y).accuracy(*new) > best_peer(x, y, *new) - 0.02
+
+
+def test_classes_of_one_or_two_rows_are_learned():
+    rng, y = np.random.default_rng(0), np.arange(214) % 8
+    x = rng.normal(size=(8, 12))[y] + 0.3 * rng.normal(size=(214, 12))
+    assert classify(x[:14], y[:14]).accuracy(x[14:], y[14:]) > 0.95

@@ -81,7 +81,8 @@ class Trial:
 
     @property
     def is_learnable(self) -> bool:
-        few_classes = 2 <= self.count <= min(MOST_CLASSES, self.size / 2)
+        # If every row is a class of its own, no held-out row can be labelled rightly.
+        few_classes = 2 <= self.count <= min(MOST_CLASSES, self.size - 1)
         return self.d > 1 and self.size >= LEAST_ROWS and few_classes
 
     def results(self) -> Iterator[Classification | None]:
