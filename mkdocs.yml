@@ -35,7 +35,7 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
-            filters: ["!^_", "^__call__$", "!^tree_"]
+            filters: ["!^_", "^__call__$", "!^tree_", "!^(as_saved|require_sound)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

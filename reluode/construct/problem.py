@@ -171,8 +171,15 @@ class Problem:
                 yield frame(p.direction, scale, lifted=True), unit(p.direction)
 
     def unresolved(self, last: "Failure | None" = None) -> ReluodeError:
-        """The refusal when nothing verified. It names the pair that is hardest to part, or if even
-        that is easy, the row that the `last` control failed."""
+        """The error to raise when no control verified.
+
+        It names the pair of points that is hardest to part, or if even that is easy, the row at
+        which the last control failed.
+
+        Args:
+            last: The method, the number of layers and the worst row of the last control that was
+                tried, or None if there was none.
+        """
         found = directions.widest_gaps(self.x, self.classes, generator(self.key))
         pair = list(found[0].closest)
         if pair[0] == pair[1]:

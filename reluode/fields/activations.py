@@ -22,11 +22,18 @@ class Smooth(NamedTuple):
 
 @dataclass(frozen=True)
 class Activation:
-    """An elementwise function σ.
+    """An elementwise function σ, together with what is known about it.
 
-    `slope` gives σ′ from the value of σ, which spares the adjoint a stored array. `ball` is σ on
-    one of FLINT's balls, which certificates need. `power` is k if σ is ReLUᵏ, and `smooth` is given
-    if σ increases and has a bounded curvature.
+    Args:
+        function: σ itself, as a JAX function that acts on each entry of an array.
+        name: The name by which it is printed. The default is the function's own name.
+        slope: A function that gives σ′(s) from the value σ(s), which spares the adjoint a stored
+            array. Without it, σ is differentiated automatically.
+        ball: σ as a function of one of FLINT's balls, which is a number with a bound on its error.
+            Certificates need it.
+        power: The exponent k if σ is ReLUᵏ, and otherwise None.
+        smooth: If σ increases and has a bounded curvature, a record with σ as a NumPy `function`
+            and a bound `curvature` on |σ″|. A proof of a radius needs it for such a σ.
     """
 
     function: Callable[[Array], Array]
@@ -37,6 +44,11 @@ class Activation:
     smooth: Smooth | None = None
 
     def __call__(self, s: Array) -> Array:
+        """σ of each entry.
+
+        Args:
+            s: An array of any shape.
+        """
         return self.function(s)
 
     def __str__(self) -> str:

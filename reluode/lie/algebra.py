@@ -120,8 +120,14 @@ class Algebra:
 
 
 class Generation(Result):
-    """`found` of the `dimension` polynomial fields are proved to lie in the algebra. The verdict
-    is "full", "deficient" if the algebra closed without the rest, or "undecided"."""
+    """The result of `generates_polynomials`, which is true if the verdict is "full".
+
+    Attributes:
+        verdict: "full" if the brackets span all the fields that were sought, "deficient" if they
+            provably give nothing more, and otherwise "undecided".
+        found: How many independent fields of those sought are proved to lie in that span.
+        dimension: How many independent polynomial fields there are up to the degree.
+    """
 
     verdict: Verdict = eqx.field(static=True)
     found: int = eqx.field(static=True)

@@ -127,7 +127,13 @@ def bracket_values(
 
 
 class NumericalRank(NamedTuple):
-    """`growth[k]` is the rank of the brackets up to length k + 1."""
+    """The result of `rank_kernel`.
+
+    Attributes:
+        growth: `growth[k]` is the rank of the brackets up to length k + 1.
+        singular_values: The singular values of the matrix of all the brackets.
+        tolerance: The singular values above this were counted.
+    """
 
     growth: Int[Array, " length"]
     singular_values: Float[Array, " r"]

@@ -21,7 +21,14 @@ PRECISE = Diffrax(rtol=1e-13)
 
 
 class Variation(NamedTuple):
-    """The end point, the Jacobian J of the flow there, and the bound exp ∫‖Df‖ dt on ‖J‖."""
+    """The result of `first_variation`, for each point.
+
+    Attributes:
+        end: The point's final state.
+        jacobian: The Jacobian J of the flow, which is the derivative of the final state in the
+            point.
+        bound: The bound exp ∫‖Df‖ dt on ‖J‖, where f is the field.
+    """
 
     end: Float[Array, "... m"]
     jacobian: Float[Array, "... m m"]

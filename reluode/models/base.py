@@ -156,6 +156,7 @@ class Model(Map):
 
     @property
     def features(self) -> int:
+        """The number of coordinates that a point must have, without the added ones."""
         return self.control.dimension - self.added_dimensions
 
     @property
@@ -172,6 +173,14 @@ class Model(Map):
         return flow(self.control, self.states(x), integrator, trajectory=trajectory)
 
     def transform(self, x: Any) -> States:
+        """The final states, to which the control takes the points.
+
+        Args:
+            x: The points, of shape [..., features], or a data frame.
+
+        Returns:
+            One state for each point, which includes any added dimensions.
+        """
         control, states = self.control, self.states(x)
         if not at_top_level():
             return flow(control, states)

@@ -49,7 +49,11 @@ class Labeller(Map):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields. A calibration describes one control and its regions, so a copy
-        with others has none, unless it is passed too."""
+        with others has none, unless it is passed too.
+
+        Args:
+            **changes: The new values, by the names of the attributes.
+        """
         if changes.keys() & {"control", "regions"}:
             changes.setdefault("calibration", None)
         return super().replace(**changes)

@@ -61,6 +61,7 @@ class NarrowNetwork(Labeller):
 
     @property
     def features(self) -> int:
+        """The number of coordinates that a point must have."""
         return self.first.shape[1]
 
     @np.errstate(over="ignore", invalid="ignore")

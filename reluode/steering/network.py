@@ -26,8 +26,13 @@ class _Parameters(NamedTuple):
 
 
 class EulerNetwork(Approximation):
-    """`error` is the network's own largest miss, which its ODE need not share. `history` is the
-    mean squared error before each step."""
+    """The result of `train_network`, which is a `Transport` with a gain.
+
+    Its `error` is the network's own largest miss, which its ODE need not share.
+
+    Attributes:
+        history: The mean squared error before each step.
+    """
 
     history: Float[np.ndarray, " steps"] = eqx.field(kw_only=True)
 
