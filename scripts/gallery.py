@@ -20,7 +20,8 @@ mass = datasets.LAWS["checkerboard"].sample(0, 400 if args.quick else 20_000)
 density = reluode.fit_density(mass, refine=not args.quick)
 
 figure, axes = plot.panels(3)
-figure.set_figheight(4.8)
+figure.set_figheight(4.6)
+axes[0].get_gridspec().set_width_ratios([1, 1.25, 1])
 assert reluode.certify(default, *spirals).proved
 plot.robustness(default, *spirals, boxes=8, ax=axes[0]).set_title(
     "Classify every point, and prove it"

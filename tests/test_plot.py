@@ -43,7 +43,9 @@ def test_users_text_stays_text(tmp_path):
         np.where(Y, r"$\oops{$", "_hidden"),
         pd.DataFrame(X, columns=["cost $ in $", "b"]),
     )
-    ax = plot.regions(classify(table, labels), table, labels, ax=axes())
+    model, (ax, *row) = classify(table, labels), plot.panels(3)[1]
+    plot.regions(model, table, labels, ax=ax)
+    assert plot.snapshots(model, table, ax=row)[1].get_xlabel().count(r"\$") == 2
     plot.save(ax.figure, tmp_path / "figure.png")
     assert [text.get_text() for text in ax.get_legend().get_texts()] == [r"\$\oops{\$", "_hidden"]
 
@@ -60,7 +62,7 @@ FAR = reluode.Control.neurons([[100, 100], [-99.9, -99.9]], [[1, -1]] * 2, [10, 
 def test_far_paths_stay_parallel_and_the_figure_says_how_far_they_go():
     ax = plot.trajectories(FAR, X, Y, ax=axes())
     reach = X + 100 * (X[:, :1] - X[:, 1:] + 10)
-    assert f"to {reach[:, 0].max():.3g}" in words_on(ax)[0] and np.ptp(ax.get_xlim()) < 10
+    assert f"to {round(reach[:, 0].max(), -1):g}." in words_on(ax)[0] and np.ptp(ax.get_xlim()) < 10
     assert words_on(ax)[1:] == ["label 0", "label 1", "start", "end"]
     paths = ax.collections[0].get_segments()
     steps = np.array([np.diff(ax.transData.transform(path[:2]), axis=0)[0] for path in paths])

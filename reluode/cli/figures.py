@@ -135,6 +135,8 @@ def _tangled(model: Any, x: Any) -> bool:
     """Whether the paths turn too often or go too far to show what the flow does."""
     from reluode.plot.views import MAX_PATHS, Scene
 
+    if model.layers < SNAPSHOTS - 1:
+        return False
     return model.layers > DEEP or Scene.of(model, x, None, MAX_PATHS).goes_far()
 
 

@@ -178,6 +178,7 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
         return (ridges.displace(last, points) - points)[:, 0]
 
     ax = style.axes(ax, "height a·x", "displacement of $x^1$", title="Displacement profile")
+    ax.locator_params("x", nbins=5)
     notes = scene.notes() + keep_scale(ax, "y", displacement(h), displacement(heights))
     (line,) = ax.plot(heights, displacement(heights), color=style.INK, linewidth=0.7)
     style.legend(ax, scene.scatter(ax, np.c_[h, displacement(h)]) | {"profile": line}, notes)

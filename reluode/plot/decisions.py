@@ -131,7 +131,7 @@ def robustness(
     )
     if kept:
         entries["proved box"] = (
-            style.symbol("s", fillstyle="none", markersize=9),
+            style.symbol("s", 9, fillstyle="none"),
             style.symbol("+"),
         )
     style.legend(ax, entries, notes)

@@ -41,7 +41,7 @@ def _stage(
     """Axes for the paths, the times, and the paths in the coordinates that are shown."""
     times, path = scene.path(pieces)
     path = _with_time(path, times[:, None])[..., shown]
-    ax = style.axes(ax, *map(scene.moved_name, shown), title=scene.title("Paths", shown))
+    ax = style.axes(ax, *scene.moved_names(shown), title=scene.title("Paths", shown))
     if len(shown) == 3:
         finite = path[np.isfinite(path).all(-1)]
         ax.auto_scale_xyz(*finite.T, had_data=ax.has_data())  # type: ignore[attr-defined]
@@ -149,8 +149,8 @@ def snapshots(
         layers: For each panel, the number of layers that have acted, so 0 is the start. By default
             they are spread from the start to the end, and fall between runs of shears.
         axes: The two or three coordinates to show, as for `trajectories`.
-        ax: A list of matplotlib axes, one for each panel. By default a new row is made, of four
-            panels if `layers` is not given.
+        ax: A list of matplotlib axes, one for each panel. By default a new row is made, of up to
+            four panels if `layers` is not given.
 
     Returns:
         The list of the axes that hold the pictures.
@@ -161,7 +161,7 @@ def snapshots(
     if isinstance(ax, Axes):
         raise ReluodeError("snapshots need a list of axes, one for each panel")
     if layers is None:
-        count, stops = 4 if ax is None else len(ax), scene.run_ends()
+        count, stops = min(4, depth + 1) if ax is None else len(ax), scene.run_ends()
         stops = stops if len(stops) >= count else np.arange(depth + 1)
         layers = stops[np.linspace(len(stops) - 1, 0, count).round().astype(int)[::-1]].tolist()
     if np.ndim(layers) != 1 or not len(layers):
@@ -173,16 +173,16 @@ def snapshots(
     panels = style.shown_panels(len(layers)) if ax is None else list(ax)
     if len(panels) != len(layers):
         raise ReluodeError(f"{len(layers)} snapshots need as many axes, not {len(panels)}")
+    notes = scene.notes() + ["Each panel has its own scale."] * (len(panels) > 1)
     for j, k in enumerate(layers):
         title = f"After {k} of {depth} layers" if k else scene.title("Start", shown)
-        names = map(scene.moved_name if k else scene.name, shown)
+        names = scene.moved_names(shown) if k else map(scene.name, shown)
         panel = panels[j] = style.axes(panels[j], *names, title=title)
         entries = scene.scatter(panel, _with_time(scene.after(k), times[k])[:, shown])
-        notes = [*scene.notes(), "Each panel has its own scale."] if j == 0 else []
         if k == depth:
             entries |= scene.strip_edges(panel, shown)
         if k == depth or j == 0:
-            style.legend(panel, entries, notes)
+            style.legend(panel, entries, notes * (j == 0))
     return panels
 
 

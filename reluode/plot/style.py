@@ -114,9 +114,9 @@ def dots(ax: Axes, points: Float[np.ndarray, "N axes"], **look: Any) -> PathColl
     return ax.scatter(*points.T, **look)
 
 
-def symbol(marker: str, **look: Any) -> Line2D:
+def symbol(marker: str, size: float = 5, **look: Any) -> Line2D:
     """A marker that stands only in a legend."""
-    return Line2D([], [], marker=marker, linestyle="", color=INK, **{"markersize": 5} | look)
+    return Line2D([], [], marker=marker, linestyle="", color=INK, markersize=size, **look)
 
 
 def _fits(texts: list[str], rows: int) -> bool:
@@ -132,7 +132,7 @@ def legend(ax: Axes, entries: Entries | None = None, notes: Sequence[str] = ()) 
     """
     if entries is None:
         # Matplotlib's own list would hide a user's name that begins with an underscore.
-        curves = [*ax.lines, *ax.containers]
+        curves: list[Any] = [*ax.lines, *ax.containers]
         entries = {str(curve.get_label()): curve for curve in curves}
         entries = {k: v for k, v in entries.items() if not k.startswith(("_child", "_nolegend"))}
     if not entries and not notes:

@@ -160,6 +160,10 @@ class Scene:
         column = j < len(self.model.columns or ()) and bool(self.labels)
         return f"$x^{{{j + 1}}}$ ({self.name(j)} at the start)" if column else self.name(j)
 
+    def moved_names(self, shown: Sequence[int]) -> list[str]:
+        """The labels of the axes after a flow. Axes in space have room only for plain names."""
+        return list(map(self.moved_name if len(shown) == 2 else self.name, shown))
+
     def indices(self, view: View | None) -> list[int]:
         """The coordinates along the axes. Time counts as the one after the last."""
         if view is None:
@@ -262,6 +266,8 @@ def keep_scale(ax: Axes, axis: str, data: np.ndarray, curves: np.ndarray) -> lis
         return []
     ax.set(**{f"{axis}lim": limits})
     finite = curves[np.isfinite(curves)]
-    reach = f"{finite.min():.3g} to {finite.max():.3g}".replace("-", "−")
+    # Rounding first writes 5760 as it is, where three digits would give 5.76e+03.
+    low, high = (float(f"{end:.3g}") for end in (finite.min(), finite.max()))
+    reach = f"{low:g} to {high:g}".replace("-", "−")
     side = "sideways" if axis == "x" else "vertically"
     return [f"Lines leave the frame {side}: {reach}."]
