@@ -190,3 +190,13 @@ def test_classes_of_one_or_two_rows_are_learned():
     rng, y = np.random.default_rng(0), np.arange(214) % 8
     x = rng.normal(size=(8, 12))[y] + 0.3 * rng.normal(size=(214, 12))
     assert classify(x[:14], y[:14]).accuracy(x[14:], y[14:]) > 0.95
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_points_far_from_the_rows_get_the_label_of_their_greatest_score(classes):
+    rng = np.random.default_rng(classes)
+    scores, x = random_scores(rng, 6, classes, depth=0), rng.normal(size=(400, 6))
+    problem = Problem.of(x, scores(x).argmax(1), 0)
+    model = Classifier(realise(scores, problem, Units.identity(6)).control, problem.labels)
+    far = 9999 * rng.normal(size=(500, 6))
+    assert_array_equal(model.predict(far), scores(far).argmax(1))

@@ -15,7 +15,8 @@ from reluode.construct.profiles import moved
 from reluode.control import Control
 from reluode.control.packing import pack
 
-# An affine map is one neuron whose hyperplane lies this many ranges away from the rows.
+# An affine map is a neuron on each side of a hyperplane. That lies this many ranges away from the
+# rows, so that no proof about them meets it.
 FAR = 32
 # The states are moved back to the origin before an offset of this size can cost them digits.
 LARGEST_OFFSET = 2.0**14
@@ -101,7 +102,8 @@ class Builder:
         """z ↦ z + move·form(z)."""
         values = affine(form, self.z)
         lift = FAR * max(np.ptp(values), np.linalg.norm(form[:-1])) - values.min()
-        self._add(form, np.array([-lift]), np.ones(1), move, False)
+        for side in (1, -1):
+            self._add(side * form, np.array([-side * lift]), np.ones(1), side * move, False)
         self.z += values[:, None] * move
         self.offset = self.offset + lift * move
         self.forms -= np.outer(self.forms[:, :-1] @ move, form) / (1 + form[:-1] @ move)

@@ -27,7 +27,7 @@ from reluode.stats import Estimate
 # Cross-validation uses at most this many rows, and the final fit at most this many numbers.
 SAMPLE, FIT_ENTRIES = 4096, 2**21
 # With fewer rows, or with more classes, nothing is fitted.
-LEAST_ROWS, MOST_CLASSES = 10, 128
+LEAST_ROWS, MOST_CLASSES = 10, 512
 # These are in standard errors: by how much a fit must beat the classes' shares, a pattern in its
 # residuals stand out, and the nearest row beat a linear fit.
 SIGNAL, PATTERN, NEAREST = 2.0, 3.0, 1.7

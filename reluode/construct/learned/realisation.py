@@ -72,7 +72,7 @@ def _clip(builder: Builder, limits: Float[np.ndarray, " d"]) -> None:
 
 def _clear_first(builder: Builder, level: float) -> None:
     """Put every point at about x¹ = level."""
-    form = builder.axes[0] * 2.0**-8 / max(np.abs(builder.z[:, 0]).max(), 4)
+    form = builder.axes[0] * FORGET
     form[-1] = level
     builder.overwrite(0, form)
 
