@@ -67,7 +67,7 @@ def main() -> None:
             f"{name:5}  {models[name].control.layers:6}  {s.errors:14}  {s.rate:6.2%}  "
             f"{s.interval[0]:6.2%}–{s.interval[1]:6.2%}   "
             f"{s.per_class[0]:7.2%}  {s.per_class[1]:7.2%}"
-            + "  (for comparison only; not in the course's plan)"
+            + "  (added for comparison)"
             * (name == "runs")
         )
     print()

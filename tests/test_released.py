@@ -1,6 +1,7 @@
-"""What release 0.1 saved still opens, and the code of its manual still runs.
+"""What releases saved still opens, and the code of the first one's manual still runs.
 
-That release wrote the files in data/format1, and its own outputs for them.
+Release 0.1 wrote the files in data/format1, and release 0.3 those in data/format2. Each recorded
+its own outputs for them.
 """
 
 import json
@@ -37,6 +38,16 @@ def test_format_1_keeps_its_labels_and_columns():
     assert (model.labels, model.columns) == (("0", "1"), ("x1", "x2"))
     assert model.accuracy(*datasets.cloud()) == 1
     assert load(DATA / "format1" / "five.npz").converged is False
+
+
+FORMAT_2 = json.loads((DATA / "format2" / "outputs.json").read_text())
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_format_2_gives_the_same_outputs(name):
+    model = load(DATA / "format2" / f"{name}.npz")
+    for method, expected in FORMAT_2[name].items():
+        assert_allclose(getattr(model, method)(POINTS), expected, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.slow
