@@ -14,7 +14,8 @@ SCRIPTS = sorted(
     - {"common", "examples", "laboratory", "turnpike", "tutorial"}
 )
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = set()
+# The code of each of these pages takes four seconds or more.
+SLOW_PAGES = {"densities", "likelihood", "optimal-control", "sweeps"}
 TUTORIAL = sorted((ROOT / "docs" / "tutorial").glob("*.md"))
 
 
