@@ -31,7 +31,7 @@ parking = solve(args, systems.car(wheelbase), start, goal, horizon=10, bounds=bo
 plot.trajectories(parking, start, axes=("x", "y"), ax=axes[1])
 for state, alpha in poses(parking, start[0], 5):
     outline(axes[1], state[:2], state[2], 1.3 * wheelbase, 1.7, alpha=alpha)
-axes[1].set_title("Park a car with the least energy")
+axes[1].set_title("Park a car with little energy")
 plot.density(density, mass, ax=axes[2]).set_title("Fit a density by an exact flow")
 plot.save(figure, args.out / "front.png")
 

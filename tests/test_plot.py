@@ -72,6 +72,12 @@ def test_far_paths_stay_parallel_and_the_figure_says_how_far_they_go():
     assert whole.get_xlim()[1] > reach[:, 0].max() and not words_on(whole)[0]
 
 
+def test_a_spread_of_rounding_errors_sets_no_scale():
+    there_and_back = reluode.Control.neurons([[0, 1], [0, -1]], [[1, 0]] * 2, [10, 10], [1, 1])
+    ax = plot.trajectories(there_and_back, np.c_[X[:, 0], 1e-16 * X[:, 1]], ax=axes())
+    assert ax.get_ylim()[1] > 10 + X[:, 0].max() and not words_on(ax)[0]
+
+
 def test_snapshots_hold_the_states_and_skip_the_inside_of_a_run():
     # The first three shears share a normal, so they are one run.
     w, a = [[1, 0], [-3, 0], [1, 0], [0, 2]], [[0, 1]] * 3 + [[1, 0]]

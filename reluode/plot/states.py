@@ -31,6 +31,7 @@ HYPERPLANE = {
     "hyperplane": Line2D([], [], color=style.INK, linewidth=0.8),
     "active side": Patch(**ACTIVE),
 }
+TARGET = {"target": style.symbol("x")}
 # An animation of a control with at least this many runs has frames only between them.
 MANY_RUNS = 12
 
@@ -52,15 +53,16 @@ def _with_time(states: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.concatenate([states, np.broadcast_to(times, states.shape[:-1])[..., None]], -1)
 
 
-def _mark_targets(scene: Scene, shown: list[int], ax: Axes, targets: Any) -> style.Entries:
+def _mark_targets(scene: Scene, shown: list[int], ax: Axes, targets: Any) -> np.ndarray:
+    """Draw a cross at each target, if there are any, and return where the crosses are."""
     if targets is None:
-        return {}
+        return np.empty((0, len(shown)))
     goals = Scene.of(scene.model, targets, None, MAX_PATHS).states
     if len(goals) != len(scene.states):
         raise ReluodeError(f"{len(scene.states)} points need as many targets, not {len(goals)}")
     goals = _with_time(goals, switching_times(scene.control)[-1])[:, shown]
     style.dots(ax, goals, c=scene.colours(), marker="x", s=70, linewidths=1.2)
-    return {"target": style.symbol("x")}
+    return goals
 
 
 def trajectories(
@@ -122,7 +124,8 @@ def trajectories(
     entries = scene.scatter(ax, path[-1])
     entries["start"] = style.symbol("o", fillstyle="none")
     entries["end" if layer is None else "now"] = style.symbol("o")
-    entries |= _mark_targets(scene, shown, ax, targets) | scene.strip_edges(ax, shown)
+    entries |= TARGET if len(_mark_targets(scene, shown, ax, targets)) else {}
+    entries |= scene.strip_edges(ax, shown)
     if layer is not None and shown == [0, 1] and hyperplanes(ax, scene.control, layer):
         entries |= HYPERPLANE
     style.legend(ax, entries, notes)
@@ -278,7 +281,8 @@ def animate(
         times, clouds = known[nearest], path[nearest]
     if len(view) == 2:
         ax.update_datalim(clouds.reshape(-1, 2))
-    marks = _mark_targets(scene, view, ax, targets) | scene.strip_edges(ax, view)
+    goals = _mark_targets(scene, view, ax, targets)
+    marks = (TARGET if len(goals) else {}) | scene.strip_edges(ax, view)
     ax.autoscale_view()
     ax.set_autoscale_on(False)
     if follow:
@@ -294,7 +298,7 @@ def animate(
             for artist in set(ax.collections) - kept:
                 artist.remove()
             if follow:
-                _frame(ax, cloud)
+                _frame(ax, np.vstack([cloud, goals]))
             layer = int(np.searchsorted(switches[1:-1], time * (1 - 1e-9)))
             if planes:
                 hyperplanes(ax, scene.control, layer)

@@ -246,9 +246,9 @@ def _chord_gap(path: np.ndarray, cuts: int) -> float:
 def ends_of(paths: np.ndarray) -> np.ndarray:
     """The values that set the scale of paths [T, N] in one coordinate: their starts and ends.
 
-    Points that start together, such as a single vehicle, set no scale, so all the values count.
+    Points that start together, up to rounding, set no scale. Then all the values count.
     """
-    return paths[[0, -1]] if np.ptp(paths[0]) > 0 else paths
+    return paths[[0, -1]] if np.ptp(paths[0]) > 1e-12 * np.ptp(paths[np.isfinite(paths)]) else paths
 
 
 def close_up(data: np.ndarray, curves: np.ndarray) -> tuple[float, float] | None:
