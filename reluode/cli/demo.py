@@ -31,7 +31,9 @@ def demo(
     for name, error, ax in zip(
         ("The flow above", "One shear for each point"), errors, axes[3:5], strict=True
     ):
-        ax.set_title(f"{name}:\n{error:.1%} error on fresh points")
+        ax.set_title(
+            f"{name}:\nwrong on {error * len(fresh[0]):.0f} of {len(fresh[0])} fresh points"
+        )
     plot.trajectories(shear, *seven, ax=axes[5]).set_title(
         "The idea:\nseven shears land seven points"
     )
