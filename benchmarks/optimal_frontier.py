@@ -16,10 +16,13 @@ BOX = 5.0  # A confined path of reluode's goes about this far.
 
 
 def ours(n: int, seed: int, budget: float) -> Row:
+    starts = None if n <= 10 else 1
     options = {"method": "optimal", "layers": 64 if n <= 6 else 128, "budget": budget}
-    result = steer(five_fields(2), *pairing(seed, n, 2), key=seed, **options)
+    began = time.process_time()
+    result = steer(five_fields(2), *pairing(seed, n, 2), key=seed, starts=starts, **options)
+    times = {"reluode_s": result.seconds, "cpu_s": time.process_time() - began}
     names = "ok", "energy", "error", "optimality", "confined_optimality"
-    return {name: getattr(result, name) for name in names} | {"reluode_s": result.seconds}
+    return {name: getattr(result, name) for name in names} | times
 
 
 def peer(n: int, seed: int, budget: float, box: float) -> Row:
@@ -41,7 +44,7 @@ def peer(n: int, seed: int, budget: float, box: float) -> Row:
 
 def run(quick: bool) -> list[Row]:
     rows, budget = [], 5 if quick else 60
-    for n in (2,) if quick else (4, 5, 6, 7, 8, 10, 12):
+    for n in (2,) if quick else (4, 5, 6, 7, 8, 10, 12, 14):
         rows.append({"case": f"reluode, N={n}"} | isolated(ours, n, 0, budget))
         for name, box in (("IPOPT", np.inf), ("IPOPT in a box", BOX))[quick:]:
             rows.append({"case": f"{name}, N={n}"} | isolated(peer, n, 0, budget, box))

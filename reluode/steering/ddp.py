@@ -36,7 +36,9 @@ RUNNING, SOLVED, STUCK = range(3)
 class Problem(NamedTuple):
     """Inputs are measured in `unit`s, and misses are multiplied by `weights`. A coordinate that
     the inputs do not move has weight 0. A path pays for going further from its `centre` than
-    the `fence`. Steps longer than `longest` would not follow the drift, and might be unstable."""
+    the `fence`. Steps longer than `longest` would not follow the drift, and might be unstable.
+    The flow's second derivatives are multiplied by `curvature`, which is 1 for Newton steps and 0
+    for Gauss–Newton steps."""
 
     x: State
     y: State
@@ -48,6 +50,7 @@ class Problem(NamedTuple):
     centre: State
     fence: Float[Array, "m 1"]
     longest: Scalar
+    curvature: Scalar
 
 
 class Derivatives(NamedTuple):
@@ -208,6 +211,7 @@ def _sweep(
     def retreat(later: tuple, layer: tuple[Array, State, Count]) -> tuple[tuple, tuple]:
         (costate, value, to_end, toll, fall, definite), (v, x, substeps) = later, layer
         jacobian, hessian = _expand(fields, problem, v, x, costate, substeps, definite)
+        hessian *= problem.curvature
         a, b = jacobian[:m], jacobian[m:].reshape(q, m * n)
         gradient = (jacobian * costate[None]).sum(1)
         # Points do not interact, so a layer's Jacobian in the states has one block for each.

@@ -31,6 +31,9 @@ Optimum = tuple[Control, dict[str, float]]
 DRAWS = 6  # This many random controls show how far inputs of a given size move the points.
 HARMONICS = 6  # A random control has this many cosines.
 PENALTY = 300.0  # This is the first weight of the squared miss against the energy.
+SMALL = 20  # Up to this N·m, Newton steps alone reach the targets.
+# A larger one without drift begins with Gauss–Newton steps. Each pair is a penalty and a count.
+APPROACH = (1e4, 100), (1e6, 200)
 ROUGH = 1e-4  # Starts are compared once their weighted miss is this small.
 ITERATIONS = 3000  # A descent is given up after this many iterations.
 BETWEEN_CHECKS = 25  # The clock is read after this many iterations.
@@ -140,7 +143,7 @@ class Minimisation:
         x, y, step = self.goal.x.T, self.goal.y.T, self.settings.horizon / self.layers
         bounds = self.settings.bounds / unit
         arrays = x, y, step, unit, *bounds, weights[:, None], (x + y) / 2, fence[:, None]
-        return ddp.Problem._make(np.asarray(a, float) for a in (*arrays, step / substeps))
+        return ddp.Problem._make(np.asarray(a, float) for a in (*arrays, step / substeps, 1))
 
     def _random(self, count: int) -> Float[np.ndarray, "count K q"]:
         """Smooth controls of about unit size."""
@@ -215,12 +218,25 @@ class Minimisation:
             self.report(len(self.found), self.starts + 2, found.miss)
         return found
 
+    def _approach(self, start: Found) -> Found:
+        """Bring many points near their targets. While the miss is large, the exact Hessian is far
+        from positive definite, and the damping that it needs would keep Newton steps tiny."""
+        if start.problem.x.size <= SMALL or not self.fields.driftless:
+            return start
+        now, problem = start.now, start.problem._replace(curvature=jax.numpy.zeros(()))
+        for penalty, iterations in APPROACH:
+            now = now._replace(penalty=jax.numpy.maximum(now.penalty, penalty))
+            now = self._descend(Found(now, problem), self.rough, ROUGH, iterations).now
+            if now.status != ddp.RUNNING or self.expired:
+                break
+        return Found(now, start.problem)
+
     def _start_from(self, u: Inputs) -> None:
         # A start that blows up is stuck at once, and is then tried at half the size.
         for share in 0.5 ** np.arange(8):
             v = np.clip(self.rest + share * (u - self.rest), *self.settings.bounds) / self.unit
             start = Found(ddp.Iterate.at(v, self.problem.x, PENALTY, self.substeps), self.problem)
-            found = self._descend(start, self.rough, ROUGH, ITERATIONS)
+            found = self._descend(self._approach(start), self.rough, ROUGH, ITERATIONS)
             if found.miss < 1e6:
                 break
         self.found.append(self._freed(found))
@@ -281,7 +297,7 @@ class Minimisation:
         finished, self.until = [], self.deadline
         for found in near:
             finished.append(
-                found := self._descend(self._in_full(found), self.aim, 1e-15, ITERATIONS // 10)
+                found := self._descend(self._in_full(found), self.aim, 1e-15, ITERATIONS // 3)
             )
             exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
             if (exact <= 10 * self.aim).all() or self.expired:
