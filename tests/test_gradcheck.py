@@ -129,6 +129,23 @@ def test_a_cancelled_offset_is_no_zero_gradient():
         assert not check.passed
 
 
+@pytest.mark.parametrize("size", [1.0, 3000.0])
+def test_a_right_adjoint_passes_behind_a_change_of_units(size):
+    rng = np.random.default_rng(0)
+    w, a = rng.normal(size=(2, 3, 12, 2))
+    b = rng.normal(size=(3, 12))
+    # The first layer divides x¹ by the size, with a pair of opposite neurons.
+    w[0], a[0], b[0] = 0, 0, 0
+    w[0, :2, 0], a[0, :2, 0] = [1 - size, size - 1], [1 / size, -1 / size]
+    w[1:] /= 12
+    control = Control.neurons(w, a, b, durations=1.0, scheme="euler")
+    x, y = rng.normal(size=(150, 2)) * [size, 1], rng.integers(2, size=150)
+    objective = Objective(running=0.3)
+    check = check_gradient(control, x, y, objective)
+    assert check.passed and (size > 1 or check.reason.endswith("differences"))
+    assert not check_gradient(control, x, y, objective, gradient=lambda c, x, y: c).passed
+
+
 def test_with_every_row_at_a_kink_only_autodiff_judges():
     control = Control.neurons([[1.0, 1]] * 2, [[1.0, 0], [0, 1]], [0, 5], scheme="euler")
     x = X * [0, 1]

@@ -41,10 +41,11 @@ def _central(f: Function, theta: Vector, i: int, step: float) -> Difference:
 
 
 def gradient(
-    f: Function, theta: Vector, steps: Vector, groups: Groups, hint: Vector
+    f: Function, theta: Vector, steps: Vector, groups: Groups, hint: Vector, growth: float
 ) -> tuple[Vector, Vector, Vector]:
     """The partial derivatives at the places in `groups` (NaN elsewhere), their noise, and `steps`
-    as shortened where f varies faster. No effort is spent on one that comes out as its `hint`."""
+    as shortened where f varies faster. No effort is spent on one that comes out as its `hint`,
+    and a step that has grown by the factor `growth` grows no further."""
     (values, noise), steps = np.full((2, len(theta)), np.nan), steps.copy()
     found = {i: _central(f, theta, i, steps[i]) for group in groups for i in group}
     for i, trial in found.items():
@@ -60,7 +61,7 @@ def gradient(
     # A large constant in f swamps short steps, so they grow until curvature takes over.
     goals = RESOLUTION * scales(np.abs(values) - noise, groups, steps, 0)
     for i, best in found.items():
-        step, longest = steps[i], max(abs(theta[i]), 1)
+        step, longest = steps[i], min(max(abs(theta[i]), 1), growth * steps[i])
         while best.rounded and best.noise > goals[i] and best.value != hint[i] and step < longest:
             if not (trial := _central(f, theta, i, step := 4 * step)).noise < best.noise:
                 break

@@ -56,7 +56,7 @@ class GradientCheck(Result):
             wrong one, and NaN if they are all rounding.
         steps: The values of ε that were tried.
         remainders: The Taylor remainder at each of them.
-        kinks: The rows that sit at a kink of a ReLU, where J has no derivative. They count against
+        kinks: The rows at or near a kink of a ReLU, where J has no derivative. They count against
             autodiff, but are left out of the other two tests.
     """
 
@@ -156,7 +156,9 @@ def _check_control(
         clear = clear.replace(free=np.abs(control.durations) >= 1e-3)
     tolerance = tolerance or (1e-9 if stepper.has_adjoint else 1e-5)
     kinks = tuple(np.flatnonzero(kinked).tolist())
-    return _compare(control, whole, smooth, tolerance, _flat(clear, control) > 0, kinks)
+    # The remaining rows are clear of kinks only within KINK, so the steps must not outgrow it.
+    growth = KINK / STEP / 4 if _has_kinks(control) else np.inf
+    return _compare(control, whole, smooth, tolerance, _flat(clear, control) > 0, kinks, growth)
 
 
 @functools.lru_cache(16)
@@ -173,17 +175,26 @@ def _value(function: Partial, params: PyTree) -> Array:
 _value_and_grad = jax.jit(jax.value_and_grad(_value, 1))
 
 
+def _has_kinks(control: Control) -> bool:
+    return control.field.sigma is not None and control.field.sigma.power == 1
+
+
 def _at_kinks(
     control: Control, integrator: Integrator, x: Float[np.ndarray, "N d"]
 ) -> Bool[np.ndarray, " N"]:
+    """The rows for which a short step in one parameter may change the sign of a pre-activation."""
     kinked = np.zeros(len(x), bool)
-    if control.field.sigma and control.field.sigma.power == 1:
+    if _has_kinks(control):
         path = np.asarray(flow(control, x, integrator, trajectory=True))
         path = path[..., : control.a.shape[-1]]  # Neurons do not see a momentum.
-        layers = (np.asarray(v) for v in (control.w, control.a, control.b))
-        for states, w, a, b in zip(path[:-1], *layers, strict=True):
-            size = 1 + np.abs(states) @ (1 + np.abs(a.T))
-            kinked |= ((np.abs(states @ a.T + b) < KINK * size) & w.any(1)).any(1)
+        layers = (np.asarray(v) for v in (control.w, control.a, control.b, control.durations))
+        # A step in an earlier layer moves the states too, and by far more if its w is large.
+        motion = np.zeros_like(path[0])
+        for states, w, a, b, h in zip(path[:-1], *layers, strict=True):
+            heights, size = states @ a.T + b, 1 + np.abs(states) @ (1 + np.abs(a.T))
+            kinked |= ((np.abs(heights) < KINK * (size + motion @ np.abs(a.T))) & w.any(1)).any(1)
+            pushes = (size * (heights > 0)).max(1)
+            motion = np.maximum(motion, np.outer(pushes, np.abs(h * w).max(0)))
     return kinked
 
 
@@ -195,6 +206,7 @@ def _compare(
     tolerance: float,
     movable: Bool[np.ndarray, " n"] | bool = True,
     kinks: tuple[int, ...] = (),
+    growth: float = np.inf,
 ) -> GradientCheck:
     """Autodiff judges the `whole` claim, and differences judge its `smooth` part, if it has one.
     Parameters that are not `movable` are near a kink at 0, which no step may cross."""
@@ -224,7 +236,7 @@ def _compare(
     rng, share = np.random.default_rng(0), min(1, MAX_ENTRIES / len(theta)) * (smooth is not None)
     usable = [cell[(movable | (theta != 0))[cell]] for cell in places]
     groups = [rng.permutation(cell)[: int(np.ceil(share * len(cell)))] for cell in usable]
-    estimate, noise, steps = differences.gradient(f, theta, steps, groups, exact)
+    estimate, noise, steps = differences.gradient(f, theta, steps, groups, exact, growth)
     direction = rng.normal(size=len(theta)) * movable * np.minimum(steps / STEP, 1)
     slope, remainders = differences.taylor(
         f if smooth else lambda _: np.nan, theta, smooth_claimed, direction
