@@ -226,6 +226,12 @@ def test_a_float64_control_is_never_silently_rounded():
                 call()
 
 
+def test_a_plain_model_prints_on_one_line():
+    control = Control.random(0, 2, 2, 2)
+    model = reluode.Classifier(control, ("no", "yes"), columns=("p", "q"))
+    assert repr(model) == f"Classifier({control}, labels=('no', 'yes'), columns=('p', 'q'))"
+
+
 def test_gradients_print_and_misuse_is_named():
     model = classify(X, Y)
     assert "Classification" in repr(eqx.filter(model, eqx.is_array))

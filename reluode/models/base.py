@@ -169,6 +169,11 @@ class Model(Map):
         """The number of times at which the control really changes."""
         return self.control.switches
 
+    def __repr__(self) -> str:
+        named = ("labels", "columns", "target_columns", "added_dimensions")
+        shown = [f", {name}={value}" for name in named if (value := getattr(self, name, None))]
+        return f"{type(self).__name__}({self.control}{''.join(shown)})"
+
     def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:
         return flow(self.control, self.states(x), integrator, trajectory=trajectory)
 
