@@ -108,6 +108,10 @@ def test_laws_on_the_line(law):
     assert stats.kstest(np.ravel(fit.sample(0, 2000)), law.cdf).statistic < 0.05
 
 
+def test_a_normal_column_needs_few_switches_by_default():
+    assert fit_density(stats.norm.rvs(size=1000, random_state=1)).switches < 50
+
+
 def test_counts_are_spread_over_their_step():
     fit = fit_density(rng().poisson(3, 5000), refine=False)
     assert fit.resolution == (1,)

@@ -70,7 +70,7 @@ def fit_density(
         key: A JAX key or an integer, for the held-out rows, the directions and the training.
         slices: The most maps along chosen directions, after those of the columns and the axes.
         refine: Whether to train those maps together afterwards. The trained ones are kept only if
-            the held-out rows prefer them.
+            the held-out rows prefer them. A single column is not trained.
         horizon: The control's total time.
 
     Returns:
@@ -115,7 +115,8 @@ def _slices(
     rows = rows.through(*principal)
 
     options = [quantiles.smooth_maps(rows, count, rng)]
-    if refine and count:
+    # On a line there are no directions to train, and the column's map has done the whole job.
+    if refine and count and d > 1:
         from reluode.density import refinement  # Only training needs optax.
 
         options.append(refinement.refine(rows, options[0], count, rng))
