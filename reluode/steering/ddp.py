@@ -27,6 +27,7 @@ Path = Float[Array, "K+1 m N"]
 MAX_SUBSTEPS = 256  # A layer takes at most this many Runge–Kutta steps.
 MAX_PENALTY = 1e12  # A miss that this penalty cannot remove is there to stay.
 MAX_DAMPING = 1e16  # If even this damping gives no descent, the start is stuck.
+LEAST_CURVATURE = 0.01  # At least about this share of the second derivatives is kept.
 HALVINGS = 5  # A step is halved this many times before its damping is raised.
 ROUNDING = 1e-13  # A smaller relative change of the merit cannot be measured.
 FENCE = 1000.0  # This weighs the cube of a path's relative distance beyond the fence.
@@ -63,13 +64,15 @@ class Derivatives(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """The inputs `v` in the problem's unit, and all that the next iteration needs."""
+    """The inputs `v` in the problem's unit, and all that the next iteration needs. `curvature` is
+    the share of the flow's second derivatives that the step can bear."""
 
     v: Inputs
     path: Path
     multipliers: State
     penalty: Scalar
     damping: Scalar
+    curvature: Scalar
     substeps: Int[Array, " K"]
     derivatives: Derivatives
     status: Count
@@ -80,7 +83,7 @@ class Iterate(NamedTuple):
         (layers, q), (m, n) = v.shape, x.shape
         unknown = Derivatives._make(map(np.zeros, [(layers, q, m, n), (layers, m, m, n), v.shape]))
         path, counts = np.zeros((layers + 1, m, n)), np.full(layers, substeps)
-        start = v, path, np.zeros((m, n)), penalty, 1.0, counts, unknown, RUNNING, 0
+        start = v, path, np.zeros((m, n)), penalty, 1.0, 1.0, counts, unknown, RUNNING, 0
         return jax.tree.map(np.asarray, cls._make(start))
 
 
@@ -211,7 +214,7 @@ def _sweep(
     def retreat(later: tuple, layer: tuple[Array, State, Count]) -> tuple[tuple, tuple]:
         (costate, value, to_end, toll, fall, definite), (v, x, substeps) = later, layer
         jacobian, hessian = _expand(fields, problem, v, x, costate, substeps, definite)
-        hessian *= problem.curvature
+        hessian *= problem.curvature * now.curvature
         a, b = jacobian[:m], jacobian[m:].reshape(q, m * n)
         gradient = (jacobian * costate[None]).sum(1)
         # Points do not interact, so a layer's Jacobian in the states has one block for each.
@@ -313,7 +316,7 @@ def _iterate(
     # Damping hides a part of what is left to gain.
     left = jnp.abs(fall) * (1 + now.damping)
     level = definite & (left <= flat * energy + noise / 30)
-    solved = level & (jnp.abs(c) <= aim).all()
+    solved = level & (jnp.abs(c) <= aim).all() & (now.curvature == 1)
 
     def shorten(state: tuple) -> tuple:
         v, path = _apply(fields, problem, now, policy, share := state[0] / 2)
@@ -330,7 +333,12 @@ def _iterate(
     factor = jnp.where(
         better, jnp.where(share == 1, 0.5 - 0.3 * easy, jnp.where(share > 0.3, 1, 2)), 3
     )
-    damping = jnp.maximum(now.damping * factor, jnp.where(better, 1e-9, 1e-2))
+    # Leaving out second derivatives cures an indefinite Hessian, and costs less than damping does.
+    eased = ~definite & (problem.curvature * now.curvature > LEAST_CURVATURE)
+    damping = jnp.maximum(
+        now.damping * jnp.where(eased, 1.5, factor), jnp.where(better, 1e-9, 1e-2)
+    )
+    curvature = jnp.minimum(now.curvature * jnp.where(eased, 0.5, 1 + better * (0.2 + level)), 1)
 
     # The multipliers and the penalty move once little is left to gain with the present ones.
     c = _misses(problem, path[-1])
@@ -343,6 +351,7 @@ def _iterate(
         now.multipliers + missing * now.penalty * c,
         now.penalty * jnp.where(missing, 3 + 5 * easy, 1),
         damping,
+        curvature,
         now.substeps,
         jax.tree.map(lambda new, old: jnp.where(definite, new, old), derivatives, now.derivatives),
         now.status,

@@ -31,9 +31,7 @@ Optimum = tuple[Control, dict[str, float]]
 DRAWS = 6  # This many random controls show how far inputs of a given size move the points.
 HARMONICS = 6  # A random control has this many cosines.
 PENALTY = 300.0  # This is the first weight of the squared miss against the energy.
-SMALL = 20  # Up to this N·m, Newton steps alone reach the targets.
-# A larger one without drift begins with Gauss–Newton steps. Each pair is a penalty and a count.
-APPROACH = (1e4, 100), (1e6, 200)
+LANDING = 1e9, 1e11, 1e13  # These penalties force an unfinished descent onto its targets.
 ROUGH = 1e-4  # Starts are compared once their weighted miss is this small.
 ITERATIONS = 3000  # A descent is given up after this many iterations.
 BETWEEN_CHECKS = 25  # The clock is read after this many iterations.
@@ -218,25 +216,12 @@ class Minimisation:
             self.report(len(self.found), self.starts + 2, found.miss)
         return found
 
-    def _approach(self, start: Found) -> Found:
-        """Bring many points near their targets. While the miss is large, the exact Hessian is far
-        from positive definite, and the damping that it needs would keep Newton steps tiny."""
-        if start.problem.x.size <= SMALL or not self.fields.driftless:
-            return start
-        now, problem = start.now, start.problem._replace(curvature=jax.numpy.zeros(()))
-        for penalty, iterations in APPROACH:
-            now = now._replace(penalty=jax.numpy.maximum(now.penalty, penalty))
-            now = self._descend(Found(now, problem), self.rough, ROUGH, iterations).now
-            if now.status != ddp.RUNNING or self.expired:
-                break
-        return Found(now, start.problem)
-
     def _start_from(self, u: Inputs) -> None:
         # A start that blows up is stuck at once, and is then tried at half the size.
         for share in 0.5 ** np.arange(8):
             v = np.clip(self.rest + share * (u - self.rest), *self.settings.bounds) / self.unit
             start = Found(ddp.Iterate.at(v, self.problem.x, PENALTY, self.substeps), self.problem)
-            found = self._descend(self._approach(start), self.rough, ROUGH, ITERATIONS)
+            found = self._descend(start, self.rough, ROUGH, ITERATIONS)
             if found.miss < 1e6:
                 break
         self.found.append(self._freed(found))
@@ -288,6 +273,20 @@ class Minimisation:
         )
         return Found(full, problem._replace(duration=problem.duration / self.pieces))
 
+    def _is_exact(self, found: Found) -> bool:
+        misses = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
+        return bool((misses <= 10 * self.aim).all())
+
+    def _forced(self, found: Found) -> Found:
+        """Land a descent that was still lowering its energy. Its residual then shows that."""
+        now, problem = found.now, found.problem._replace(curvature=np.zeros(()))
+        for penalty in LANDING:
+            now = now._replace(penalty=np.maximum(now.penalty, penalty), damping=now.damping + 1e3)
+            now = self._descend(Found(now, problem), self.aim, 1e-15, 4 * BETWEEN_CHECKS).now
+            if self._is_exact(Found(now, problem)):
+                break
+        return Found(now, found.problem)
+
     @np.errstate(all="ignore")
     def best(self) -> Optimum:
         """The start of least energy that can be made exact, or else the nearest. A true local
@@ -296,13 +295,17 @@ class Minimisation:
         near.sort(key=lambda found: (found.confined, (found.now.v**2).sum()))
         finished, self.until = [], self.deadline
         for found in near:
+            if found.problem.x.size > 8:
+                # A rough aim allows long Runge–Kutta steps, so a flat valley is cheaper to follow.
+                found = self._descend(found, self.rough, 1e-9, ITERATIONS // 3)
             finished.append(
                 found := self._descend(self._in_full(found), self.aim, 1e-15, ITERATIONS // 3)
             )
-            exact = np.abs(found.now.path[-1] - self.problem.y) * self.problem.weights
-            if (exact <= 10 * self.aim).all() or self.expired:
+            if self._is_exact(found) or self.expired:
                 break
         found = min(finished or self.found, key=lambda found: found.miss)
+        if finished and not self._is_exact(found):
+            found = min(found, self._forced(found), key=lambda found: found.miss)
         derivatives = found.now.derivatives
         figures = {
             "stretch": stretch(np.transpose(derivatives.jacobians[0])),
