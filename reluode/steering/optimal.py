@@ -279,9 +279,9 @@ class Minimisation:
 
     def _forced(self, found: Found) -> Found:
         """Land a descent that was still lowering its energy. Its residual then shows that."""
-        now, problem = found.now, found.problem._replace(curvature=np.zeros(()))
+        now, problem = found.now, found.problem._replace(curvature=0 * found.problem.curvature)
         for penalty in LANDING:
-            now = now._replace(penalty=np.maximum(now.penalty, penalty), damping=now.damping + 1e3)
+            now = now._replace(penalty=now.penalty.clip(penalty), damping=now.damping + 1e3)
             now = self._descend(Found(now, problem), self.aim, 1e-15, 4 * BETWEEN_CHECKS).now
             if self._is_exact(Found(now, problem)):
                 break
