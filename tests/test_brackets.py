@@ -226,6 +226,7 @@ def test_the_commutator_has_the_right_derivative_at_a_rest_point():
     assert_allclose(jax.jacfwd(lambda x: lie.commutator(u, v, x, 3.0))(np.zeros(2)), matrix, 1e-9)
 
 
+@pytest.mark.slow
 def test_commutator():
     fields = five_fields(2)
     assert lie.commutator_order(fields[1], fields[3], POINTS[0])[0] == pytest.approx(3, abs=0.05)

@@ -120,6 +120,7 @@ def test_runs_take_a_layer_a_change():
     assert classify(CLOUD, LABELS).layers == 1
 
 
+@pytest.mark.slow
 @each_method
 def test_a_solver_agrees(options):
     x, y = datasets.random_labels(jax.random.key(4), 12, classes=3)

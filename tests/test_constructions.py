@@ -215,6 +215,7 @@ def test_powers_against_diffrax_with_blow_up(power):
     assert np.isnan(flow(rising, [late])).all()
 
 
+@pytest.mark.slow
 def test_momentum_against_diffrax():
     rng = np.random.default_rng(0)
     a = rng.normal(size=(5, 2))

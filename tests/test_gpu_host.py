@@ -18,6 +18,7 @@ from reluode.steering.search import Search
 X, Y = datasets.cloud()
 
 
+@pytest.mark.slow
 def test_an_unwatched_sweep_is_one_batch_and_one_wait(monkeypatch):
     events, compiled, fetch = [], execution.compiled, devices.fetch
 

@@ -60,6 +60,7 @@ def test_a_users_own_function(xp):
     assert check_gradient(function, params, lambda _: wrong).faults == [("m", 1)]
 
 
+@pytest.mark.slow
 def test_command():
     for options in ([], ["--integrator", "exact"]):
         figures = cli_json("gradcheck", *options)

@@ -125,6 +125,7 @@ def test_tracing_is_refused_with_its_cause():
             steer(systems.unicycle(), [0, 0, 0], [0, 1, 0], key=0, drift=drift)
 
 
+@pytest.mark.slow
 def test_a_target_that_the_drift_reaches_costs_nothing_and_staying_put_does_not():
     fields = systems.double_integrator()
     assert steer(fields, [0, 1], [1, 1], key=0).energy < 1e-20

@@ -102,6 +102,7 @@ def test_refusals(options, cause):
         optimise(START, X, Y, **{"optimiser": optax.sgd(0.1), "steps": 1} | options)
 
 
+@pytest.mark.slow
 def test_a_control_trains_inside_an_equinox_model():
     class Network(eqx.Module):
         encoder: eqx.nn.Linear

@@ -15,7 +15,7 @@ SCRIPTS = sorted(
 )
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The code of each of these pages takes four seconds or more.
-SLOW_PAGES = {"densities", "likelihood", "optimal-control", "sweeps"}
+SLOW_PAGES = {"controls", "training", "densities", "likelihood", "optimal-control", "sweeps"}
 TUTORIAL = sorted((ROOT / "docs" / "tutorial").glob("*.md"))
 
 

@@ -67,6 +67,7 @@ def test_the_hinge_loss():
     assert reluode.check_gradient(control, X, Y, objective).passed
 
 
+@pytest.mark.slow
 def test_all_three_train_together():
     start = Control.of(Damped(), {"u": jnp.zeros((4, 2))}, 0.05)
     trained, losses = reluode.optimise(

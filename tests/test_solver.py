@@ -84,6 +84,7 @@ def test_at_and_near_a_rest_point_in_any_units(dtype):
         assert_allclose(found, truth, rtol=TOLERANCE[dtype], err_msg=f"{k}, {z}, {units}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("z", [2.0**-20, 2.0**-30])
 def test_leaving_a_rest_point_that_is_not_the_origin(z):
     """The end is that of a start within 100 roundings of the given one."""
@@ -91,6 +92,7 @@ def test_leaving_a_rest_point_that_is_not_the_origin(z):
     assert_allclose(found, truth, rtol=1e-8 + 1e-14 / z)
 
 
+@pytest.mark.slow
 @dtypes
 @pytest.mark.parametrize("k", [300, 3e4])
 def test_stiff_layers(k, dtype):

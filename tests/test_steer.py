@@ -49,6 +49,7 @@ def by_scipy(control, x):
     return z.reshape(x.shape)
 
 
+@pytest.mark.slow
 def test_the_command_steers_eight_points(tmp_path):
     x, y = pairing(8)
     np.savetxt(tmp_path / "a.csv", x, delimiter=",", header="u,v", comments="")
@@ -108,6 +109,7 @@ def test_equal_five_fields_change_units_however_they_were_made():
         ).all()
 
 
+@pytest.mark.slow
 def test_named_columns_may_come_in_any_order():
     x, y = (pd.DataFrame(p, columns=["u", "v"]) for p in pairing(2))
     first, second = (
@@ -167,6 +169,7 @@ def test_points_on_a_line_but_for_rounding(n, noise):
     assert_allclose(replay_five(result.control.u, result.control.durations, x), y, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_three_dimensions():
     x, y = pairing(8, 3)
     result = steer(five_fields(3), x, y, key=0)
@@ -251,6 +254,7 @@ def test_the_rounded_image_under_a_flow_is_never_refused(kept):
         assert obstacle(fields, x, y, allowed) is None
 
 
+@pytest.mark.slow
 def test_a_miss_within_the_tolerance_is_no_obstacle():
     x = np.array([[0.0, 0.3], [1, 0.6]])
     assert steer(polynomial_fields(["1, 0"]), x, [[1, 0.1 + 0.2], [2, 0.6]], key=0).converged

@@ -51,6 +51,7 @@ def test_defaults_on_digits_in_float32():
     assert result.accuracy(new, truth) >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"activation": "tanh"}, {"integrator": Exact(), "width": 1, "layers": None}],
@@ -188,6 +189,7 @@ def test_fractional_labels_may_be_classes():
     assert train(MOONS, SIDES + 0.5, **QUICK).labels == (0.5, 1.5)
 
 
+@pytest.mark.slow
 def test_a_warm_start_keeps_its_regions():
     x, y, regions = X[:6], np.arange(6) % 2, (Ball([-5, 4], 1), Ball([-5, -4], 1))
     built = classify_into(x, y, dict(enumerate(regions)))
