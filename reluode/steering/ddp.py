@@ -333,8 +333,8 @@ def _iterate(
     factor = jnp.where(
         better, jnp.where(share == 1, 0.5 - 0.3 * easy, jnp.where(share > 0.3, 1, 2)), 3
     )
-    # Leaving out second derivatives cures an indefinite Hessian, and costs less than damping does.
-    eased = ~definite & (problem.curvature * now.curvature > LEAST_CURVATURE)
+    # Leaving out second derivatives cures an indefinite Hessian, and costs less than heavy damping.
+    eased = ~definite & ~easy & (problem.curvature * now.curvature > LEAST_CURVATURE)
     damping = jnp.maximum(
         now.damping * jnp.where(eased, 1.5, factor), jnp.where(better, 1e-9, 1e-2)
     )

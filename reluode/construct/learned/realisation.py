@@ -17,6 +17,8 @@ from reluode.control import Control
 CLIP = 16.0
 # A flow cannot forget a coordinate, but it can shrink one by this factor.
 FORGET = 2.0**-30
+# The first coordinate shrinks by less, as more would blur the traced decision boundary.
+CLEAR = 2.0**-18
 # Scores closer than this share of a mended row's lead are a tie, across which the strips change.
 TIE = 2.0**-7
 
@@ -72,7 +74,7 @@ def _clip(builder: Builder, limits: Float[np.ndarray, " d"]) -> None:
 
 def _clear_first(builder: Builder, level: float) -> None:
     """Put every point at about x¹ = level."""
-    form = builder.axes[0] * FORGET
+    form = builder.axes[0] * CLEAR
     form[-1] = level
     builder.overwrite(0, form)
 
