@@ -93,7 +93,7 @@ def table(name: str, splits: int) -> Row:
 
 
 def run(quick: bool) -> list[Row]:
-    if quick:  # The peers belong to the extra "bench", which a smoke test need not have.
+    if quick:  # Compiling the peers would take too long for a smoke test.
         x, fresh = (np.asarray(datasets.LAWS["checkerboard"].sample(k, 500)) for k in (0, 1))
         seconds, fit = timed(lambda: fit_density(x, refine=False))
         return [

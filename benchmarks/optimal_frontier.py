@@ -16,7 +16,7 @@ BOX = 5.0  # A confined path of reluode's goes about this far.
 
 
 def ours(n: int, seed: int, budget: float) -> Row:
-    starts = None if n <= 10 else 1
+    starts = None if n <= 8 else 1
     options = {"method": "optimal", "layers": 64 if n <= 6 else 128, "budget": budget}
     began = time.process_time()
     result = steer(five_fields(2), *pairing(seed, n, 2), key=seed, starts=starts, **options)
