@@ -160,7 +160,9 @@ class Minimisation:
         moves[moves <= rounding] = 0
         need = np.sqrt(((y.T - fine[0, -1]) ** 2).mean(1))
         error, travel = (np.abs(fine - other).max((0, 1, 3)) for other in (rough, x.T))
-        resolved = np.isfinite(paths).all() and (error <= rtol * travel + rounding).all()
+        # Every step rounds, so more steps cannot remove that part of the error.
+        noise = rounding * max(self.layers * substeps / 32, 1)
+        resolved = np.isfinite(paths).all() and (error <= rtol * travel + noise).all()
         # Growth cannot help a coordinate that the inputs do not move, unless they move none.
         enough = moves.any() and (4 * moves[-1] >= need)[moves[-1] > 0].all()
         return Reach(resolved, enough, moves[-1], moves.max(0), fine[0])
