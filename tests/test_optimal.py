@@ -10,8 +10,10 @@ from scipy.optimize import minimize
 
 import reluode
 from reluode import Control, ReluodeError, certify, five_fields, polynomial_fields, steer, systems
+from reluode._backend.kernels import fits_one_kernel
 from reluode.control.bounds import as_bounds
 from reluode.models.transport import Transport, allowed_misses
+from reluode.steering import ddp
 
 K = 64
 slow = pytest.mark.slow
@@ -282,3 +284,12 @@ def test_one_bounded_pulse_flips_twenty_spins(tmp_path):
     assert_allclose(
         replay(bloch, reluode.load(tmp_path / "pulse.npz").control, up), down, atol=1e-8
     )
+
+
+def test_a_descent_can_be_compiled_as_one_kernel():
+    """One primitive that a kernel cannot hold would double the time of every iteration."""
+    x, ones = np.zeros((3, 1)), np.ones((3, 1))
+    problem = ddp.Problem(x, ones, 0.1, 1.0, -np.ones(2), np.ones(2), ones, x, ones, 0.1, 1.0)
+    start = ddp.Iterate.at(np.zeros((4, 2)), x, 1.0, 1)
+    program = jax.make_jaxpr(ddp.descend.__wrapped__, static_argnums=0)
+    assert fits_one_kernel(program(systems.unicycle(), problem, start, ones, 1e-4, 5).jaxpr)

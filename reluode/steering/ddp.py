@@ -284,7 +284,7 @@ def _needed_substeps(fields: VectorFields, problem: Problem, now: Iterate, aim: 
     excess = jnp.nan_to_num((errors / allowed[None]).max((1, 2)), nan=1e9)
     # The error falls as the fourth power of the step. The margin keeps the counts from dithering.
     factor = jnp.clip(jnp.sqrt(jnp.sqrt(4 * len(excess) * excess)), 0.5, 4)
-    fewest = jnp.maximum(jnp.round(problem.duration / problem.longest), 1)
+    fewest = jnp.maximum(jnp.floor(problem.duration / problem.longest + 0.5), 1)
     needed = jnp.clip(jnp.ceil(now.substeps * factor), fewest, MAX_SUBSTEPS).astype(int)
     wasteful = 2 * needed.sum() <= 1.2 * now.substeps.sum()
     return jnp.where((excess.sum() > 1) | wasteful, needed, now.substeps)
