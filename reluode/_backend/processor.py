@@ -1,14 +1,8 @@
 """Which processor new work goes to."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
 import jax
-
-T = TypeVar("T")
 
 
 def on_cpu() -> bool:
@@ -24,10 +18,3 @@ def using_cpu() -> contextlib.AbstractContextManager[object]:
     if on_cpu() or not allowed:
         return contextlib.nullcontext()
     return jax.default_device(jax.local_devices(backend="cpu")[0])
-
-
-def side_by_side(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
-    """`map` in threads, for programs that each keep only one core busy. JAX's contexts, such as
-    `enable_x64`, do not reach them."""
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return list(threads.map(work, *arguments))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode._backend.processor import side_by_side, using_cpu
+from reluode._backend.devices import idle_cores, thread_pool
+from reluode._backend.processor import using_cpu
 from reluode.density.quantiles import Rows
 from reluode.density.smooth import Smooth
 from reluode.learn.descent import Descent, begin, clipped_adam, descend, warmed_up
@@ -81,7 +82,8 @@ def refine(rows: Rows, smooth: list[Smooth], count: int, rng: np.random.Generato
                     break
         return min(tried, key=lambda pair: pair[0])
 
-    best = min(side_by_side(train, RECIPES), key=lambda pair: pair[0])[1]
+    with thread_pool(idle_cores(None)) as threads:
+        best = min(threads.map(train, RECIPES), key=lambda pair: pair[0])[1]
     a, u = orthonormal_pairs(*(np.asarray(v, float) for v in best[:2]))
     return [
         Smooth(*parts)

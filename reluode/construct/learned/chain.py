@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
-from reluode._backend.processor import side_by_side, using_cpu
+from reluode._backend.devices import idle_cores, thread_pool
+from reluode._backend.processor import using_cpu
 from reluode.construct.learned.evidence import Sample, Table
 from reluode.construct.learned.linear import Linear
 from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
@@ -180,7 +181,8 @@ def _fit(
 
 def _fit_each(work: Callable[..., Fit], jobs: Sequence, rng: np.random.Generator) -> list[Fit]:
     """Each job has its own random numbers, so the order in which they run does not matter."""
-    return side_by_side(work, jobs, rng.spawn(len(jobs)))
+    with thread_pool(idle_cores(None)) as threads:
+        return list(threads.map(work, jobs, rng.spawn(len(jobs))))
 
 
 class Chain:

@@ -1,15 +1,14 @@
 """The default of `classify`: the simplest control that does as well on rows it has not seen."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
 
-import jax
 import numpy as np
 from jaxtyping import Int
 from threadpoolctl import threadpool_limits
 
+from reluode._backend.devices import thread_pool
 from reluode._base.errors import ReluodeError
 from reluode._base.keys import generator
 from reluode._base.labels import Classes
@@ -55,8 +54,8 @@ def generalising(problem: Problem, shortest: Construct) -> Classification:
             if result:
                 return result
     # Much of either job is compilation, which another core can do meanwhile.
-    with ThreadPoolExecutor(1) as thread:
-        predicted = thread.submit(jax.enable_x64(True)(trial.cross_validate), shortest)
+    with thread_pool(1) as thread:
+        predicted = thread.submit(trial.cross_validate, shortest)
         return trial.described(shortest(problem), predicted.result())
 
 
