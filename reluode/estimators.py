@@ -5,6 +5,7 @@ This is the only module that imports scikit-learn, and `import reluode` does not
 
 import numbers
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import jax
@@ -14,8 +15,8 @@ from jaxtyping import Float
 from reluode._base.checks import Points, first_equal_row
 from reluode._base.errors import ReluodeError
 from reluode._base.labels import Classes
-from reluode.construct.classification import classify
-from reluode.construct.problem import Construction
+from reluode.construct.classification import solve
+from reluode.construct.problem import Construction, Problem
 from reluode.fields import ActivationLike
 from reluode.flows import Integrator
 from reluode.learn.losses import Logistic
@@ -24,6 +25,7 @@ from reluode.learn.sweeps import regress, train
 from reluode.learn.training import Fitted
 from reluode.models.calibration import Calibration, favouring
 from reluode.models.classifier import Classifier
+from reluode.tabular.rounding import precision_of, without_rounding
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -37,6 +39,7 @@ except ImportError as error:
 
 __all__ = ["ConstructedClassifier", "Estimator", "TrainedClassifier", "TrainedRegressor"]
 
+Labels = np.ndarray
 RandomState = int | np.random.RandomState | None
 Trained = TypeVar("Trained", bound=Fitted)
 
@@ -64,7 +67,8 @@ class Estimator(BaseEstimator, ABC):
             This estimator.
         """
         several = {"multi_output": True} if self.__sklearn_tags__().target_tags.multi_output else {}
-        checked = validate_data(self, X, y, dtype=np.float64, **several)
+        # Points in float32 keep their type, which tells the model what is only rounding.
+        checked = validate_data(self, X, y, dtype=[np.float64, np.float32], **several)
         x, y = (checked, None) if y is None else checked
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
@@ -102,7 +106,7 @@ class _Classifier(ClassifierMixin, Estimator):
         # A flow on the line keeps order, so one feature needs a second coordinate.
         added = int(x.shape[1] == 1) if self.added_dimensions is None else self.added_dimensions
         taught = self._taught(x, classes)
-        model = self._classify(x, self.classes_[taught], key=seed, added_dimensions=added)
+        model = self._classify(x, self.classes_[taught], y, seed, added)
         place = {label: k for k, label in enumerate(self.classes_.tolist())}
         self._places = np.array([place[label] for label in model.labels])
         counts = np.zeros((len(place), len(place)))
@@ -119,8 +123,8 @@ class _Classifier(ClassifierMixin, Estimator):
         return classes
 
     @abstractmethod
-    def _classify(self, x: Points, y: np.ndarray, **common: int) -> Classifier:
-        """The classifier of these rows, given the `key` and the `added_dimensions`."""
+    def _classify(self, x: Points, taught: Labels, y: Labels, key: int, added: int) -> Classifier:
+        """The classifier that gives these rows the `taught` labels, where their own are y."""
 
     def predict(self, X: Any) -> np.ndarray:
         """The labels of new points.
@@ -151,8 +155,9 @@ class _Classifier(ClassifierMixin, Estimator):
 class ConstructedClassifier(_Classifier):
     """`reluode.classify` as an estimator: a closed-form flow that is verified on its rows.
 
-    No flow can part equal rows, so they all get their most frequent label. A tie goes to the label
-    that is more frequent in the whole table. The probabilities allow for the outvoted rows.
+    No flow can part rows that are equal up to rounding, so they all get their most frequent label.
+    A tie goes to the label that is more frequent in the whole table. The probabilities and the
+    estimate allow for the outvoted rows.
 
     Args:
         method: "auto" fits a flow that generalises. The other methods of `classify` memorise.
@@ -176,15 +181,22 @@ class ConstructedClassifier(_Classifier):
         self.added_dimensions, self.random_state = added_dimensions, random_state
 
     def _taught(self, x: Points, classes: Classes) -> Classes:
-        first, sizes = first_equal_row(x), np.bincount(classes)
+        first = first_equal_row(_in_float64(x))
+        sizes = np.bincount(classes)
         _, pair, votes = np.unique(
             first * len(sizes) + classes, return_inverse=True, return_counts=True
         )
         order = np.lexsort((classes, -sizes[classes], -votes[pair], first))
         return classes[order[np.searchsorted(first[order], first)]]
 
-    def _classify(self, x: Points, y: np.ndarray, **common: Any) -> Classifier:
-        return classify(x, y, self.method, width=self.width, horizon=self.horizon, **common)
+    def _classify(self, x: Points, taught: Labels, y: Labels, key: int, added: int) -> Classifier:
+        problem = Problem.of(x, taught, key, self.width, self.horizon, added)
+        assert problem.given is not None
+        # The estimate must count the outvoted rows as errors, even those of a label that is lost.
+        order = dict.fromkeys([*problem.labels, *self.classes_.tolist()])
+        place = {label: k for k, label in enumerate(order)}
+        own = np.array([place[label] for label in y.tolist()])
+        return solve(replace(problem, given=problem.given._replace(classes=own)), self.method)
 
 
 class TrainedClassifier(_Classifier):
@@ -244,10 +256,10 @@ class TrainedClassifier(_Classifier):
         self.batch_size, self.validation, self.patience = batch_size, validation, patience
         self.random_state = random_state
 
-    def _classify(self, x: Points, y: np.ndarray, **common: Any) -> Classifier:
-        settings = self.get_params(deep=False) | common
+    def _classify(self, x: Points, taught: Labels, y: Labels, key: int, added: int) -> Classifier:
+        settings = self.get_params(deep=False) | {"key": key, "added_dimensions": added}
         del settings["random_state"]
-        return _converged(train(x, y, loss=Logistic(len(self.classes_)), **settings))
+        return _converged(train(_in_float64(x), y, loss=Logistic(len(self.classes_)), **settings))
 
 
 class TrainedRegressor(RegressorMixin, Estimator):
@@ -308,7 +320,7 @@ class TrainedRegressor(RegressorMixin, Estimator):
         settings.pop("random_state", None)
         if not settings.pop("early_stopping"):
             settings |= {"validation": None, "patience": None}
-        return _converged(regress(x, y, key=seed, **settings))
+        return _converged(regress(_in_float64(x), y, key=seed, **settings))
 
     def predict(self, X: Any) -> np.ndarray:
         """The targets of new points.
@@ -320,6 +332,11 @@ class TrainedRegressor(RegressorMixin, Estimator):
             Each point's targets, in the shape and the units that `fit` was given.
         """
         return self._apply("predict", X)
+
+
+def _in_float64(x: Points) -> Points:
+    """The points in float64, where the rounding of their own type could no longer be told."""
+    return without_rounding(x.astype(np.float64, copy=False), precision_of(x))
 
 
 def _converged(result: Trained) -> Trained:

@@ -57,7 +57,8 @@ def test_the_neurons_are_the_slices(seed):
         )
         expected = expected + np.outer(np.interp(h, knots, images) - h, one.a)
         expected += np.outer(np.interp(h, one.knots, one.shear), one.u)
-    assert_allclose(replay(control_of(centre, factors, slices, 2.0), x), expected, atol=1e-7)
+    units = [Slice.affine(a, 0, factor) for a, factor in zip(np.eye(3), factors, strict=True)]
+    assert_allclose(replay(control_of(units + slices, centre, 2.0), x), expected, atol=1e-7)
 
 
 def test_a_smooth_slice_has_the_slope_that_it_reports():

@@ -17,7 +17,6 @@ from sklearn.utils.estimator_checks import check_estimator
 import reluode
 from reluode import ReluodeError, certify, regress, sweep, train
 from reluode.estimators import TrainedRegressor
-from reluode.learn.embedding import outlying_rows
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.uniform(-2, 2, (2, 200, 2))
@@ -91,14 +90,13 @@ def test_a_linear_law_is_found_exactly():
     assert_allclose(law.predict(100 * NEW), 100 * NEW @ [2, -3] + 5, atol=1e-6)
 
 
-def test_outliers_are_left_out_and_named(model):
-    x, y = np.r_[X, [[0, 9999], [1, 1]]], np.r_[Y, 0, -1e30]
-    with pytest.warns(UserWarning, match=r"rows \[200, 201\] were left out"):
-        result = regress(x, y, key=0, l1=0.5 / 200)
-    assert_allclose(result.predict(NEW), model.predict(NEW), atol=1e-6)
-    rng = np.random.default_rng(0)
-    tails = np.c_[rng.lognormal(0, 2, 1000), rng.random(1000) < 0.01, np.ones(1000)]
-    assert not outlying_rows(tails).any()
+def test_wild_cells_are_named_and_spoil_no_other_row():
+    x, y = X.copy(), Y.copy()
+    x[3, 1], y[8] = 9999, -1e30
+    with pytest.warns(UserWarning, match="rows 3 and 8: a cell lies far beyond"):
+        result = regress(x, y, key=0)
+    assert result.outliers.tolist() == [3, 8]
+    assert min(result.score(NEW, truth(NEW)), result.r2) > 0.98
 
 
 @pytest.mark.parametrize(

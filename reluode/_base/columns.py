@@ -59,14 +59,19 @@ def aligned(x: Any, y: Any) -> Any:
 
 def by_names(y: Any, names: Names | None) -> Any:
     """`aligned`, for a first table of which only the names are known."""
-    others = column_names(y)
+    return y if order_by_names(column_names(y), names) is None else select(y, names)
+
+
+def order_by_names(others: Names | None, names: Names | None) -> list[int] | None:
+    """Where each name stands among the others, or None if the columns correspond by position."""
     if not names or not others:
-        return y
+        return None
     places = [places_of(name, others) for name in names]
     if all(found in ([], [j]) for j, found in enumerate(places)):
-        return y
-    if not all(places) or len(names) != len(others):
+        return None
+    order = [found[0] for found in places if len(found) == 1]
+    if len(order) != len(names) or sorted(order) != list(range(len(others))):
         raise ReluodeError(
             f"the columns {list(names)} and {list(others)} match neither by name nor by position"
         )
-    return select(y, names)
+    return order

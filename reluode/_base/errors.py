@@ -11,8 +11,8 @@ class ReluodeError(ValueError):
     """A refusal. The message names the cause."""
 
 
-class RowError(ReluodeError):
-    """A refusal caused by particular rows of the data, which `rows` counts from 0."""
+class AboutRows(Exception):
+    """A message about particular rows of the data, which `rows` counts from 0."""
 
     def __init__(self, rows: Iterable[SupportsInt], cause: str) -> None:
         self.rows, self.cause = tuple(int(row) for row in rows), cause
@@ -27,3 +27,11 @@ class RowError(ReluodeError):
 
     def __str__(self) -> str:
         return self.naming("row", self.rows)
+
+
+class RowError(AboutRows, ReluodeError):
+    """A refusal that these rows caused."""
+
+
+class RowWarning(AboutRows, UserWarning):
+    """A notice that these rows were not taken as they stand."""

@@ -4,6 +4,7 @@ Shears reach amplitudes of 1e10 and more and cancel almost entirely, so their su
 products a·w cannot be left to ordinary rounding.
 """
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -106,6 +107,13 @@ def accurate_cumsum(*terms: Numbers) -> tuple[Numbers, Numbers]:
         size += xp.abs(term - part)
     total = xp.cumsum(coarse, 0) + xp.cumsum(fine, 0)
     return total, EPS * (xp.abs(total) + (len(total) + len(terms)) * xp.cumsum(size, 0))
+
+
+def gentle_factors(factor: float, dtype: Any = np.float64) -> list[float]:
+    """Equal factors whose product is this one. A neuron that scales by a factor loses as many
+    digits to cancellation, so each is mild enough to keep three quarters of them."""
+    count = math.ceil(4 * abs(math.log(factor)) / -math.log(np.finfo(dtype).eps))
+    return [factor ** (1 / count) for _ in range(count)]
 
 
 def safe_norm(x: Numbers, axis: int) -> Numbers:

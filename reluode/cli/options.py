@@ -1,6 +1,7 @@
 """Arguments, options and groups of options that several commands take."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import reluode
-from reluode._base.errors import ReluodeError, RowError
+from reluode._base.errors import ReluodeError, RowError, RowWarning
 from reluode.cli.terminal import note
 
 if TYPE_CHECKING:
@@ -96,10 +97,18 @@ class Reading:
 
     @contextlib.contextmanager
     def open(self, path: Path, label: str | None = None) -> Iterator["Input"]:
-        """Read a table, and make the refusals within the block count rows as its file does."""
+        """Read a table, and make the messages within the block count rows as its file does."""
         given = self.read(path, label)
+
+        def show(message: Warning | str, *_: object) -> None:
+            if isinstance(message, RowWarning):
+                message = f"{path}, {message.naming('row', given.lines(message.rows))}"
+            note(f"warning: {message}")
+
         try:
-            yield given
+            with warnings.catch_warnings():
+                warnings.showwarning = show  # type: ignore[assignment]
+                yield given
         except RowError as error:
             rows = given.lines(error.rows)
             raise ReluodeError(f"{path}, {error.naming('row', rows)}") from error

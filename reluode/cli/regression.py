@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -57,11 +57,9 @@ def regress(
         if target is None:
             last = given.table.describe(len(given.table.cells) - 1)
             note(f"note: the target is {last}; name others with --target")
-        result: Any = reluode.train(x, y, loss="regression", progress=True, **chosen)
+        result = reluode.regress(x, y, progress=True, **chosen)
     require_converged(result)
     reluode.save(out, result.replace(**names))
-    if outliers := given.lines(result.outliers):
-        note(f"warning: the rows {outliers} were left out, for values far beyond their columns'")
     sizes = {"points": len(x), "dimension": x.shape[1], "targets": result.offset.size}
     figures = attributes(result, "r2 linear_r2 train_r2 status step layers")
-    return Report(sizes | figures | {"outliers": outliers})
+    return Report(sizes | figures | {"outliers": given.lines(result.outliers)})

@@ -24,7 +24,7 @@ WORDS = {
     "r2": "R² on held-out rows",
     "linear_r2": "that of a linear model",
     "train_r2": "R² on training rows",
-    "outliers": "rows left out",
+    "outliers": "rows with a wild cell",
     "loss": "training loss",
     "margin": "margin in output space",
     "error": "largest error on these points",

@@ -23,6 +23,7 @@ from reluode.construct.profiles import moved, rescaling
 from reluode.construct.runs import Runs
 from reluode.construct.shear import Knots, Shear
 
+BUDGET = 30.0  # By default the search may take so many seconds.
 SHORTEST = (Runs(), Clusters(optional=True), Shear())
 METHODS: dict[str, tuple[Construction, ...]] = {
     "auto": SHORTEST,
@@ -46,7 +47,7 @@ def classify(
     knots: Knots = "previous",
     targets: ArrayLike | None = None,
     added_dimensions: int = 0,
-    budget: float = 30.0,
+    budget: float = BUDGET,
     generations: int | None = None,
     key: Key | None = None,
     seed: int = 0,
@@ -88,7 +89,21 @@ def classify(
     checks.require_count(1 if generations is None else generations, "generations")
     deadline = time.monotonic() + budget
     problem = Problem.of(x, y, seed if key is None else key, width, horizon, added_dimensions)
-    job = Job(replace(problem, direction=_given_direction(angle, direction, problem)))
+    problem = replace(problem, direction=_given_direction(angle, direction, problem))
+    return solve(problem, method, knots, targets, deadline, generations)
+
+
+def solve(
+    problem: Problem,
+    method: str | Construction,
+    knots: Knots = "previous",
+    targets: ArrayLike | None = None,
+    deadline: float | None = None,
+    generations: int | None = None,
+) -> Classification:
+    """`classify`, for a problem that is already checked."""
+    deadline = deadline or time.monotonic() + BUDGET
+    job = Job(problem)
     on_line, landing = problem.x.shape[1] == 1, targets is not None or knots != "previous"
     if landing and (method not in ("auto", "shortest", "shear") or on_line):
         raise ReluodeError("knots and targets belong to the method shear, in dimension 2 or more")
@@ -102,7 +117,7 @@ def classify(
         )
     checks.require_choice(str(method), "the method, if it is no Construction,", METHODS)
     constructions = (Shear(knots, targets),) if landing else METHODS[method]
-    if method == "auto" and not landing and job.problem.direction is None:
+    if method == "auto" and not landing and problem.direction is None:
         from reluode.construct.learned.choice import generalising  # It needs much of SciPy.
 
         return generalising(problem, lambda rows: _attempt(Job(rows), constructions).result())

@@ -103,11 +103,10 @@ class Job:
             control = control.rescale(self.horizon)
         total = problem.added_dimensions + added
         model = Classifier(control, problem.labels, columns=problem.columns, added_dimensions=total)
-        margins = (deep_margins if deep else least_margins)(
-            model, lift(problem.x, added), problem.classes
-        )
+        x, classes, rows = problem.to_verify
+        margins = (deep_margins if deep else least_margins)(model, lift(x, added), classes)
         if not (margin := float(margins.min())) > 0:
-            self.failure = Failure(method, control.layers, problem.rows[margins.argmin()])
+            self.failure = Failure(method, control.layers, rows[margins.argmin()])
         elif control.layers < self.fewest:
             self.best = Classification(
                 **vars(model), method=method, margin=margin, direction=direction

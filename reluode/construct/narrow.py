@@ -56,7 +56,7 @@ def classify_narrow(
     for p in search(problem.x, np.arange(n) if exact else classes, rng):
         if p.condition < np.inf:
             layers = problem.labels, *_layers(problem, p.direction, exact)
-            margin = float(least_margins(NarrowNetwork(*layers), problem.x, classes).min())
+            margin = float(least_margins(NarrowNetwork(*layers), *problem.to_verify[:2]).min())
             if margin > 0:
                 return NarrowClassification(*layers, columns=problem.columns, margin=margin)
     raise problem.unresolved()

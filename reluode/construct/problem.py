@@ -18,6 +18,7 @@ from reluode.construct import directions
 from reluode.construct.frames import Frame, Vector, frame, require_plane, unit
 from reluode.control import Control
 from reluode.models.base import lift
+from reluode.tabular.rounding import precision_of, without_rounding
 
 # Oblique shears lose the square of the condition to rounding, so none verifies beyond this one.
 OBLIQUE_CONDITION = 1e8
@@ -41,6 +42,20 @@ class Failure(NamedTuple):
     method: str
     layers: int
     row: int
+
+
+class Given(NamedTuple):
+    """All the rows of the user's table, repeats included.
+
+    Attributes:
+        point: The index of each row's point in `Problem.x`.
+        classes: Each row's own class. It differs from its point's if its copies have outvoted it.
+        exact: The rows' coordinates, if any differ from those of their points by rounding.
+    """
+
+    point: Int[np.ndarray, " rows"]
+    classes: Classes
+    exact: checks.Points | None
 
 
 @runtime_checkable
@@ -81,6 +96,7 @@ class Problem:
         direction: The direction of the heights that the user gave, if any.
         fewest: The number of layers of the best control so far. Another is of use only if it has
             fewer.
+        given: How the user's rows map to the points, or None if they are the same.
     """
 
     x: checks.Points
@@ -94,12 +110,13 @@ class Problem:
     added_dimensions: int
     direction: Vector | None = None
     fewest: float = math.inf
+    given: Given | None = None
 
     @classmethod
     def of(
         cls, x: Any, y: Any, key: Key, width: int = 1, horizon: float = 1.0, added: int = 0
     ) -> "Problem":
-        """The checked problem of a user's data. Repeated points are kept once.
+        """The checked problem of a user's data. Points that agree up to rounding are kept once.
 
         Args:
             x: The points, of shape [N, d], as an array or a data frame.
@@ -116,20 +133,38 @@ class Problem:
         size = (len(points) + width) * (points.shape[1] + added)
         checks.require_size(size, f"a control of width {width}")
         classes, labels = encode(y, len(points))
-        first = checks.first_equal_row(points)
+        plain = without_rounding(points, precision_of(x))
+        constant = (plain == plain[0]).all(0)
+        read = np.where(constant, plain, points) if plain is not points else points
+        first = checks.first_equal_row(read)
         if (clashes := np.flatnonzero(classes != classes[first])).size:
             i, j = first[clashes[0]], clashes[0]
+            rounded = ", up to rounding," * bool((points[i] != points[j]).any())
             raise RowError(
                 [i, j],
-                f"the same point has the labels {labels[classes[i]]!r} and {labels[classes[j]]!r}, "
-                "and no control can separate a point from itself",
+                f"the same point{rounded} has the labels {labels[classes[i]]!r} and "
+                f"{labels[classes[j]]!r}, and no control can separate a point from itself",
             )
+        if plain is not points:
+            first = checks.first_equal_row(np.column_stack([plain, classes]))
         rows = np.flatnonzero(first == np.arange(len(points)))
-        points, classes = lift(points[rows], added), classes[rows]
+        distinct = lift(read[rows], added)
+        # Where rounding was removed, a control must be verified on the numbers as they were given.
+        exact = None if plain is points else lift(points, added)
+        given = Given(np.searchsorted(rows, first), classes, exact)
+        classes = classes[rows]
         # A construction must not be able to change the data on which it is verified.
-        points.flags.writeable = classes.flags.writeable = False
+        distinct.flags.writeable = classes.flags.writeable = False
         settings = key, int(width), float(horizon), added
-        return cls(points, classes, rows, labels, column_names(x), *settings)
+        return cls(distinct, classes, rows, labels, column_names(x), *settings, given=given)
+
+    @property
+    def to_verify(self) -> tuple[checks.Points, Classes, Int[np.ndarray, " N"]]:
+        """The points that a control must get right, their classes and their rows."""
+        if self.given is None or self.given.exact is None:
+            return self.x, self.classes, self.rows
+        point = self.given.point
+        return self.given.exact, self.classes[point], np.arange(len(point))
 
     def projections(self, by_class: bool) -> Iterator[directions.Projection]:
         """Directions along which the points have distinct heights, best first.

@@ -70,5 +70,5 @@ def classify_into(
         problem.x, goals, width=width, horizon=horizon, tolerance=tolerance, key=problem.key
     ).control
     model = Classifier(control, problem.labels, regions=owned, columns=problem.columns)
-    margin = least_margins(model, problem.x, problem.classes, replayable=False).min()
+    margin = least_margins(model, *problem.to_verify[:2], replayable=False).min()
     return Classification(**vars(model), method="regions", margin=float(margin))

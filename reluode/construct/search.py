@@ -59,7 +59,7 @@ def search(job: Job, deadline: float, generations: int | None = None) -> None:
     # A proof costs more than the replay that `offer` makes, so only the shortest gets one.
     labels = tuple(range(len(problem.labels)))
     for job.best in found[:0:-1]:
-        if certify(Classifier(job.result().control, labels), problem.x, problem.classes).proved:
+        if certify(Classifier(job.result().control, labels), *problem.to_verify[:2]).proved:
             return
     job.best = found[0]
 

@@ -7,21 +7,24 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from reluode._base import checks
-from reluode._base.columns import Names, by_names, column_names
+from reluode._base.columns import Names, by_names, column_names, order_by_names
 from reluode._base.errors import ReluodeError
 from reluode._base.keys import Key, generator
 from reluode._base.results import Result
-from reluode._base.scales import Units, spreads
-from reluode.density import quantiles
+from reluode._base.scales import spreads
+from reluode.density import columns, quantiles
 from reluode.density.quantiles import Rows
-from reluode.density.slices import Slice, Vector, control_of, powers_of_two
-from reluode.density.smooth import NODES, Smooth
+from reluode.density.slices import Slice, control_of
+from reluode.density.smooth import Smooth
 from reluode.models.density import Density
 from reluode.models.transport import Transport
+from reluode.tabular.rounding import precision_of
+from reluode.tabular.survey import Survey
 
 LEAST_ROWS, MOST_SLICES, MOST_COLUMNS = 10, 1000, 1024
 # Beyond so many rows, or so many numbers, the fit takes a random sample.
 MOST_ROWS, MOST_ENTRIES = 2**17, 2**22
+MOST_HELD = 1000  # A fifth of the rows is held out up to so many, and never less than a tenth.
 # Columns whose combination varies less than this, in standard units, count as dependent.
 DEPENDENT = 1e-7
 
@@ -35,8 +38,8 @@ class FittedDensity(Density, Result):
         slices: The number of slices, each of which moves the points by their height along one
             direction.
         refined: Whether training improved on the explicit construction.
-        resolution: For each column, the step to which its values were taken to be rounded. It is
-            0 for a column without repeated values.
+        resolution: For each column, the usual step to which its values were taken to be rounded.
+            It is 0 for a column without repeated values.
     """
 
     held_out: float = eqx.field(kw_only=True)
@@ -63,7 +66,7 @@ def fit_density(
 
     It is constructed from quantile maps: along each column, along the principal axes, and then
     along the directions in which the rows are least normal, until held-out rows gain no more. A
-    column with repeated values is taken to be rounded, and each is spread evenly over its step.
+    column with repeated values is taken to be rounded, and each is spread over its own gap.
 
     Args:
         x: The rows, of shape [N, d] or [N], as an array or a data frame, in any units.
@@ -83,21 +86,28 @@ def fit_density(
     points, rng = checks.as_points(x), generator(key)
     checks.require_size(d := points.shape[1], "this density", MOST_COLUMNS, "columns")
     size = min(len(points), MOST_ROWS, max(MOST_ENTRIES // d, 8 * d))
+    _require_rows(size, d)
     points = points[rng.choice(len(points), size, replace=False)]
-    _require_density(points, column_names(x))
-    resolution = np.array([_resolution(column) for column in points.T])
-    points = points + resolution * rng.uniform(-0.5, 0.5, points.shape)
+    survey = Survey.of(points, precision=precision_of(x))
+    observations = int(survey.is_original.sum())
+    _require_rows(observations, d, copied=True)
+    _require_spread(survey.near, column_names(x))
+    spread, resolution = columns.spread_repeats(survey, rng)
 
-    centre, factors = np.median(points, 0), powers_of_two(Units.of(points).scale)
-    held = min(size // 5, max(size // 10, 1000))
-    z = (points - centre) / factors
+    share = min(0.2, max(0.1, MOST_HELD / observations))
+    held = survey.held_out(share, rng)
+    fitted_observations = int(survey.is_original[~held].sum())
+    rows = Rows(spread[~held], spread[held], np.zeros(held.sum()), fitted_observations)
     with threadpool_limits(1, "blas"):
-        found, refined = _slices(Rows(z[held:], z[:held], np.zeros(held)), slices, refine, rng)
-    model = Density(control_of(centre, factors, found, horizon), columns=column_names(x))
+        first = [columns.column_map(rows, survey.is_original[~held], j, slices) for j in range(d)]
+        later, refined = _slices(rows.through(*first), slices, refine, rng)
+    centre = np.array([one.knots[one.steepest] for one in first])
+    first = [one._replace(knots=one.knots - c) for one, c in zip(first, centre, strict=True)]
+    model = Density(control_of(first + later, centre, horizon), columns=column_names(x))
     return FittedDensity(
         **vars(model),
-        held_out=float(model.log_prob(points[:held]).mean()),
-        slices=len(found),
+        held_out=float(model.log_prob(spread[held]).mean()),
+        slices=len(first + later),
         refined=refined,
         resolution=tuple(resolution.tolist()),
     )
@@ -106,23 +116,19 @@ def fit_density(
 def _slices(
     rows: Rows, count: int, refine: bool, rng: np.random.Generator
 ) -> tuple[list[Slice], bool]:
-    d = rows.fitted.shape[1]
-    # In few dimensions, smooth slices serve columns without long tails better than fixed knots do.
-    reach = np.abs(rows.fitted - rows.fitted.mean(0)).max(0) / rows.fitted.std(0)
-    plain = (reach < NODES[-1]) & (1 < d <= 3) & (count > 0)
-    first = [quantiles.column_map(rows.fitted, axis, plain[axis]) for axis in range(d)]
-    principal = quantiles.whitening(rows := rows.through(*first))
+    """The slices after those of the columns, and whether they were trained."""
+    if rows.fitted.shape[1] == 1:  # The column's map has done the whole job.
+        return [], False
+    principal = quantiles.whitening(rows)
     rows = rows.through(*principal)
-
     options = [quantiles.smooth_maps(rows, count, rng)]
-    # On a line there are no directions to train, and the column's map has done the whole job.
-    if refine and count and d > 1:
+    if refine and count:
         from reluode.density import refinement  # Only training needs optax.
 
         options.append(refinement.refine(rows, options[0], count, rng))
     results = [_piecewise(rows, option) for option in options]
     best = int(np.nanargmax([likelihood for _, likelihood in results]))
-    return [*first, *principal, *results[best][0]], best > 0
+    return [*principal, *results[best][0]], best > 0
 
 
 def _piecewise(rows: Rows, smooth: list[Smooth]) -> tuple[list[Slice], float]:
@@ -133,22 +139,21 @@ def _piecewise(rows: Rows, smooth: list[Smooth]) -> tuple[list[Slice], float]:
     return found, rows.likelihood
 
 
-def _resolution(column: Vector) -> float:
-    """The usual gap between a column's distinct values, if any value is repeated."""
-    distinct = np.unique(column)
-    return float(np.median(np.diff(distinct))) if len(distinct) < len(column) else 0.0
+def _require_rows(size: int, d: int, copied: bool = False) -> None:
+    if size < (least := max(LEAST_ROWS, d + d // 4 + 2)):
+        raise ReluodeError(
+            f"a density in dimension {d} needs {least} rows, and there are {size}"
+            + " besides copies" * copied
+        )
 
 
-def _require_density(x: checks.Points, names: Names | None) -> None:
+def _require_spread(x: checks.Points, names: Names | None) -> None:
     """Refuse rows that lie in a hyperplane, where a density would be infinite."""
 
     def listed(columns: np.ndarray) -> str:
         found = [repr(names[j]) if names else str(j) for j in np.flatnonzero(columns)]
         return ", ".join(found[:12]) + ", …" * (len(found) > 12)
 
-    size, d = x.shape
-    if size < (least := max(LEAST_ROWS, d + d // 4 + 2)):
-        raise ReluodeError(f"a density in dimension {d} needs {least} rows, and there are {size}")
     if (constant := np.ptp(x, axis=0) == 0).any():
         raise ReluodeError(
             f"a constant column has no density; leave out these columns: {listed(constant)}"
@@ -183,9 +188,20 @@ def transport_law(source: Any, target: Any, *, key: Key = 0, **settings: Any) ->
         raise ReluodeError(
             f"a flow keeps the dimension, but these are {first.features} and {target.features}"
         )
-    if first.columns != target.columns and set(first.columns or ()) & set(target.columns or ()):
-        raise ReluodeError(
-            f"the densities order their columns differently: {first.columns} and {target.columns}"
-        )
+    target = _reordered(target, first.columns)
     control = first.control.concatenate(target.control.reverse())
     return Transport(control.rescale(first.control.horizon), columns=first.columns)
+
+
+def _reordered(density: Density, names: Names | None) -> Density:
+    """The same law, with its coordinates in the order of these names."""
+    order = order_by_names(density.columns, names)
+    if order is None:
+        return density
+    control = density.control
+    if control.field.sigma is None:
+        raise ReluodeError(
+            f"only a density of neurons can be reordered from {density.columns} to {names}"
+        )
+    moved = {name: control.params[name][..., np.array(order)] for name in ("w", "a")}
+    return Density(control.replace(params=control.params | moved), columns=names)

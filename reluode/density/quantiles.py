@@ -14,8 +14,6 @@ from reluode._base.checks import Points
 from reluode.density.slices import Slice, Vector, log_likelihoods
 from reluode.density.smooth import NODES, Smooth
 
-KNOT_COUNTS = (3, 5, 9, 17, 33, 65)  # A column's map is tried with these many knots.
-KNOT_PRICE = 2.0  # Each must gain this much in the summed log-likelihood.
 SHRINKAGES = (0.0, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)
 # Directions are judged on so many rows. The best of the random ones is improved for some steps.
 JUDGES, DIRECTIONS, ASCENTS = 2048, 24, 8
@@ -26,50 +24,23 @@ PATIENCE = 4  # The construction stops after so many slices that the held-out ro
 
 class Rows(NamedTuple):
     """Where the slices so far take the rows of the fit and the held-out rows, and the latter's
-    log-determinants."""
+    log-determinants. The rows of the fit hold so many `observations`, and the rest are copies."""
 
     fitted: Points
     held: Points
     log_det: Vector
+    observations: int
 
     def through(self, *slices: Slice) -> "Rows":
-        fitted, held, total = self
+        fitted, held, total, _ = self
         for one in slices:
             fitted, (held, log_det) = one(fitted)[0], one(held)
             total = total + log_det
-        return Rows(fitted, held, total)
+        return Rows(fitted, held, total, self.observations)
 
     @property
     def likelihood(self) -> float:
         return float(log_likelihoods(self.held, self.log_det).mean())
-
-
-def column_map(z: Points, axis: int, plain: bool) -> Slice:
-    """The quantile map of one column, with as many knots as pay for themselves. A `plain` one is
-    affine."""
-    h, a = z[:, axis], np.eye(1, z.shape[1], axis)[0]
-    options = [(Slice.affine(a, h.mean(), h.std()), 2)]
-    ordered, normal = np.sort(h), ndtri((np.arange(len(h)) + 0.5) / len(h))
-    for count in () if plain else (n for n in KNOT_COUNTS if 4 * n <= len(h)):
-        images = np.linspace(normal[0], normal[-1], count)
-        knots = np.interp(images, normal, ordered)
-        if (np.diff(knots) > 0).all():
-            options.append((_with_tails(Slice(a, knots, images)), count))
-
-    def merit(option: tuple[Slice, int]) -> float:
-        new, log_det = option[0].on_heights(h)
-        return (log_det - new * new / 2).sum() - KNOT_PRICE * option[1]
-
-    return max(options, key=merit)[0]
-
-
-def _with_tails(one: Slice) -> Slice:
-    """New rows can lie well beyond all the old ones, so the pieces there grow ever longer."""
-    a, knots, images, *_ = one
-    slopes, steps = np.diff(images) / np.diff(knots), np.arange(1, 7)
-    below, above = ((2.0**steps - 1) / 2 / slope for slope in slopes[[0, -1]])
-    knots = np.r_[knots[0] - below[::-1], knots, knots[-1] + above]
-    return Slice(a, knots, np.r_[images[0] - steps[::-1] / 2, images, images[-1] + steps / 2])
 
 
 def whitening(rows: Rows) -> list[Slice]:
@@ -103,15 +74,16 @@ def _least_normal(z: Points, rng: np.random.Generator) -> Vector:
     return a
 
 
-def _smooth_map(z: Points, a: Vector) -> Smooth:
+def _smooth_map(rows: Rows, a: Vector) -> Smooth:
     """The damped quantile map of a kernel estimate of the heights' density."""
+    z = rows.fitted
     edges = np.linspace(NODES[0] - 2, NODES[-1] + 2, 641)
     width, spacing = edges[1] - edges[0], NODES[1] - NODES[0]
     counts = np.histogram(np.clip(z @ a, edges[0], edges[-1]), edges)[0] / len(z)
     # A little of the normal law keeps every slope positive, and tames the tails of a small sample.
     normal = np.exp(-((edges[1:] - width / 2) ** 2) / 2)
-    masses = gaussian_filter1d(counts, 0.66 * len(z) ** -0.2 / width)
-    masses += (0.01 + 20 / len(z)) * normal / normal.sum()
+    masses = gaussian_filter1d(counts, 0.66 * rows.observations**-0.2 / width)
+    masses += (0.01 + 20 / rows.observations) * normal / normal.sum()
     images = ndtri(np.r_[0, np.cumsum(masses / masses.sum())].clip(1e-9, 1 - 1e-9))
     above, below = (np.interp(NODES + side * spacing / 2, edges, images) for side in (1, -1))
     log_slopes = np.log(DAMPING * (above - below) / spacing + 1 - DAMPING)
@@ -125,7 +97,7 @@ def smooth_maps(rows: Rows, count: int, rng: np.random.Generator) -> list[Smooth
     found: list[Smooth] = []
     failures = 0
     while len(found) < count and failures < PATIENCE:
-        smooth = _smooth_map(rows.fitted, _least_normal(rows.fitted, rng))
+        smooth = _smooth_map(rows, _least_normal(rows.fitted, rng))
         after = rows.through(smooth.piecewise(rows.fitted))
         failures = 0 if after.likelihood > rows.likelihood else failures + 1
         if not failures:

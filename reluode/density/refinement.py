@@ -67,10 +67,10 @@ def refine(rows: Rows, smooth: list[Smooth], count: int, rng: np.random.Generato
     pool = max(min(POOL, POOL_ENTRIES // d) // BATCH, 1) * BATCH
     order = np.concatenate([rng.permutation(size) for _ in range(-(-pool // size))])[:pool]
     batches = rows.fitted[order].reshape(-1, BATCH, d).transpose(0, 2, 1).astype(np.float32)
-    steps = int(np.clip(size // 4, LEAST_STEPS, MOST_STEPS))
+    steps = int(np.clip(rows.observations // 4, LEAST_STEPS, MOST_STEPS))
 
     def train(recipe: Recipe) -> tuple[float, Smooth]:
-        recipe, tried = recipe._replace(decay=recipe.decay / size), []
+        recipe, tried = recipe._replace(decay=recipe.decay / rows.observations), []
         with using_cpu(), jax.enable_x64(False):
             data, held = jax.device_put((batches, rows.held.T.astype(np.float32)))
             state = begin(clipped_adam(RATE, steps), jax.tree.map(np.zeros_like, start))

@@ -17,6 +17,9 @@ from reluode.density.slices import Slice, Vector
 
 NODES = np.linspace(-3, 3, 25)
 SPACING = float(NODES[1] - NODES[0])
+# Beyond the nodes the slope is 1. Few rows lie there, so any other slope would be a guess, and the
+# guesses of many slices would multiply and cut off the tails.
+INNER = np.abs(NODES) < NODES[-1]
 MOST_PIECES = 16  # A true slice has at most this many pieces between two nodes.
 
 
@@ -38,7 +41,8 @@ class Smooth(NamedTuple):
         """The new heights, the slopes and the shears. Sums of ramps need no search for the piece,
         so that their gradients need no scatter."""
         xp, h, log_slopes, shear = backend(h, self.log_slopes, self.shear)
-        slopes, inside = xp.exp(log_slopes), xp.clip(h, float(NODES[0]), float(NODES[-1]))
+        slopes = xp.exp(log_slopes * INNER.astype(h.dtype))
+        inside = xp.clip(h, float(NODES[0]), float(NODES[-1]))
         past = xp.maximum(inside - NODES[:-1, None].astype(h.dtype), 0) / SPACING
         ramps, rises = xp.minimum(past, 1), xp.diff(slopes)[:, None]
         slope = slopes[0] + (rises * ramps).sum(0)
@@ -63,7 +67,9 @@ class Smooth(NamedTuple):
         the total loss least for their sum, and keep it under the noise of so many rows.
         """
         counts = np.histogram(z @ self.a, NODES)[0]
-        pieces = np.ceil(np.cbrt(2 * counts * np.diff(self.log_slopes) ** 2)).clip(1, MOST_PIECES)
+        pieces = np.ceil(np.cbrt(2 * counts * np.diff(self.log_slopes * INNER) ** 2)).clip(
+            1, MOST_PIECES
+        )
         places = np.r_[0, np.cumsum(pieces)]
         knots = np.r_[
             NODES[0] - 1, np.interp(np.arange(places[-1] + 1), places, NODES), NODES[-1] + 1

@@ -17,18 +17,23 @@ from reluode._base.floats import Numbers, as_array
 from reluode._base.labels import Label, classes_of, encode
 from reluode._base.scales import Units, spreads
 from reluode.fields import State
-from reluode.learn.embedding import Embedding, outlying_rows
+from reluode.learn.embedding import Embedding
 from reluode.learn.losses import Logistic, Loss, Squared, as_loss
 from reluode.learn.objective import Batch
+from reluode.learn.rows import Part, Preparation, bands, hold_out
 from reluode.learn.settings import Settings
 from reluode.learn.units import STRIPS, bridged
 from reluode.models.base import lift
 from reluode.models.regions import Region
+from reluode.tabular.copies import originals
+from reluode.tabular.rounding import precision_of, without_rounding
+from reluode.tabular.survey import Survey
 
 NOISE = 0.125  # The default noise is this share of the distance between the classes.
 MANY_CLASSES = 20
 # Fitting every row is unsafe if the nearest other row misses more than this share of the variance.
 ROUGH = 0.1
+LARGEST_SINGLE = 1e30  # A neuron could take a greater coordinate past the range of float32.
 
 
 class Layout(NamedTuple):
@@ -52,7 +57,8 @@ class Arrays(NamedTuple):
     """The data in the user's units. A network is trained from `source` to `target` units.
 
     `observed` is 0 in the added dimensions, and else 1. `spread` is the size of the points, and
-    `tolerance` the distance that matters in each coordinate that the loss reads.
+    `tolerance` the distance that matters in each coordinate that the loss reads. A regression
+    also says how many `copies` of each validation row there are, on average.
     """
 
     training: Batch
@@ -62,18 +68,18 @@ class Arrays(NamedTuple):
     observed: Float[Numbers, " d"]
     spread: Float[Numbers, " d"]
     tolerance: Float[Numbers, " m"]
+    copies: Float[Numbers, " 1"] | None = None
 
 
 class Original(NamedTuple):
-    """A regression's rows in the user's units, which `embedding` takes to those of training.
+    """The rows on which a regression is scored, in the user's units.
 
-    `outliers` are the rows that were left out, and `like` has the type of the model's numbers.
+    `embedding` takes rows to the units of training, and `like` has the type of the model's numbers.
     """
 
     training: Batch
     validation: Batch | None
     embedding: Embedding
-    outliers: Int[np.ndarray, " outliers"]
     like: Float[np.ndarray, " 0"]
 
 
@@ -85,6 +91,7 @@ class Dataset:
     layout: Layout
     loss: Loss
     noise: float
+    preparation: Preparation
     original: Original | None = None
 
 
@@ -106,40 +113,27 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     if settings.regression:
         m = checks.as_points(y, "the targets").shape[1]
         layout = layout._replace(added_dimensions=layout.added_dimensions + m)
-    points = _points(x, layout)
-    loss, layout = _loss(y, len(points), settings, layout)
-    squared, d = isinstance(loss, Squared), points.shape[1]
-
-    def batch(points: Numbers, y: Any) -> Batch:
-        if layout.labels:
-            classes: Numbers = classes_of(y, len(points), layout.labels)
-            return Batch(points, loss.checked(classes, d), None)
-        y = select(y, layout.target_columns)
-        targets: Numbers = checks.as_points(y, "the targets")
-        if len(targets) != len(points):
-            raise ReluodeError(
-                f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
-            )
-        return Batch(points, loss.checked(targets if squared else as_array(y), d), None)
-
-    training, validation = batch(points, y), None
+    loss, layout = _loss(y, len(_points(x, layout)), settings, layout)
+    squared = isinstance(loss, Squared)
+    given, survey = _read(x, y, loss, layout, settings)
+    d = given.x.shape[1]
     layout = layout._replace(
-        target_shape=np.shape(y)[1:2] and training.y.shape[1:] if squared else None
+        target_shape=np.shape(y)[1:2] and given.y.shape[1:] if squared else None
     )
-    if settings.regression:
-        far = outlying_rows(np.hstack([points, training.y]))
-        training = Batch(points[~far], training.y[~far], None)
+
+    kept, held = Part.of(given, survey), None
     if isinstance(settings.validation, tuple | list):
-        validation = batch(_points(settings.validation[0], layout), settings.validation[1])
-        if validation.x.shape[1] != d or validation.y.shape[1:] != training.y.shape[1:]:
+        held = Part.of(*_read(*settings.validation[:2], loss, layout, settings))
+        if held.read.x.shape[1] != d or held.read.y.shape[1:] != given.y.shape[1:]:
             raise ReluodeError("the validation data have another dimension than the training data")
     elif settings.validation is not None:
-        if settings.regression and 0 < settings.validation * len(training.x) < 1:
-            raise ReluodeError(
-                f"{len(training.x)} samples are too few to hold out a share of "
-                f"{settings.validation:g}; give more rows, or fit them all with no validation"
-            )
-        training, validation = _hold_out(training, settings.validation, bool(layout.labels))
+        strata: Numbers = given.y if layout.labels else None
+        if settings.regression:
+            strata = bands(survey.y, settings.validation)
+        kept, held = hold_out(given, survey, settings.validation, strata)
+    squashes = survey.squashes if settings.squashes else ()
+    training = kept.near(squashes)
+    validation = held and held.near(squashes)
 
     inputs = Units.of(np.asarray(training.x))
     outputs = Units.of(np.asarray(training.y)) if squared else STRIPS if layout.labels else inputs
@@ -147,19 +141,25 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         cores = [region.core() for region in layout.regions]
         size = np.full(d, 2 * min(core.radius for core in cores))
         outputs = Units(np.abs(np.array([core.centre for core in cores])).max(0), size)
-    given = np.asarray(x).dtype if hasattr(x, "__array__") else float
-    single = given == np.float32 or not jax.enable_x64.value
-    dtype = np.float32 if single and inputs.fit_float32 and outputs.fit_float32 else np.float64
+    given_type = np.asarray(x).dtype if hasattr(x, "__array__") else float
+    single = given_type == np.float32 or not jax.enable_x64.value
+    fits = inputs.fit_float32 and outputs.fit_float32 and np.abs(survey.x).max() < LARGEST_SINGLE
+    dtype = np.float32 if single and fits else np.float64
+    points = np.asarray(kept.read.x, dtype) if squashes else None
+    preparation = Preparation(squashes, points, kept.is_original, np.flatnonzero(survey.filled))
     if settings.regression:
         embedding = Embedding.of(
-            np.asarray(training.x), np.asarray(training.y), layout.added_dimensions
+            np.asarray(training.x),
+            np.asarray(training.y),
+            layout.added_dimensions,
+            int(kept.is_original.sum()),
         )
-        original = Original(
-            training, validation, embedding, np.flatnonzero(far), np.zeros(0, dtype)
-        )
-        return Dataset(_embedded(original, settings.added_dimensions), layout, loss, 0.0, original)
+        original = Original(kept.scored, held and held.scored, embedding, np.zeros(0, dtype))
+        copies = 1 / held.is_original.mean() if held else 1.0
+        arrays = _embedded(embedding, training, validation, copies, settings.added_dimensions)
+        return Dataset(arrays, layout, loss, 0.0, preparation, original)
     if squared and settings.start is None and validation is None:
-        _warn_of_memorising(training, d - layout.added_dimensions, inputs)
+        _warn_of_memorising(training, kept.is_original, d - layout.added_dimensions, inputs)
 
     source = target = Units.identity(d)
     if settings.standardise and settings.start is None and (squared or layout.labels):
@@ -171,29 +171,72 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
     arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
     arrays = jax.tree.map(lambda v: v.astype(dtype if v.dtype.kind == "f" else np.int32), arrays)
-    return Dataset(arrays, layout, loss, noise)
+    return Dataset(arrays, layout, loss, noise, preparation)
 
 
-def _embedded(original: Original, added_dimensions: int) -> Arrays:
+def _read(x: Any, y: Any, loss: Loss, layout: Layout, settings: Settings) -> tuple[Batch, Survey]:
+    """The validated rows of a table, and their survey."""
+    x = select(x, layout.columns)
+    points: Numbers = _points(x, layout)
+    d = points.shape[1]
+    read: dict[str, Any] = {}
+    if layout.labels:
+        classes: Numbers = classes_of(y, len(points), layout.labels)
+        given = Batch(points, loss.checked(classes, d), None)
+        read = {"classes": classes}
+    else:
+        y = select(y, layout.target_columns)
+        targets: Numbers = checks.as_points(y, "the targets")
+        if len(targets) != len(points):
+            raise ReluodeError(
+                f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
+            )
+        # Only a loss of the library's own is known to read its targets as measurements.
+        if isinstance(loss, Squared):
+            read = {"y": targets, "target_precision": precision_of(y)}
+        given = Batch(points, loss.checked(targets if read else as_array(y), d), None)
+    precision = np.broadcast_to(precision_of(x), d - layout.added_dimensions)
+    precision = np.pad(precision, (0, layout.added_dimensions), "edge")
+    # A warm start has its own way with far values, which may even be exact on their rows.
+    survey = Survey.of(points, precision=precision, tame=settings.start is None, **read)
+    return given, survey
+
+
+def observations(x: Any, y: Any) -> int:
+    """The number of rows of a regression, not counting copies."""
+    points = without_rounding(checks.as_points(x), precision_of(x))
+    targets = without_rounding(checks.as_points(y, "the targets"), precision_of(y))
+    if len(targets) != len(points):
+        return len(points)  # Reading the table will refuse it.
+    return int((originals(points, targets) == np.arange(len(points))).sum())
+
+
+def _embedded(
+    embedding: Embedding,
+    training: Batch,
+    validation: Batch | None,
+    copies: float,
+    added_dimensions: int,
+) -> Arrays:
     """A regression's data as they are trained. Standard units need no more than float32, which is
     faster, and whose rounding hides that of the user's units."""
 
     def embed(rows: Batch) -> Batch:
-        pair: tuple[Numbers, Numbers] = original.embedding.standard(*map(np.asarray, rows[:2]))
+        pair: tuple[Numbers, Numbers] = embedding.standard(*map(np.asarray, rows[:2]))
         return Batch(*pair, None)
 
-    training, validation = (
-        embed(original.training),
-        original.validation and embed(original.validation),
-    )
+    training = embed(training)
+    validation = validation and embed(validation)
     d, m = training.x.shape[1], training.y.shape[1]
     same, observed = Units.identity(d), np.isin(np.arange(d), range(m, d - added_dimensions))
     arrays = Arrays(training, validation, same, same, observed, same.scale, np.ones(m))
-    return jax.tree.map(lambda v: v.astype(np.float32), arrays)
+    arrays = arrays._replace(copies=np.array([copies]))
+    return jax.tree.map(lambda v: np.asarray(v, np.float32), arrays)
 
 
-def _warn_of_memorising(data: Batch, features: int, units: Units) -> None:
+def _warn_of_memorising(data: Batch, is_original: np.ndarray, features: int, units: Units) -> None:
     """Warn if the targets are measurements, and too noisy or sparse to be fitted one by one."""
+    data = Batch(data.x[is_original], data.y[is_original], None)
     y = np.asarray(data.y)
     if y.shape[1] >= max(features, 2) or len(y) < 30:  # These are points to be taken to points.
         return
@@ -276,7 +319,7 @@ def _class_distance(data: Batch, units: Units) -> float:
     return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
 
 
-def calibration_rows(data: Arrays) -> Batch:
+def calibration_rows(data: Arrays, is_original: np.ndarray) -> Batch:
     """Points and classes to fit probabilities to: the validation rows, if there are any.
 
     A network can memorise the label of a training row, which then says nothing about new rows. So
@@ -286,21 +329,7 @@ def calibration_rows(data: Arrays) -> Batch:
         x, y, _ = data.validation
         rows = np.random.default_rng(0).permutation(len(x))[:4096]
         return Batch(x[rows], y[rows], None)
-    x, y, _ = data.training
-    rows, nearest = _neighbours(data.training, Units(0 * data.spread, data.spread), 1024)
+    x = data.training.x[is_original]
+    y = data.training.y[is_original]
+    rows, nearest = _neighbours(Batch(x, y, None), Units(0 * data.spread, data.spread), 1024)
     return Batch(x[nearest], y[rows], None)
-
-
-def _hold_out(data: Batch, share: float, stratified: bool) -> tuple[Batch, Batch]:
-    """Split off a share of the points, taken evenly from every class. The split is the same for
-    every key, so that the members of a sweep are compared on the same points."""
-    x, y, _ = data
-    if not 0 < share < 1 or not share * len(x) >= 1:
-        raise ReluodeError(
-            f"validation must be (x, y), or a share that leaves points on both sides, not {share}"
-        )
-    order = np.random.default_rng(0).permutation(len(x))
-    order = order[np.argsort(y[order], kind="stable")] if stratified else order
-    held = np.zeros(len(x), bool)
-    held[order] = np.diff(np.floor(share * np.arange(len(x) + 1))) > 0
-    return Batch(x[~held], y[~held], None), Batch(x[held], y[held], None)

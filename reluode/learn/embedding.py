@@ -8,15 +8,13 @@ what that misses. The change of coordinates is affine, which neurons absorb exac
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
 from reluode._base.scales import Units, spreads
 from reluode.control import Control
 
-# An outlier is over this many times as far from its column's median as all the usual values are.
-GAP = 10
 RIDGES = np.geomspace(1e-12, 1e3, 46)  # These penalties are tried, relative to the number of rows.
 
 
@@ -33,15 +31,16 @@ class Embedding(NamedTuple):
     targets: Units
 
     @classmethod
-    def of(cls, x: Points, y: Points, added_dimensions: int) -> "Embedding":
-        """From the training states, which end in so many zeros, and their targets."""
+    def of(cls, x: Points, y: Points, added_dimensions: int, observations: int) -> "Embedding":
+        """From the training states, which end in so many zeros, and their targets. The rows hold
+        so many separate `observations`, and the rest are copies."""
         d, m = x.shape[1], y.shape[1]
         units, varies = Units.of(x), np.ptp(y, axis=0) > 0
         targets = Units(np.where(varies, y.mean(0), y[0]), spreads(y) * varies)
         added = np.arange(d) >= d - added_dimensions
         kept = np.flatnonzero(((np.ptp(x, axis=0) > 0) | added)[:-m])
         z = units.standard(x)[:, kept]
-        slopes = _ridge(z - z.mean(0), _standard(targets, y))
+        slopes = _ridge(z - z.mean(0), _standard(targets, y), observations)
 
         axes, scale = np.eye(d), units.scale[kept]
         if (np.abs(np.log10(scale) - np.log10(targets.scale[varies, None])) > 290).any():
@@ -78,7 +77,9 @@ def _standard(units: Units, y: Points) -> Points:
     return (y - units.centre) / np.where(units.scale > 0, units.scale, np.inf)
 
 
-def _ridge(x: Float[np.ndarray, "N k"], y: Float[np.ndarray, "N m"]) -> Float[np.ndarray, "k m"]:
+def _ridge(
+    x: Float[np.ndarray, "N k"], y: Float[np.ndarray, "N m"], observations: int
+) -> Float[np.ndarray, "k m"]:
     """The slopes of ridge regression on centred data. Each target takes the penalty with the least
     generalised cross-validation error."""
     left, singular, right = np.linalg.svd(x, full_matrices=False)
@@ -87,20 +88,6 @@ def _ridge(x: Float[np.ndarray, "N k"], y: Float[np.ndarray, "N m"]) -> Float[np
     shares = gains * singular
     misses = ((y - left @ along) ** 2).sum(0) + (1 - shares) ** 2 @ along**2
     # A penalty that leaves no degree of freedom cannot be judged by its misses.
-    freedom = len(x) - 1 - shares.sum(1, keepdims=True)
+    freedom = observations - 1 - shares.sum(1, keepdims=True)
     errors = np.where(freedom > 0.5, misses / np.maximum(freedom, 0.5) ** 2, np.inf)
     return right.T @ (gains[errors.argmin(0)].T * along)
-
-
-def outlying_rows(table: Points) -> Bool[np.ndarray, " N"]:
-    """The rows with a value far beyond all the usual ones of its column, such as a typing error.
-
-    One such row would dominate a sum of squares. A heavy tail has no such gap, so it is kept, and
-    so are values that occur in more than a tenth of the rows.
-    """
-    most = len(table) // 10
-    distances = np.abs(table - np.median(table, 0))
-    top = np.sort(distances, 0)[-most - 1 :]
-    gaps = (top[:-1] > 0) & (top[1:] / GAP > top[:-1])
-    far = (distances > np.where(gaps, top[:-1], np.inf).min(0, initial=np.inf)).any(1)
-    return far & (far.sum() <= most)

@@ -202,7 +202,8 @@ def advance(
         if hyper.patience is None:
             value = _cost(plan, task, state, depth, params, training)[0]
         elif plan.cautious and validation is not None:
-            value += _standard_error(plan, through, control, validation, score.loss)
+            error = _standard_error(plan, through, control, validation, score.loss)
+            value += error * jnp.sqrt(1 if data.copies is None else data.copies[0])
         better = (value < best.score) | (loop.notes.status == REACHED)
         better &= state.loop.notes.status == RUNNING
         best = optax.tree.where(better, Best(params, value, loop.step), best)

@@ -7,7 +7,7 @@ combination of the other axes is a variant, which is prepared once for all its m
 import itertools
 import math
 import numbers
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from reluode._base.keys import as_key
 from reluode.control import Control
 from reluode.fields import Neurons
 from reluode.flows import trainable
-from reluode.learn.data import Arrays, Dataset, Layout, prepare
+from reluode.learn.data import Arrays, Dataset, Layout, observations, prepare
 from reluode.learn.engine import Hyperparameters, Plan
 from reluode.learn.settings import Settings, check_setting
 from reluode.learn.units import unit_layers
@@ -93,26 +93,25 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
         settings[name] = values[0] if name == "key" else max(values)
 
     variants, datasets = [], {}
+    counts: dict[int, int] = {}
     rows = places.reshape(math.prod(map(len, others.values())), -1)
     for values, row in zip(itertools.product(*others.values()), rows, strict=True):
         options = settings | dict(zip(others, values, strict=True))
         data = options.pop("data")
-        chosen = Settings.of(options, _rows(data[0]))
+        if options.get("loss") == "regression" and id(data) not in counts:
+            counts[id(data)] = observations(*data)
+        chosen = Settings.of(options, counts.get(id(data), 0))
         same: tuple[Hashable, ...] = (
             *map(id, (*data, chosen.loss)),
             chosen.validation if isinstance(chosen.validation, float) else id(chosen.validation),
             chosen.standardise,
+            chosen.squashes,
         )
         same += (Layout.of(chosen), chosen.start is None, chosen.target_accuracy is None)
         if same not in datasets:
             datasets[same] = prepare(data[0], data[1], chosen)
         variants.append(_variant(datasets[same], chosen, columns, row))
     return variants
-
-
-def _rows(x: Any) -> int:
-    """The number of points, before they are validated."""
-    return len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else 0
 
 
 def _is_numeric(name: str, values: Sequence[Any]) -> bool:

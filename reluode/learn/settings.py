@@ -15,6 +15,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.keys import Key
 from reluode.control import Control
 from reluode.fields import ActivationLike
+from reluode.fields.activations import as_activation
 from reluode.flows import Integrator
 from reluode.learn.losses import LossLike
 from reluode.models.base import Model
@@ -122,7 +123,7 @@ class Settings:
 
         Args:
             options: The settings that were given, by name.
-            rows: The number of rows, from which a regression chooses its defaults.
+            rows: The number of rows that are no copies. A regression chooses its defaults by it.
         """
         for name, value in options.items():
             check_setting(name, value)
@@ -137,6 +138,11 @@ class Settings:
     def regression(self) -> bool:
         """Whether these settings ask for a regression."""
         return self.loss == "regression"
+
+    @property
+    def squashes(self) -> bool:
+        """Whether layers in front can bring far values near, which takes ReLU neurons."""
+        return self.standardise and as_activation(self.activation).power == 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Control | Model | None):

@@ -15,7 +15,7 @@ from jaxtyping import Int
 
 from reluode._backend.devices import working_on
 from reluode._base.checks import require_choice
-from reluode._base.errors import ReluodeError
+from reluode._base.errors import ReluodeError, RowWarning
 from reluode._base.progress import reporting
 from reluode._base.results import Module, Result
 from reluode.learn.execution import Progress, execute
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_MEMBERS = 100_000
+FILLED = "a cell lies far beyond the rest of its column, so training takes that of a similar row"
 
 
 class Results(Module, Sequence):
@@ -147,7 +148,15 @@ def train(
     return _train({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)[0]
 
 
-def regress(x: Any, y: Any, **settings: Any) -> Regression:
+def regress(
+    x: Any,
+    y: Any,
+    *,
+    progress: bool | Progress = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    **settings: Any,
+) -> Regression:
     """Learn to predict numbers from points, in any units.
 
     Training starts from the linear model, and keeps the control that does best on held-out rows.
@@ -156,6 +165,9 @@ def regress(x: Any, y: Any, **settings: Any) -> Regression:
     Args:
         x: The points, of shape [N, d] or [N], as an array or a data frame.
         y: Their targets, of shape [N] or [N, m], as an array, a series or a data frame.
+        progress: As for `train`.
+        checkpoint: As for `train`.
+        devices: As for `train`.
         **settings: The keywords of `train`, of which `key` is needed. `validation=None` trains on
             every row, with no early stopping. `loss`, `start` and `standardise` do not apply.
 
@@ -164,14 +176,8 @@ def regress(x: Any, y: Any, **settings: Any) -> Regression:
     """
     if "loss" in settings:
         raise ReluodeError("regress minimises squared misses; for another loss, use train")
-    result: Any = train(x, y, loss="regression", **settings)
-    if len(result.outliers):
-        warnings.warn(
-            f"the rows {result.outliers.tolist()} were left out as outliers: each has a value far "
-            "beyond all the others in its column",
-            stacklevel=2,
-        )
-    return result
+    options = {**settings, "loss": "regression", "data": (x, y)}
+    return _train(options, {}, progress, checkpoint, devices)[0]
 
 
 def sweep(
@@ -233,6 +239,9 @@ def _train(
 ) -> Results:
     with working_on(devices, settings["data"][0]) as mesh:
         groups = groups_of(settings, axes)
+        for dataset in dict.fromkeys(v.dataset for group in groups for v in group.variants):
+            if len(rows := dataset.preparation.filled):
+                warnings.warn(RowWarning(rows, FILLED), stacklevel=3)
         double = any(group.shared.data.spread.dtype == np.float64 for group in groups)
         with (
             jax.enable_x64(double or jax.enable_x64.value),

@@ -21,9 +21,12 @@ from reluode.learn.engine import ROUND, STATUSES, Outcome, Score
 from reluode.learn.execution import Records
 from reluode.learn.members import Group
 from reluode.learn.objective import Batch
+from reluode.learn.rows import Preparation
+from reluode.learn.units import squashing_layers
 from reluode.models.base import Map, Model
 from reluode.models.classifier import Classifier
 from reluode.models.regressor import Regressor, r_squared
+from reluode.tabular.outliers import squashed
 
 SCORES = ("loss", "train_accuracy", "validation_loss", "validation_accuracy")
 FLOW_CHECK_ENTRIES = 2**22  # The members are checked in batches with about this many numbers.
@@ -84,7 +87,7 @@ class Regression(Fitted, Regressor):
             it is slightly optimistic.
         train_r2: R² on the training rows.
         linear_r2: The held-out R² of the linear model from which training started.
-        outliers: The rows that were left out, because one of their values is far beyond the rest.
+        outliers: The rows with a wild cell, for which training took the value of a similar row.
     """
 
     r2: float = eqx.field(kw_only=True)
@@ -167,7 +170,7 @@ class Trained(Module):
 
     The members' controls are padded to one shape: first come `unit_layers` layers that change
     units, and then the trained ones. Padding has the duration 0. `held` counts the validation
-    points, and `data`, `originals` and `layouts` have an entry for each data set.
+    points, and `data`, `preparations`, `originals` and `layouts` have an entry for each data set.
     """
 
     outcomes: Outcome
@@ -176,6 +179,7 @@ class Trained(Module):
     dataset: Int[np.ndarray, " members"]
     kept: Int[np.ndarray, "members 2"]
     data: Arrays
+    preparations: tuple[Preparation, ...]
     originals: tuple[Original | None, ...]
     layouts: tuple[Layout, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
@@ -202,6 +206,7 @@ class Trained(Module):
             group.members.dataset,
             np.array(kept)[group.members.variant],
             jax.device_get(data),
+            tuple(d.preparation for d in datasets),
             tuple(d.original for d in datasets),
             tuple(d.layout for d in datasets),
             unit_layers,
@@ -222,7 +227,8 @@ class Trained(Module):
         """This waits until a member is asked for, so that it costs a sweep nothing."""
         if dataset not in self._calibration_rows:
             data = jax.tree.map(lambda v: v[dataset], self.data)
-            self._calibration_rows[dataset] = calibration_rows(data)
+            is_original = self.preparations[dataset].is_original
+            self._calibration_rows[dataset] = calibration_rows(data, is_original)
         x, classes, _ = self._calibration_rows[dataset]
         # A map that blows up on these rows is still a result, but one without probabilities.
         with contextlib.suppress(RowError):
@@ -262,8 +268,9 @@ class Trained(Module):
         )
         layout, original = self.layouts[self.dataset[row]], self.originals[self.dataset[row]]
         figures = {name: figure.item() for name, figure in self.figures(row).items()}
+        preparation = self.preparations[self.dataset[row]]
         if original is not None:
-            return _regression(control, layout, original, figures, history)
+            return _regression(control, layout, original, preparation, figures, history)
         model = Training(
             _placed(control),
             **layout._asdict(),
@@ -273,7 +280,17 @@ class Trained(Module):
             integrator=self.integrator,
             points=self.points[self.dataset[row]],
         )
-        return self._calibrated(model, self.dataset[row]) if model.ok and model.labels else model
+        if model.ok and model.labels:
+            model = self._calibrated(model, self.dataset[row])
+        if not preparation.squashes:
+            return model
+        whole = _after_squashes(control, preparation)
+        return model.replace(
+            control=_placed(whole),
+            calibration=model.calibration,
+            unit_layers=opening + len(whole.durations) - len(control.durations),
+            points=preparation.points,
+        )
 
     def flow_checks(self) -> FlowCheck:
         """The `flow_check` of every member, stacked."""
@@ -289,12 +306,25 @@ def _placed(control: Control) -> Control:
     return jax.device_put(control) if jax.dtypes.canonicalize_dtype(dtype) == dtype else control
 
 
+def _after_squashes(control: Control, preparation: Preparation) -> Control:
+    """The control behind the layers that bring far values near, as they were in training."""
+    if not preparation.squashes:
+        return control
+    with jax.enable_x64(control.w.dtype == np.float64):
+        return jax.device_get(squashing_layers(preparation.squashes, control).concatenate(control))
+
+
 def _regression(
-    trained: Control, layout: Layout, original: Original, figures: dict[str, Any], history: History
+    trained: Control,
+    layout: Layout,
+    original: Original,
+    preparation: Preparation,
+    figures: dict[str, Any],
+    history: History,
 ) -> Regression:
     """The trained control on the user's coordinates, with its readout, scored as it is stored."""
     dtype, shape = original.like.dtype, layout.target_shape or ()
-    control = _placed(original.embedding.control(trained, dtype))
+    control = _placed(_after_squashes(original.embedding.control(trained, dtype), preparation))
     readout, offset = (v.astype(dtype) for v in original.embedding.readout())
     parts = [rows for rows in (original.training, original.validation) if rows is not None]
     # One call serves both parts, so that only one shape is compiled.
@@ -316,8 +346,10 @@ def _regression(
         history=history,
         r2=score(ends[count:], original.validation),
         train_r2=score(ends[:count], original.training),
-        linear_r2=score(np.asarray(parts[-1].x), original.validation),
-        outliers=original.outliers,
+        linear_r2=score(
+            squashed(np.asarray(parts[-1].x), preparation.squashes), original.validation
+        ),
+        outliers=preparation.filled,
     )
 
 

@@ -4,8 +4,10 @@ The network is trained from standard points to standard targets. Conjugating it 
 units is exact. Where the points have other units, a few layers in front convert them.
 """
 
+import collections
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import Numbers, backend
+from reluode._base.floats import Numbers, backend, gentle_factors
 from reluode._base.scales import Units
 from reluode.control import Control
 from reluode.fields import Activation, Params
 from reluode.flows.integrator import Integrator, scan_layers
+from reluode.tabular.outliers import Squash
 
 MODERATE = 4  # A network bridges units within this factor of each other by itself.
 STRIPS = Units.identity(1)  # The strips of the classes are fixed in the user's x¹.
@@ -73,9 +76,30 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     width = 1 if sigma.power == 1 and like.width == 1 else max(like.width // 2 * 2, 2)
     neurons = [np.c_[w, a, np.full(len(w), b)] for w, a, b in stages]
     rows = np.vstack([np.pad(v, [(0, -len(v) % width), (0, 0)]) for v in neurons])
-    layers = rows.reshape(-1, width, rows.shape[1]).astype(like.w.dtype)
+    layers = rows.reshape(-1, width, rows.shape[1])
     layers = np.pad(layers, [(0, 0), (0, max(like.width - width, 0)), (0, 0)])
-    w, a, b = np.split(layers, [like.dimension, -1], -1)
+    return _like(like, layers, duration)
+
+
+def squashing_layers(squashes: Sequence[Squash], like: Control) -> Control:
+    """ReLU layers that do these squashes, to go before `like`."""
+    dtype = like.w.dtype
+    duration = float(np.max(like.durations))
+    axes = np.eye(like.dimension)
+    # Neurons on one side of different columns commute, so those of a stage can share a layer.
+    stages = collections.defaultdict(list)
+    for column, side, knot, factor in squashes:
+        for stage, gentle in enumerate(gentle_factors(factor, dtype)):
+            growth = gentle - 1 if like.scheme == "euler" else math.log(gentle)
+            normal = side * axes[column]
+            stages[side, stage].append(np.r_[growth / duration * normal, normal, -side * knot])
+    rows = np.vstack([np.pad(v, [(0, -len(v) % like.width), (0, 0)]) for v in stages.values()])
+    return _like(like, rows.reshape(-1, like.width, rows.shape[1]), duration)
+
+
+def _like(like: Control, layers: Float[np.ndarray, "K P 2d+1"], duration: float) -> Control:
+    """A control of the same kind, whose neurons are the rows (w, a, b)."""
+    w, a, b = np.split(layers.astype(like.w.dtype), [like.dimension, -1], -1)
     durations = np.full(len(w), duration, w.dtype)
     return like.replace(params={"w": w, "a": a, "b": b[..., 0]}, durations=durations)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from reluode._base.errors import ReluodeError
+from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.labels import Classes, Label, classes_of, margins, strip_of
 from reluode.models.base import Map, Model, States, require_finite
@@ -18,6 +18,9 @@ from reluode.models.regions import Region, depths
 
 # `calibrate` tries these factors on scores that are scaled to a usual range of 1.
 RELATIVE_GAINS = np.geomspace(1e-2, 1e2, 41)
+# The layers that find the greatest score lose more digits the more classes there are. They are
+# safe while a score times the number of classes stays below this.
+GREATEST_SCORE = 2.0**28
 
 
 def _plain(labels: Iterable[Any]) -> tuple[Label, ...]:
@@ -61,7 +64,8 @@ class Labeller(Map):
     def classes(self, x: Any) -> Classes:
         """The index in `labels` of each point's label. Outside all regions, the nearest wins.
 
-        A point whose final state is not finite is refused, or under a trace gets the class −1.
+        A point whose final state is not finite is refused, and so is one too far out for its scores
+        to be compared. Under a trace, either gets the class −1.
 
         Args:
             x: The points, of shape [..., features], or a data frame.
@@ -78,7 +82,24 @@ class Labeller(Map):
             found = xp.stack([region.depth(ends) for region in self.regions]).argmax(0)
         else:
             found = strip_of(ends[..., 0], len(self.labels))
-        return found if xp is np else xp.where(xp.isfinite(read).all(-1), found, -1)
+        beyond = self._beyond_rounding(ends)
+        if xp is not np:
+            return xp.where(xp.isfinite(read).all(-1) & ~beyond, found, -1)
+        if beyond.any():
+            raise RowError(
+                np.flatnonzero(beyond),
+                "the point lies so far from the fitted rows that float64 cannot compare its scores",
+            )
+        return found
+
+    def _beyond_rounding(self, ends: States) -> Numbers:
+        """Whether rounding would decide which score is greatest. Only a flow that compares more
+        than two scores is at risk, and its final states still hold those."""
+        xp, ends = backend(ends)
+        fitted = self.calibration
+        if len(self.labels) <= 2 or not fitted or fitted.layer is None or fitted.readout is None:
+            return xp.zeros(ends.shape[:-1], bool)
+        return abs(read_scores(fitted.readout, ends)).max(-1) * len(self.labels) > GREATEST_SCORE
 
     def predict(self, x: Any) -> Numbers:
         """The labels of new points, of the type that the training labels had.

@@ -13,6 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend
 from reluode._base.scales import spreads
 from reluode.models.base import Model, as_names, require_finite
+from reluode.tabular.rounding import is_constant
 
 
 def r_squared(predicted: Points, targets: Points) -> float:
@@ -20,8 +21,10 @@ def r_squared(predicted: Points, targets: Points) -> float:
 
     A constant target scores 1 if it is met, and otherwise 0. One row has no variance, so gives NaN.
     """
+    constant = is_constant(targets)
+    targets = np.where(constant, targets[0], targets)
     misses = (((predicted - targets) / spreads(targets)) ** 2).mean(0)
-    scores = np.where(np.ptp(targets, axis=0) > 0, 1 - misses, misses < 1e-12)
+    scores = np.where(constant, misses < 1e-12, 1 - misses)
     return float(scores.mean()) if len(targets) > 1 else np.nan
 
 

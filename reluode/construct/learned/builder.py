@@ -81,6 +81,13 @@ class Builder:
         self._add(form, np.zeros(1), np.ones(1), move, False)
         self.z += np.maximum(affine(form, self.z), 0)[:, None] * move
 
+    def squash(self, axis: int, side: int, knot: float, factors: list[float]) -> None:
+        """On one side (±1) of a knot, multiply a coordinate's distance from it by these factors."""
+        form = side * self.axes[axis]
+        form[-1] = -side * knot
+        for factor in factors:
+            self.neuron(form, (factor - 1) * form[:-1])
+
     def steps(self, axis: int, knots: Vector, slope_changes: Float[np.ndarray, "n d"]) -> None:
         """A piecewise-linear displacement, by the height along an axis that it does not move.
         `z` is left for the caller to update, who knows the displacement without any rounding."""

@@ -17,11 +17,13 @@ from reluode.construct.job import Classification, Job
 from reluode.construct.learned.evidence import Sample, Table, pattern_in, significance
 from reluode.construct.learned.linear import Linear
 from reluode.construct.learned.realisation import CLIP, realise
+from reluode.construct.learned.repeats import new_rows
 from reluode.construct.learned.scores import Scores, summary_size
 from reluode.construct.problem import Problem
 from reluode.construct.runs import Runs
 from reluode.models.calibration import Calibration, fit_gain
 from reluode.stats import Estimate
+from reluode.tabular.survey import Survey
 
 # Cross-validation uses at most this many rows, and the final fit at most this many numbers.
 SAMPLE, FIT_ENTRIES = 4096, 2**21
@@ -72,9 +74,10 @@ class Trial:
         self.count = len(problem.labels)
         rows = max(SAMPLE, FIT_ENTRIES // (self.d * self.count))
         self.rows = self.rng.choice(self.size, min(rows, self.size), replace=False)
-        x = problem.x[self.rows]
-        self.units = Units.of(x)
-        z = np.clip(self.units.standard(x), -CLIP, CLIP)
+        survey = Survey.of(problem.x[self.rows])
+        self.squashes = survey.squashes
+        self.units = Units.of(survey.near)
+        z = np.clip(self.units.standard(survey.near), -CLIP, CLIP)
         self.all = Sample(z, problem.classes[self.rows], self.count)
         self.sample = self.all[:SAMPLE]
 
@@ -142,13 +145,15 @@ class Trial:
     def _realised(self, learner: Learner) -> Classification | None:
         scores = learner.refit(self.all)
         with np.errstate(all="ignore"):  # Verification refuses whatever has overflowed.
-            control, layer, readout, mended = realise(scores, self.problem, self.units)
+            control, layer, readout, mended = realise(
+                scores, self.problem, self.units, self.squashes
+            )
         job = Job(self.problem)
         if not job.offer("linear" if scores.shears is None else "chain", control, deep=True):
             return None
         calibration = Calibration.of_scores(layer, readout, learner.held_out, self.sample.classes)
-        estimate = Estimate.of(learner.held_out.argmax(1), self.sample.classes)
-        return job.result().replace(estimate=estimate, calibration=calibration, mended=mended)
+        result = job.result().replace(mended=mended)
+        return self.described(result, learner.held_out.argmax(1), calibration)
 
     def cross_validate(self, construct: Construct) -> Classes | None:
         """Each row's class under a construction that has not seen it, if all folds can be built."""
@@ -159,15 +164,28 @@ class Trial:
         for held in self.sample.held_out:
             kept = {name: getattr(problem, name)[rows[~held]] for name in ("x", "classes", "rows")}
             try:
-                model = construct(replace(problem, **kept, added_dimensions=0, columns=None))
+                model = construct(
+                    replace(problem, **kept, added_dimensions=0, columns=None, given=None)
+                )
                 predicted[held] = model.classes(problem.x[rows[held]])
             except ReluodeError:
                 return None
         return predicted
 
-    def described(self, result: Classification, predicted: Classes | None) -> Classification:
+    def described(
+        self,
+        result: Classification,
+        predicted: Classes | None,
+        calibration: Calibration | None = None,
+    ) -> Classification:
+        """The result with its estimate and its probabilities, from the sample's held-out classes.
+        The `calibration` of fitted scores describes points that repeat no given row."""
         if predicted is None:
             return result
-        classes = self.sample.classes
-        calibration = Calibration.of_predictions(predicted, classes, self.count)
-        return result.replace(estimate=Estimate.of(predicted, classes), calibration=calibration)
+        new = new_rows(self.problem, self.rows[:SAMPLE], predicted, self.rng)
+        if calibration is None or new.repeats.mean() > 0.5:
+            taught = self.problem.classes[new.point]
+            given = np.where(new.repeats, taught, new.predicted)
+            calibration = Calibration.of_predictions(given, taught, self.count)
+        estimate = Estimate.of(new.predicted, new.classes)
+        return result.replace(estimate=estimate, calibration=calibration)

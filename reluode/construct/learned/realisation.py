@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from reluode._base.floats import gentle_factors
 from reluode._base.keys import generator
 from reluode._base.scales import Units
 from reluode.construct.learned.builder import Builder
@@ -12,11 +13,16 @@ from reluode.construct.learned.mending import mend, wanted_lead
 from reluode.construct.learned.scores import KNOTS, Scores
 from reluode.construct.problem import Problem
 from reluode.control import Control
+from reluode.tabular.outliers import Squash
 
 # A value more than this many deviations from its column's centre counts as only about so far out.
 CLIP = 16.0
+OVERHANG = 0.1  # The farthest given value ends this far beyond that.
+# Beyond this size, a coordinate that no longer matters is shrunk by these factors. None of its
+# digits are needed, so each can be nearly as strong as float64 can hold.
+BOUND, BOUNDING = 2.0**12, [2.0**-48] * 2
 # A flow cannot forget a coordinate, but it can shrink one by this factor.
-FORGET = 2.0**-30
+FORGET = 2.0**-44
 # The first coordinate shrinks by less, as more would blur the traced decision boundary.
 CLEAR = 2.0**-18
 # Scores closer than this share of a mended row's lead are a tie, across which the strips change.
@@ -32,12 +38,15 @@ class Realised(NamedTuple):
     mended: int
 
 
-def realise(scores: Scores, problem: Problem, units: Units) -> Realised:
+def realise(
+    scores: Scores, problem: Problem, units: Units, squashes: tuple[Squash, ...] = ()
+) -> Realised:
     builder = Builder(problem.x, units, problem.width)
     # The scores were fitted in units of the deviation, and the builder's are powers of two.
     stretch = builder.scale / units.scale
+    # This comes first, as an affine map of a huge value would cost every row its digits.
+    _tame(builder, units, squashes)
     builder.standardise_first()
-    _clip(builder, CLIP / stretch)
     if scores.shears:
         for a, u, profile in zip(*scores.shears, strict=True):
             builder.shear(a * stretch, u / stretch, KNOTS, profile)
@@ -62,18 +71,28 @@ def realise(scores: Scores, problem: Problem, units: Units) -> Realised:
     return Realised(builder.finish(problem.horizon), layer, true_readout, mended)
 
 
-def _clip(builder: Builder, limits: Float[np.ndarray, " d"]) -> None:
-    """Bring outlying values near the limits, where the fit took them to be."""
-    for axis, limit in enumerate(limits):
+def _tame(builder: Builder, units: Units, squashes: tuple[Squash, ...]) -> None:
+    """Bring far values to where the fit took them to be."""
+    for axis, side, knot, factor in squashes:
+        place = (knot - units.centre[axis]) / builder.scale[axis]
+        builder.squash(axis, side, place, gentle_factors(factor))
+    for axis, limit in enumerate(CLIP * units.scale / builder.scale):
         for side in (-1, 1):
-            if (excess := (side * builder.z[:, axis]).max() - limit) > 0.1:
-                form = side * builder.axes[axis]
-                form[-1] = -limit
-                builder.neuron(form, (max(0.1 / excess, FORGET) - 1) * form[:-1])
+            if OVERHANG < (excess := (side * builder.z[:, axis]).max() - limit) < np.inf:
+                builder.squash(axis, side, side * limit, gentle_factors(OVERHANG / excess))
+
+
+def _bound(builder: Builder, axis: int) -> None:
+    """Keep a coordinate that is about to be forgotten small at any point, however far out.
+    Otherwise the little that a flow must keep of it would outweigh the scores."""
+    knot = max(BOUND, 2 * np.abs(builder.z[:, axis]).max())
+    for side in (-1, 1):
+        builder.squash(axis, side, side * knot, BOUNDING)
 
 
 def _clear_first(builder: Builder, level: float) -> None:
     """Put every point at about x¹ = level."""
+    _bound(builder, 0)
     form = builder.axes[0] * CLEAR
     form[-1] = level
     builder.overwrite(0, form)
@@ -94,6 +113,7 @@ def _greatest(builder: Builder, readout: Float[np.ndarray, "M d+1"], tie: float)
     k where the score of class k equals it."""
     spare = int(np.flatnonzero(readout[:, :-1].any(0)).max()) + 1
     greatest, first = builder.axes[spare], builder.axes[0]
+    _bound(builder, spare)
     builder.overwrite(spare, readout[0] + FORGET * greatest)
     for score in readout[1:]:
         builder.neuron(score - greatest, (1 - FORGET) * greatest[:-1])

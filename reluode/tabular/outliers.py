@@ -1,0 +1,150 @@
+"""Values that lie far beyond the rest of their column, across an empty gap.
+
+The gaps cut a column into its usual values and some *tiers*. A tier of one value is *wild*: nothing
+can be learned from it, and it may well be a typing error. A larger tier is part of the source.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from reluode._base.checks import Points
+
+Column = Float[np.ndarray, " N"]
+Rows = Int[np.ndarray, " n"]
+
+LEAST_ROWS = 10  # Fewer rows do not show what is usual.
+# Across a gap, the distance from the median grows by at least a factor. A few far values do harm
+# even when they are fairly near, many hardly do, and among few values wide gaps are common.
+GAP_TO_RARE, GAP_TO_MANY, GAP_AMONG_FEW = 3, 10, 100
+RARE = 0.02  # Two values are rare, and so is this share of the rows.
+FEW = 50  # So many values besides the median are no longer few.
+# A heavy tail has wide gaps of its own. Hill's estimator measures its weight from so many values,
+# and one such tail in 30 has a gap whose logarithm exceeds the second number times that weight.
+TAIL_VALUES, TAIL_GAP = 10, 4
+# A missing-value code fills at most this share of a column of targets.
+MOST_CODES = 0.1
+# Far targets count as signal if chance would tie them so closely to a column with this probability.
+SIGNIFICANCE = 1e-3
+# A squash begins this share beyond the last usual value, and ends as far beyond that again.
+MARGIN = 0.25
+DONORS = 2048  # A wild cell is filled from the nearest of at most this many rows.
+
+
+class Tier(NamedTuple):
+    """The values from `low` to `high`, which `count` rows have. They lie on one `side` (±1) of the
+    `median`, where the usual values end at the distance `edge`."""
+
+    low: float
+    high: float
+    count: int  # type: ignore[assignment]
+    side: int
+    median: float
+    edge: float
+
+    def holds(self, column: Column) -> Bool[np.ndarray, " N"]:
+        return (column >= self.low) & (column <= self.high)
+
+
+class Squash(NamedTuple):
+    """Brings far values near: beyond the `knot`, distances in one column shrink by a `factor`."""
+
+    column: int
+    side: int
+    knot: float
+    factor: float
+
+    @classmethod
+    def of(cls, column: int, tier: Tier) -> "Squash":
+        """The squash that brings this tier, and all nearer ones, just beyond the usual values."""
+        knot = tier.median + tier.side * (1 + MARGIN) * tier.edge
+        farthest = max(tier.high - knot, knot - tier.low)
+        return cls(column, tier.side, knot, MARGIN * tier.edge / farthest)
+
+
+def squashed(x: Points, squashes: tuple[Squash, ...]) -> Points:
+    x = x.copy() if squashes else x
+    for j, side, knot, factor in squashes:
+        beyond = x[:, j] - knot
+        x[:, j] = np.where(side * beyond > 0, knot + factor * beyond, x[:, j])
+    return x
+
+
+def tail_weight(distances: Column) -> float:
+    """Hill's estimate of γ in a tail P(X > x) ∝ x^(−1/γ), from positive values in rising order."""
+    logs = np.log(distances[-TAIL_VALUES - 1 :])
+    return float((logs[1:] - logs[0]).mean()) if len(logs) > 1 else 0.0
+
+
+def tiers(column: Column) -> Iterator[Tier]:
+    """The tiers on each side, from the nearest to the farthest."""
+    if len(column) < LEAST_ROWS:
+        return
+    ordered = np.sort(column)
+    median = ordered[len(ordered) // 2]
+    # Values at the median do not count, or the rare ones of a sparse column would all be far.
+    ordered = ordered[ordered != median]
+    with np.errstate(over="ignore"):
+        distances = np.abs(ordered - median)
+    if not len(distances) or not np.isfinite(distances).all():
+        return
+    nearer_half = np.sort(distances)[: (len(distances) + 1) // 2]
+    for side in (-1, 1):
+        beyond = (side * ordered > side * median) & (distances > nearer_half[-1])
+        values = ordered[beyond][::side]
+        ladder = np.append(nearer_half, distances[beyond][::side])
+        cuts = _cuts(ladder, len(values), len(column), few=len(distances) < FEW)
+        for begin, end in zip(cuts, [*cuts[1:], len(ladder)], strict=False):
+            tier = values[begin - len(nearer_half) : end - len(nearer_half)]
+            yield Tier(tier.min(), tier.max(), len(tier), side, median, ladder[cuts[0] - 1])
+
+
+def _cuts(ladder: Column, outer: int, rows: int, few: bool) -> list[int]:
+    """The places of the values that follow a gap, among the `outer` last of rising distances."""
+    places = np.arange(len(ladder) - outer, len(ladder))
+    places = places[ladder[places] / GAP_TO_RARE > ladder[places - 1]]
+    rare = len(ladder) - places <= max(2, RARE * rows)
+    factors = GAP_AMONG_FEW if few else np.where(rare, GAP_TO_RARE, GAP_TO_MANY)
+    widths = np.log(ladder[places]) - np.log(ladder[places - 1])
+    natural = TAIL_GAP * np.array([tail_weight(ladder[:place]) for place in places])
+    return places[widths > np.maximum(np.log(factors), natural)].tolist()
+
+
+def are_errors(tier: Tier, target: Column, x: Points) -> bool:
+    """Whether far targets are errors and no signal: they are rare or one code, and no column of
+    the points tells their rows from the others, by Kolmogorov and Smirnov's test."""
+    is_code = tier.low == tier.high and tier.count <= MOST_CODES * len(x)
+    if not (is_code or tier.count <= max(2, RARE * len(x))):
+        return False
+    from scipy.special import smirnov
+
+    far = tier.holds(target)
+    distance = max(_distance(column[far], column[~far]) for column in x.T)
+    return bool(2 * x.shape[1] * smirnov(tier.count, distance) > SIGNIFICANCE)
+
+
+def _distance(few: Column, many: Column) -> float:
+    """The greatest difference between the distribution functions of two samples."""
+    few = np.sort(few)
+    many = np.sort(many)
+    differences = [
+        np.searchsorted(few, few, side) / len(few) - np.searchsorted(many, few, side) / len(many)
+        for side in ("left", "right")
+    ]
+    return float(np.abs(differences).max())
+
+
+def donors(z: Points, unknown: Bool[np.ndarray, "N d"], rows: Rows) -> Rows:
+    """For each of these rows, the nearest other row by the coordinates that it knows. Filling cells
+    from such a row is called nearest-neighbour hot-deck imputation."""
+    others = np.setdiff1d(np.arange(len(z)), rows) if len(rows) < len(z) else rows
+    # The order is random, so that ties favour no part of a sorted table.
+    others = np.random.default_rng(0).permutation(others)[:DONORS]
+    known = np.where(unknown[rows], 0, z[rows])
+    parts = np.array_split(np.arange(len(rows)), -(-len(rows) // DONORS))
+    squares = (
+        ~unknown[rows[part]] @ (z[others] ** 2).T - 2 * known[part] @ z[others].T for part in parts
+    )
+    return others[np.concatenate([block.argmin(1) for block in squares])]
