@@ -80,6 +80,7 @@ nav:
       - optimal-control.md
   - Running reluode:
       - cli.md
+      - tables.md
       - figures.md
       - scale.md
       - gpu.md

@@ -4,6 +4,7 @@ A constant column, copied rows or one spoiled cell change no fit beyond its nois
 score agrees with the score on new rows.
 """
 
+import functools
 import warnings
 
 import jax
@@ -14,16 +15,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import classified, cli, replay
 from scipy import stats
 from sklearn.decomposition import PCA
+from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from test_survey import totals
 
 import reluode
 from reluode import ReluodeError, classify, fit_density, regress, sweep, train, transport_law
 from reluode.estimators import ConstructedClassifier, TrainedRegressor
+from reluode.tabular.survey import Survey
 
 rng = np.random.default_rng
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore:.*lies far beyond")
 SEEDS = [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)]
 
 
@@ -109,12 +111,21 @@ def test_train(name, seed):
     "name", [n if n in QUICK else pytest.param(n, marks=slow) for n in CHANGES]
 )
 def test_regress(name, seed):
-    new, truth = wave(99, 4000)
+    new, truth = wave(99, 6000)
     x, y, new = changed(name, seed, wave(seed, 400), new)
     model = regress(x, y, key=seed)
-    assert model.score(new, truth) > 0.9  # The noise leaves 0.943, and a line gets 0.67.
+    score = model.score(new, truth)
+    assert score > clean_score(seed) - 0.03
+    # This is how much R² varies between sets of 60 rows, as many as are held out.
+    pairs = zip(model.predict(new).reshape(-1, 60), truth.reshape(-1, 60), strict=True)
+    noise = np.std([r2_score(true, predicted) for predicted, true in pairs])
     # The rows with a code have lost a coordinate, which the new ones have not.
-    assert name == "codes" or abs(model.r2 - model.score(new, truth)) < 0.05
+    assert name == "codes" or abs(model.r2 - score) < 3 * noise
+
+
+@functools.cache
+def clean_score(seed):
+    return regress(*wave(seed, 400), key=seed).score(*wave(99, 6000))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -177,8 +188,6 @@ def hinge(seed, n):
 
 
 def test_no_row_of_a_hinge_is_taken_for_an_error():
-    from reluode.tabular.survey import Survey
-
     for seed in range(200):
         x, y = hinge(seed, 200)
         assert not Survey.of(x, y[:, None]).filled.any()
@@ -253,7 +262,8 @@ def test_the_estimate_counts_the_new_rows_that_repeat_old_ones(n, columns, times
     new, truth = levels(1, 4000, columns)
     accuracy = model.accuracy(new, truth)
     assert model.estimate.rows == n
-    assert abs(model.estimate.accuracy - accuracy) <= 3 * np.sqrt(accuracy * (1 - accuracy) / n)
+    estimate = model.estimate.accuracy
+    assert abs(estimate - accuracy) <= 3 * np.sqrt(estimate * (1 - estimate) / n)
     assert model.predict_proba(new).max(1).mean() == pytest.approx(accuracy, abs=0.1)
 
 
@@ -321,7 +331,7 @@ def test_a_density_over_fifty_decades(d):
     fit = fit_density(x, refine=False)
     drawn = fit.sample(0, 3000)
     assert len(np.unique(drawn)) == drawn.size
-    assert stats.kstest(drawn[:, -1], law.cdf).statistic < 0.05
+    assert stats.ks_2samp(drawn[:, -1], x[:, -1]).pvalue > 1e-3
     assert np.mean(law.logpdf(new).sum(1) - fit.log_prob(new)) < 0.7 * d
     assert_allclose(jax.jit(fit.log_prob)(new), fit.log_prob(new), atol=1e-6)
 

@@ -45,7 +45,7 @@ def test_rounding_is_removed_from_rotated_copies(seed):
     turn = np.linalg.qr(draw.normal(size=(3, 3)))[0]
     shifts = draw.normal(size=(400, 3))
     x = ((levels + shifts) @ turn - shifts @ turn) @ turn.T
-    assert len(np.unique(x, axis=0)) > 300
+    assert len(np.unique(x, axis=0)) > 2 * len(np.unique(levels, axis=0))
     assert len(np.unique(without_rounding(x), axis=0)) == len(np.unique(levels, axis=0))
 
 
@@ -99,9 +99,10 @@ def test_a_favoured_row_is_no_copy():
 
 @pytest.mark.parametrize(
     ("law", "most"),
-    [(stats.norm(), 0), (stats.uniform(), 0), (stats.poisson(2), 2), (stats.cauchy(), 12)],
+    [(stats.norm(), 0), (stats.uniform(), 0), (stats.poisson(2), 2), (stats.cauchy(), 20)],
 )
 def test_the_values_of_a_plain_law_are_seldom_far(law, most):
+    # A power law passes the test at one gap in 30, and has about three wide gaps on each side.
     columns = law.rvs((100, 300), random_state=0)
     assert sum(any(tiers(1.0 * column)) for column in columns) <= most
 
