@@ -25,8 +25,8 @@ from reluode.steering import dealing, turns, units, words
 from reluode.steering.discretisation import flow_jacobians, stretch
 from reluode.steering.search import Misses, Outcome
 from reluode.steering.words import V2, Letter, Word
-from reluode.verify.certificate import bound_misses
 from reluode.verify.enclosure import enclose_flow
+from reluode.verify.misses import bound_misses
 from reluode.verify.replay import largest_misses
 
 # Rounding is hard to foresee, so these multiples of the estimate are tried in turn.

@@ -1,6 +1,6 @@
 """Proofs that a control takes each point to the strip of its label, or to its target."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -18,6 +18,7 @@ from reluode.models.regressor import Regressor
 from reluode.models.transport import Transport, allowed_misses
 from reluode.verify.branching import depth_rounding
 from reluode.verify.enclosure import enclose_flow
+from reluode.verify.misses import MissBounds, judge_map
 from reluode.verify.radius import (
     SPLITS,
     Radii,
@@ -29,8 +30,6 @@ from reluode.verify.radius import (
 
 # A bare control's classes are read from its labels, which cannot sensibly go past this.
 MAX_CLASSES = 10**6
-# The balls of a steering control widen by some hundreds of bits, so a map starts with this many.
-FIRST_BITS = 384
 
 
 class Certificate(Result):
@@ -133,7 +132,8 @@ def certify(
             raise ReluodeError("a radius belongs to a classifier, and a map of points takes none")
         if isinstance(model, Regressor):
             return _certify_regression(model, states, y, tolerance, max_bits)
-        return _certify_map(model, states, _targets(model, states, x, y), tolerance, max_bits)
+        targets = _targets(model, states, x, y)
+        return _within(*judge_map(model, states, targets, tolerance, max_bits))
     if tolerance is not None:
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
@@ -182,45 +182,6 @@ def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
     if targets.shape != (shape := (len(states), model.features)):
         raise ReluodeError(f"the targets must have the sources' shape {shape}, not {targets.shape}")
     return targets
-
-
-class MissBounds(NamedTuple):
-    """Each point misses its target by between `least` and `most`, and ends within its box."""
-
-    least: Points
-    most: Points
-    lower: Points
-    upper: Points
-    bits: int
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def bound_misses(model: Transport, states: Points, targets: Points, max_bits: int) -> MissBounds:
-    # Subtracting in balls keeps a miss that is smaller than the rounding of the final state.
-    gain, left = (1.0, 0 * targets) if model.gain is None else (model.gain, targets)
-    origins, width = np.zeros(states.shape), np.full(states.shape[1], np.inf)
-    origins[:, : model.features] = targets if model.gain is None else states[:, : model.features]
-    width[: model.features] = 1e-7 * allowed_misses(targets, None) / abs(gain)
-    lower, upper, bits = enclose_flow(model.control, states, max_bits, FIRST_BITS, origins, width)
-    ends = np.sort([gain * end[:, : model.features] for end in (lower, upper)], 0)
-    # This covers the rounding of the readout, and of the subtraction that follows.
-    slack = 4 * EPS * (np.abs(ends).max(0) + np.abs(left))
-    return MissBounds(
-        np.maximum(ends[0] - left, left - ends[1]) - slack,
-        np.nan_to_num(np.abs(ends - left).max(0) + slack, nan=np.inf, posinf=np.inf),
-        np.nextafter(origins + lower, -np.inf),
-        np.nextafter(origins + upper, np.inf),
-        bits,
-    )
-
-
-def _certify_map(
-    model: Transport, states: Points, targets: Points, tolerance: float | None, max_bits: int
-) -> Certificate:
-    sources = states[:, : model.features] if model.gain is None else None
-    allowed = allowed_misses(targets, tolerance, sources)
-    allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
-    return _within(allowed, bound_misses(model, states, targets, max_bits))
 
 
 def _within(allowed: Float[np.ndarray, " m"], misses: MissBounds) -> Certificate:
