@@ -131,6 +131,26 @@ def test_a_label_is_never_printed_as_a_formula(small):
     printed = cli("predict", "c.npz", "t.csv").stdout.split()
     assert printed == [f"'{label}" for label in labels[:4]] + labels[4:]
     assert cli_json("predict", "c.npz", "t.csv")["labels"] == labels
+    small[["u", "v"]].assign(kind=printed).to_csv("pasted.csv", index=False)
+    assert cli_json("predict", "c.npz", "pasted.csv")["accuracy"] == 1
+
+
+def test_samples_read_back_and_are_what_their_name_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shear = reluode.Control.neurons([[1.0, 0]], [[0, 1.0]], [0.0])
+    density = reluode.Density(shear, columns=["-log10(p)", "=mass"])
+    reluode.save("d.npz", density)
+    expected = density.log_prob(density.sample(0, 5))
+    for name, delimiter in ("s.csv", ","), ("s.tsv", "\t"), ("s.txt", ","):
+        cli_json("sample", "d.npz", "-n", 5, "--out", name)
+        frame = pd.read_csv(name, sep=delimiter)
+        assert list(frame) == ["'-log10(p)", "'=mass"]
+        assert cli_json("predict", "d.npz", name)["log_prob"] == pytest.approx(expected)
+        assert density.log_prob(frame.iloc[:, ::-1]) == pytest.approx(expected)
+    for name in "s.xlsx", "s.XLS", "s.parquet", "s.npy", "s.npz", "s.json", "s.csv.gz":
+        refusal = cli("sample", "d.npz", "--out", name)
+        assert refusal.exit_code == 1 and ".csv or .tsv" in refusal.stderr
+        assert not Path(name).exists()
 
 
 def test_other_spellings_of_a_table_give_the_same_predictions(small):

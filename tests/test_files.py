@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import jax
@@ -5,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
-from oracles import python, random_control
+from oracles import ROOT, python, random_control
 
 import reluode
 from reluode import ReluodeError, classify, datasets, flow, load, save
+from reluode.io.archives import read_archive
 
 
 def test_a_saved_classifier_is_plain_and_whole(tmp_path):
@@ -121,3 +123,90 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
         with pytest.raises(ReluodeError, match="could not be loaded again"):
             save(tmp_path / "c.npz", broken)
     assert not list(tmp_path.iterdir())
+
+
+def test_no_flipped_bit_changes_what_is_read(tmp_path):
+    # The array is longer than the block that `zipfile` reads ahead, so its end can be missed.
+    path, array = tmp_path / "a.npz", np.arange(2000.0).reshape(1000, 2)
+    np.savez(path, w=array)
+    whole = path.read_bytes()
+    header, data = whole.index(b"\x93NUMPY"), whole.index(array.tobytes())
+    for place in [*range(data + 1), *range(data + array.nbytes, len(whole))]:
+        for bit in range(8):
+            flipped = bytearray(whole)
+            flipped[place] ^= 1 << bit
+            path.write_bytes(flipped)
+            if header <= place <= data:
+                with pytest.raises(ReluodeError, match="checksum"):
+                    load(path)
+            else:
+                with contextlib.suppress(ReluodeError):
+                    assert_array_equal(read_archive(path)["w"], array)
+
+
+def test_a_damaged_header_without_a_checksum_is_refused(tmp_path):
+    np.save(path := tmp_path / "t.npy", np.ones((3, 2)))
+    path.write_bytes(path.read_bytes().replace(b"}", b"|"))
+    with pytest.raises(ReluodeError, match="damaged"):
+        reluode.read_table(path)
+
+
+RELEASED = {path.stem: path for path in sorted((ROOT / "tests" / "data").glob("format*/*.npz"))}
+
+
+def edited(source, target, edit):
+    arrays = dict(np.load(source))
+    meta = json.loads(str(arrays["meta"]))
+    edit(meta)
+    np.savez(target, **arrays | {"meta": json.dumps(meta)})
+    return target
+
+
+def keys_of(path):
+    return list(json.loads(str(np.load(path)["meta"])))
+
+
+@pytest.mark.parametrize("name", ["calibrated", "density", "regions", "regression", "system"])
+def test_a_file_that_has_lost_any_key_is_refused(tmp_path, name):
+    save(path := tmp_path / "c.npz", load(RELEASED[name]))
+    for key in set(keys_of(path)) - {"keys"}:
+        with pytest.raises(ReluodeError, match=f"lacks '{key}'|no valid meta"):
+            load(edited(path, tmp_path / "d.npz", lambda meta, key=key: meta.pop(key)))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_file_that_has_lost_a_key_is_refused(tmp_path, name):
+    # Releases also wrote files without these keys.
+    optional = {"tolerance", "calibration", "label_column"}
+    optional |= {"regions"} if name != "calibrated" else set()
+    optional |= {"drift"} if name == "system" else set()
+    optional |= {"activation"} if name == "narrow" or "u" in np.load(RELEASED[name]) else set()
+    for key in set(keys_of(RELEASED[name])) - optional:
+        with pytest.raises(ReluodeError, match=f"'{key}'|no valid meta"):
+            load(edited(RELEASED[name], tmp_path / "d.npz", lambda meta, key=key: meta.pop(key)))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        *(("density", {"dtype": dtype}) for dtype in ("int64", "bool", "complex128", None)),
+        *(("named", {"labels": labels}) for labels in ("ab", ["a", "a"], [[0], [1]], None)),
+        ("named", {"columns": "uv"}),
+        ("named", {"added_dimensions": True}),
+        ("named", {"added_dimensions": 3, "columns": None}),
+        ("named", {"density": "normal"}),
+        ("drift", {"drift": None}),
+        *(("five", {"gain": gain}) for gain in (0, "2", [1, 2], float("nan"))),
+        ("five", {"converged": "false"}),
+        ("five", {"tolerance": [1.0]}),
+        ("cutoff", {"cutoff": True}),
+        ("tanh", {"b": [[0.0]]}),
+        ("system", {"name": "car", "drift": "0, 0, 0, 0"}),
+        ("regions", {"regions": [{"kind": "Ball", "centre": [0, 0], "radius": 1}]}),
+        ("regions", {"regions": [{"kind": "Ball", "centre": [0], "radius": 1}] * 2}),
+        ("regions", {"regions": [{"kind": "HalfSpace", "normal": [0, 1]}] * 2}),
+    ],
+)
+def test_a_meta_that_makes_no_sense_is_refused(tmp_path, name, change):
+    with pytest.raises(ReluodeError, match="damaged"):
+        load(edited(RELEASED[name], tmp_path / "d.npz", lambda meta: meta.update(change)))

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import numpy as np
@@ -226,3 +227,34 @@ def test_what_pandas_writes_is_read_to_the_last_bit(tmp_path_factory, points, ma
     read = table(tmp_path_factory.getbasetemp(), text)
     assert read.points([0, 1]).tolist() == frame[["u", "v"]].to_numpy().tolist()
     assert read.labels(2).tolist() == frame.kind.tolist()
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#NAME?", "#WERT!", "#¡REF!", "Err:502"])
+def test_the_error_value_of_a_spreadsheet_is_no_label(tmp_path, error):
+    frame = pd.DataFrame(POINTS, columns=["u", "v"]).assign(kind=["#1", error, "#yes!"])
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    for read in read_table(tmp_path / "t.xlsx"), table(tmp_path, frame.to_csv(index=False)):
+        with pytest.raises(ReluodeError, match=rf"row 3, column 3 \(kind\): '{re.escape(error)}'"):
+            read.labels(2)
+    assert table(tmp_path, frame.drop(1).to_csv()).labels(2).tolist() == ["#1", "#yes!"]
+    with pytest.raises(ReluodeError, match="row 1, column 1"):
+        table(tmp_path, f"{error},a\n1,b\n2,a\n").points([0])
+
+
+def test_columns_that_are_not_used_may_hold_anything(tmp_path):
+    frame = pd.DataFrame(POINTS, columns=["u", "v"]).assign(
+        kind=[label.encode() for label in LABELS],
+        blob=[b"\xff\x00", None, b"\x89PNG"],
+        lists=[[1, 2], [], None],
+        records=[{"a": 1}] * 3,
+        day=pd.date_range("2020-01-01", periods=3),
+    )
+    for written in frame, frame.set_index("u", drop=False), frame.set_index("u"):
+        written.to_parquet(tmp_path / "t.parquet")
+        read = read_table(tmp_path / "t.parquet")
+        assert read.names == tuple(frame.columns)
+        assert (read.points([0, 1]).tolist(), read.labels(2).tolist()) == (POINTS, LABELS)
+    with pytest.raises(ReluodeError, match="blob.*not a finite number"):
+        read.points([3])
+    np.savez(tmp_path / "t.npz", x=POINTS, day=frame.day.to_numpy())
+    assert read_table(tmp_path / "t.npz").points([0, 1]).tolist() == POINTS

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from reluode._base.errors import ReluodeError
+from reluode._base.spreadsheets import unguarded
 
 Names = tuple[str, ...]
 
@@ -21,11 +22,11 @@ def numbered(names: Sequence[str]) -> bool:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFC", unguarded(name)).strip().casefold()
 
 
 def places_of(name: str, names: Sequence[str]) -> list[int]:
-    """Where the name stands exactly, or else but for case and outer spaces."""
+    """Where the name stands exactly, or else but for case, outer spaces and a formula's guard."""
     exact = [j for j, other in enumerate(names) if other == name]
     return exact or [j for j, other in enumerate(names) if _folded(other) == _folded(name)]
 

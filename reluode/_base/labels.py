@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from reluode._base.checks import require_unmasked
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import backend
+from reluode._base.spreadsheets import unguarded
 
 Label = str | int | float | bool
 Classes = Int[np.ndarray, "..."]
@@ -60,8 +61,8 @@ def encode(y: Any, count: int) -> tuple[Classes, tuple[Label, ...]]:
 
 
 def _spelling(label: Label) -> str:
-    """One spelling for text that looks the same, however its accents are encoded."""
-    return unicodedata.normalize("NFC", str(label))
+    """One spelling for text that looks the same, however it is encoded or guarded."""
+    return unicodedata.normalize("NFC", unguarded(str(label)))
 
 
 def _number(label: Label) -> Decimal | None:

@@ -35,7 +35,7 @@ def density(
 def sample(
     control: Saved,
     n: Annotated[int, Option("-n", "--count", min=1, help="The number of points.")] = 1000,
-    out: Annotated[Path | None, Option(help="A new CSV file to write. Default: stdout.")] = None,
+    out: Annotated[Path | None, Option(help="A new .csv or .tsv file. Default: stdout.")] = None,
     seed: options.Seed = 0,
 ) -> Report:
     """Draw points from a saved density, and print them as CSV."""
@@ -43,10 +43,11 @@ def sample(
 
     if not isinstance(model := reluode.load(control), reluode.Density):
         raise ReluodeError(f"{control} holds no density; the command density makes one")
-    if out and out.exists():
-        raise ReluodeError(f"{out} exists; remove it, or name another")
+    if out is not None:
+        files.require_text_output(out)
     points = model.sample(seed, n).tolist()
-    text = as_csv([model.columns, *points] if model.columns else points)
+    delimiter = "\t" if out is not None and out.suffix.lower() == ".tsv" else ","
+    text = as_csv([model.columns, *points] if model.columns else points, delimiter)
     if out is None:
         return Report({"columns": model.columns, "points": points}, text=text)
     with replacing(out) as stream:

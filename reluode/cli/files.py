@@ -11,6 +11,13 @@ from reluode.io.atomic import require_writable
 if TYPE_CHECKING:
     from reluode.models.base import Map
 
+# These endings promise a format that is no delimited text, and programs choose a reader by them.
+_OTHER_FORMATS = """
+    xlsx xlsm xlsb xls ods numbers parquet pq feather arrow orc npy npz h5 hdf5 nc mat pkl pickle
+    dta sav rds sqlite db json jsonl xml html gz bz2 xz zst zip tar pdf png svg
+"""
+OTHER_FORMATS = frozenset(f".{ending}" for ending in _OTHER_FORMATS.split())
+
 
 def require_output(out: Path, *inputs: Path | None) -> None:
     if require_writable(out) in [path.resolve() for path in inputs if path]:
@@ -24,6 +31,16 @@ def require_control_output(out: Path, *inputs: Path | None) -> None:
     require_output(out, *inputs)
     if out.exists() and out.stat().st_size and not holds_control(out):
         raise ReluodeError(f"{out} exists and is not a saved control; remove it, or name another")
+
+
+def require_text_output(out: Path) -> None:
+    """Refuse to write a table over any file, or under the name of another format."""
+    if out.suffix.lower() in OTHER_FORMATS:
+        raise ReluodeError(
+            f"cannot write {out}: the table is text, not {out.suffix}; end the name in .csv or .tsv"
+        )
+    if require_writable(out).exists():
+        raise ReluodeError(f"{out} exists; remove it, or name another")
 
 
 def load_map(path: Path) -> "Map":

@@ -4,16 +4,14 @@ import csv
 import io
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import typer
 
 from reluode._base.errors import ReluodeError
+from reluode._base.spreadsheets import guarded
 
-# A spreadsheet runs text that begins with one of = @ + -, unless the text is a signed number.
-FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$)).+", re.DOTALL)
 # These JSON keys are too short to say what was measured, so they are printed in full.
 WORDS = {
     "accuracy": "training accuracy",
@@ -57,12 +55,11 @@ def attributes(result: object, names: str) -> dict[str, object]:
     return {name: value for name in names.split() if (value := getattr(result, name)) is not None}
 
 
-def as_csv(rows: Iterable[Iterable[object]]) -> str:
+def as_csv(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     """A table in which text stays text: a cell that a spreadsheet would run gets an apostrophe."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and FORMULA.fullmatch(cell) else cell for cell in row]
-        for row in rows
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [guarded(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
     return text.getvalue()
 

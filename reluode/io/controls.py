@@ -15,6 +15,7 @@ from reluode.fields import Field
 from reluode.fields.families import from_description
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
+from reluode.io.meta import Meta, require_keys, require_sensible, version_for
 from reluode.models import regions
 from reluode.models.base import Map, Model
 from reluode.models.calibration import Calibration
@@ -28,7 +29,6 @@ FORMAT_VERSION = 2
 NARROW = ("first", "matrices", "offsets")
 READOUT = ("readout", "offset")
 Arrays = dict[str, np.ndarray]
-Meta = dict[str, Any]
 
 
 def save(path: str | os.PathLike[str], model: Control | Map) -> None:
@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
         arrays |= {name: getattr(model, name) for name in READOUT}
         meta["target_columns"] = model.target_columns
     arrays = {name: np.asarray(x, np.float64) for name, x in arrays.items()}
-    meta = {"format_version": _version(meta), **meta, "labels": None, "columns": None}
+    meta |= {"labels": None, "columns": None}
     if isinstance(model, Map):
         meta.update(columns=model.columns, added_dimensions=model.added_dimensions)
         if isinstance(model, Labeller) and model.labels:
@@ -59,11 +59,12 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
             if model.calibration is not None:
                 meta["calibration"] = model.calibration.describe()
         elif isinstance(model, Density):
-            meta.update(format_version=2, density="normal")
+            meta["density"] = "normal"
         elif not isinstance(model, Regressor):
             gain = getattr(model, "gain", None)
             meta.update(gain=gain and float(gain), converged=getattr(model, "converged", True))
             meta.update(tolerance=getattr(model, "tolerance", None))
+    meta = {"format_version": version_for(meta), **meta, "keys": list(meta)}
     try:  # Whatever is written must load, so it is loaded first.
         text = json.dumps(meta)
         _restore(arrays, json.loads(text), _custom_field(model, meta))
@@ -71,11 +72,6 @@ def save(path: str | os.PathLike[str], model: Control | Map) -> None:
         raise ReluodeError(f"this could not be loaded again, so is not saved: {error}") from error
     with replacing(path) as stream:
         np.savez(stream, **arrays, meta=text)  # type: ignore[arg-type]
-
-
-def _version(meta: Meta) -> int:
-    """The oldest format that holds this. Version 1 would overlook a drift or a readout."""
-    return 2 if "drift" in meta or "target_columns" in meta or meta["field"] == "system" else 1
 
 
 def _custom_field(model: Control | Map, meta: Meta) -> Field | None:
@@ -142,15 +138,17 @@ def load(path: str | os.PathLike[str], fields: Field | None = None) -> Any:
         return _restore(arrays, meta, fields)
     except KeyError as error:
         raise ReluodeError(f"{path} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
         raise ReluodeError(f"{path} is damaged: {error}") from error
 
 
 def _control(arrays: Arrays, meta: Meta, field: Field | None) -> Control:
     require_choice(meta["integrator"], "the integrator", ("exact", "euler", "diffrax"))
     field = from_description(meta) if field is None else field
+    if meta["field"] == "system":  # An argument that is missing would take its default.
+        require_keys(meta["arguments"], field.describe()["arguments"], "system")
     names = [name for name in arrays if name not in ("meta", "durations", *READOUT)]
-    params = {name: arrays[name].astype(meta.get("dtype", "float64")) for name in names}
+    params = {name: arrays[name].astype(meta["dtype"]) for name in names}
     durations = arrays["durations"]
     scheme: Scheme = "euler" if meta["integrator"] == "euler" else "ode"
     # Training may have made a duration negative, which a new control is not allowed to have.
@@ -160,19 +158,19 @@ def _control(arrays: Arrays, meta: Meta, field: Field | None) -> Control:
 
 
 def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
-    columns, added, labels = (
-        meta.get("columns"),
-        meta.get("added_dimensions", 0),
-        meta.get("labels"),
-    )
-    require_count(added, "added_dimensions", 0)
-    known: dict[str, Any] = {"columns": columns, "added_dimensions": added}
+    require_sensible(meta)
+    if arrays.keys() & READOUT:
+        require_keys(meta, ["target_columns"])
+    labels = meta["labels"]
+    known: dict[str, Any] = {
+        "columns": meta["columns"],
+        "added_dimensions": meta.get("added_dimensions", 0),
+    }
     if labels is not None:
-        require_count(len(labels), "the number of labels")
         known |= {
             "labels": labels,
             "label_column": meta.get("label_column"),
-            "regions": list(map(regions.from_description, meta.get("regions") or ())),
+            "regions": list(map(_region, meta.get("regions") or ())),
         }
         if meta.get("calibration") is not None:
             known["calibration"] = Calibration.from_description(meta["calibration"])
@@ -196,7 +194,26 @@ def _restore(arrays: Arrays, meta: Meta, fields: Field | None) -> Control | Map:
             model = Transport(control, **known)
         else:
             return control
-    if columns is not None and len(columns) != model.features:
-        raise ReluodeError(f"{len(columns)} column names do not fit {model.features} coordinates")
+    _require_fitting(model)
     model.require_sound()
     return model
+
+
+def _region(description: dict[str, Any]) -> regions.Region:
+    region = regions.from_description(description)
+    require_keys(description, regions.describe(region), "region")
+    return region
+
+
+def _require_fitting(model: Map) -> None:
+    """Refuse lists of the wrong length, which NumPy might broadcast."""
+    features = model.features
+    require_count(features, "the number of coordinates that are not added")
+    if model.columns is not None and len(model.columns) != features:
+        raise ReluodeError(f"{len(model.columns)} column names do not fit {features} coordinates")
+    if isinstance(model, Transport) and model.tolerance and len(model.tolerance) != features:
+        raise ReluodeError(f"{len(model.tolerance)} tolerances do not fit {features} coordinates")
+    if isinstance(model, Classifier) and model.regions:
+        dimensions = [len(region.core().centre) for region in model.regions]
+        if dimensions != [model.control.dimension] * len(model.labels):
+            raise ReluodeError("it needs one region for each label, in the control's dimension")

@@ -70,7 +70,7 @@ def _blaming(path: Path) -> Iterator[None]:
         ) from error
     except ReluodeError as error:
         raise ReluodeError(f"{path}: {error}") from error
-    except (*DAMAGE, KeyError, SyntaxError) as error:
+    except (*DAMAGE, KeyError) as error:
         raise ReluodeError(f"{path} is damaged, or is no {path.suffix} file ({error})") from error
 
 
@@ -87,11 +87,26 @@ def _from_workbook(path: Path, header: bool | None) -> Table:
     with _blaming(path), pd.ExcelFile(path, engine="openpyxl") as file:
         sheet, *others = file.book.worksheets
         require_size((sheet.max_row or 0) * (sheet.max_column or 0), "its sheet", MAX_CELLS)
-        frame = pd.read_excel(file, sheet.title, header=None, dtype=object, na_filter=False)
-        rows = ([tidy(str(cell)) for cell in row] for row in frame.to_numpy())
-        table = find_table(str(path), enumerate(rows, 1), len(frame), header)
+        # pandas would turn an error value such as #N/A into NaN, so the sheet itself is read.
+        sheet.reset_dimensions()  # The stated size may be too small.
+        cells = [list(map(_cell_text, row)) for row in sheet.iter_rows(values_only=True)]
+        width = max(map(len, cells), default=0)
+        rows = (row + [""] * (width - len(row)) for row in cells)
+        table = find_table(str(path), enumerate(rows, 1), len(cells), header)
     notes = (f"read only the first of its sheets, {sheet.title!r}",) if others else ()
     return dataclasses.replace(table, notes=notes + table.notes, usual_decimal=".")
+
+
+def _cell_text(cell: object) -> str:
+    """A workbook's cell as it is shown. Its numbers are all floats, so 1.0 is the label 1."""
+    if cell is None:
+        return ""
+    return tidy(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell))
+
+
+def _value_text(value: object) -> str:
+    """Any value as text, so that a column which is never used cannot stop the reading."""
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _parquet_columns(path: Path) -> dict[str, np.ndarray]:
@@ -103,12 +118,14 @@ def _parquet_columns(path: Path) -> dict[str, np.ndarray]:
         size = read_metadata(path)
         require_size(size.num_rows * size.num_columns, "its table")
         frame = pd.read_parquet(path)
-        frame = frame.reset_index([name for name in frame.index.names if name is not None])
+        levels = [name for name in frame.index.names if name is not None and name not in frame]
+        frame = frame.reset_index(levels)
     columns = {}
     for name, column in frame.items():
         values = column.to_numpy()
         if values.dtype.kind not in "biuf":
-            values = np.where(column.isna(), "", column.to_numpy(object)).astype(TEXT)
+            values = np.array(list(map(_value_text, column)), TEXT)
+            values[column.isna().to_numpy()] = ""
         columns[str(name)] = values
     return columns
 
@@ -127,6 +144,8 @@ def _from_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Table:
     cells: list[np.ndarray] = []
     names: list[str] = []
     for name, array in sorted(arrays.items(), key=lambda item: item[1].size == len(item[1])):
+        if array.dtype.kind in "Mm":
+            array = array.astype(str)  # Times are no coordinates, but may stand beside them.
         if array.dtype.kind not in "biufUST":
             raise ReluodeError(f"{path} holds values of type {array.dtype}, not numbers or text")
         with _blaming(path):

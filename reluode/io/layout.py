@@ -10,6 +10,7 @@ from jaxtyping import Int, Shaped
 
 from reluode._base.checks import require_size
 from reluode._base.errors import ReluodeError
+from reluode._base.spreadsheets import is_error
 from reluode.io.tables import MISSING, TEXT, Table, parse
 from reluode.io.text import SAMPLE, Row, blank, is_number
 
@@ -67,7 +68,7 @@ def _shape(rows: list[list[str]]) -> tuple[int, list[int]]:
 def _has_names(cells: list[str], numeric: list[int]) -> bool:
     """Whether this row has text in a column of numbers."""
     over_numbers = (cells[j] for j in numeric if j < len(cells))
-    return any(not is_number(cell) and cell.lower() not in MISSING for cell in over_numbers)
+    return not all(is_number(c) or c.lower() in MISSING or is_error(c) for c in over_numbers)
 
 
 def _below_titles(sample: list[Row], width: int, numeric: list[int]) -> Row:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, Shaped
 from reluode._base.checks import Points
 from reluode._base.columns import Names, places_of
 from reluode._base.errors import ReluodeError
+from reluode._base.spreadsheets import is_error
 
 Column = Shaped[np.ndarray, " N"]
 
@@ -144,6 +145,8 @@ class Table:
         for label, value in zip(spellings, values, strict=True):
             if label == "" or (numeric and label.lower() in MISSING):
                 cause = f"the label is missing ({label!r})" if label else "the cell is empty"
+            elif is_error(label):
+                cause = f"{label!r} is the error value of a spreadsheet, and no label"
             elif "\n" in label:
                 cause = "the label runs over several lines, as it would after a stray quote"
             elif abs(value) < 2**53 and seen.setdefault(value, label) != label:
