@@ -3,6 +3,7 @@ import pickle
 from decimal import Decimal
 from fractions import Fraction
 
+import flint
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,8 @@ from oracles import cli, cli_json
 
 import reluode
 from reluode import ReluodeError, five_fields, hormander_rank, lie, polynomial_fields, systems
+from reluode.lie.echelon import BLOCK, Echelon
+from reluode.lie.exact import PRIMES
 
 
 def points(n, m=2):
@@ -481,3 +484,97 @@ def test_the_numerical_method_takes_a_point_turned_onto_an_axis_to_be_on_it():
 
 def test_a_vector_is_one_point_of_a_system():
     assert hormander_rank(systems.brockett(), [0, Fraction(1, 3), 0.1]).growth == (2, 3)
+
+
+def test_one_rotation_written_twice_gives_one_direction():
+    turn = np.array([[0, -1.0], [1, 0]])
+    for angle in np.arange(1, 9) * 0.7:
+        q = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        fields = [lambda x, a=a: a @ x for a in (turn, q @ turn @ q.T)]
+        rank = hormander_rank(fields, [[0, 1]], max_length=4)
+        assert (rank.rank, rank.ok) == (1, False)
+        assert rank.verdict == "deficient" or "in V2 is rounded" in rank.reason
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9, 1e9, np.pi * 1e-30])
+@pytest.mark.parametrize("factor", [lambda x: 1, lambda x: x[1]], ids=["array", "scalars"])
+def test_a_computed_constant_holds_the_rounding_of_its_neighbours(scale, factor):
+    def rank(c):
+        fields = [lambda x, c=c: scale * jnp.array([c * factor(x), factor(x)]) for c in (c, 0)]
+        return hormander_rank(fields, [[0, 1]], max_length=3)
+
+    residue = rank(np.cos(np.pi / 2))
+    assert (residue.verdict, residue.rank, residue.proved) == ("undecided", 1, False)
+    assert "6.123234e-17 in V1" in residue.reason
+    # A typed constant is meant, however small, and so is a computed one far above rounding.
+    for meant in map(rank, (6e-17, np.pi * 1e-12)):
+        assert (meant.verdict, meant.proved) == ("full", True)
+
+
+def linear_system(a, b):
+    return reluode.VectorFields([lambda x: b + 0 * x], len(b), drift=lambda x: a @ x)
+
+
+def uncontrollable(rng, m):
+    """A pair in Kalman's form whose last mode no input reaches, in other coordinates."""
+    a, b, change = rng.normal(size=(m, m)), rng.normal(size=m), rng.normal(size=(m, m))
+    a[-1, :-1] = b[-1] = 0
+    return np.float32(change @ a @ np.linalg.inv(change)), np.float32(change @ b)
+
+
+@pytest.mark.parametrize("m", [2, 3, 4])
+def test_float32_constants_hold_the_rounding_of_float32(m):
+    rng, origin = np.random.default_rng(m), np.zeros((1, m))
+    for scale, held in itertools.product([1, 2**17], [np.float32, np.float64] * 2):
+        a, b = (held(part) for part in uncontrollable(rng, m))
+        rank = hormander_rank(linear_system(scale * a, b), origin, max_length=m + 1)
+        assert (rank.verdict, rank.rank) == ("undecided", m - 1) and "is rounded" in rank.reason
+        a, b = (held(np.float32(rng.normal(size=shape))) for shape in ((m, m), m))
+        rank = hormander_rank(linear_system(scale * a, b), origin)
+        assert (rank.verdict, rank.proved) == ("accessible", True)
+
+
+def test_large_units_do_not_blur_a_computed_constant():
+    mu, spin, mass = 6.6743e-11 * 5.9722e24, 2 * np.pi / 86164, 1234.0
+
+    def orbit(x):
+        pull = (spin**2 - mu / jnp.sum(x[:2] ** 2) ** 1.5) * x[:2]
+        return jnp.concatenate([x[2:], pull + 2 * spin * jnp.array([x[3], -x[2]])])
+
+    satellite = reluode.VectorFields([lambda x: jnp.array([0, 0, 0, 1 / mass])], 4, drift=orbit)
+    rank = hormander_rank(satellite, [7e6, 0, 0, 7e3])
+    assert (rank.verdict, rank.proved) == ("accessible", True)
+
+
+@pytest.mark.parametrize("method", ["jacfwd", pytest.param("auto", marks=pytest.mark.slow)])
+def test_rounding_is_no_direction_where_balls_cannot_follow(method):
+    def nothing(x):
+        return jnp.cosh(jnp.arcsinh(x)) ** 2 - x**2 - 1
+
+    rank = hormander_rank(lifting(nothing), [[0.7, 0]], method, max_length=2)
+    assert (rank.verdict, rank.rank) == ("undecided", 1)
+    a, b = uncontrollable(np.random.default_rng(0), 2)
+    disguised = linear_system(a, b).with_drift(lambda x: a @ jnp.arcsinh(x))
+    assert hormander_rank(disguised, [0, 0], method, max_length=2).rank == 1
+
+
+def test_elimination_in_blocks_agrees_with_flint():
+    rng, prime = np.random.default_rng(0), PRIMES[0]
+    vectors = rng.integers(prime - 9, prime, (600, 330)) * (rng.random((600, 330)) < 0.9)
+    vectors[1::3] = (vectors[::3] + 7 * vectors[0]) % prime
+    vectors[5] = vectors[:, 2] = 0
+    echelon, found = Echelon(prime), []
+    for first in range(0, 600, BLOCK):
+        found += [first + k for k in echelon.extend(vectors[first : first + BLOCK])]
+    reduced, rank = flint.nmod_mat(vectors.T.tolist(), prime).rref()
+    assert found == [next(k for k, v in enumerate(row) if v) for row in reduced.tolist()[:rank]]
+
+
+def test_the_budget_stops_the_elimination(monkeypatch):
+    # On this clock only elimination takes time, at a second for each block.
+    blocks, extend = [], Echelon.extend
+    monkeypatch.setattr(Echelon, "extend", lambda e, v: blocks.append(len(v)) or extend(e, v))
+    monkeypatch.setattr("time.monotonic", lambda: len(blocks))
+    rank = hormander_rank(five_fields(2), points(2500), budget=2)
+    assert len(blocks) <= 4 and max(blocks) <= BLOCK and "time budget" in rank.reason
+    assert rank.verdict == "undecided" and BLOCK < rank.rank == len(rank.words) <= sum(blocks)

@@ -19,7 +19,7 @@ from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.floats import EPS
 from reluode.fields.systems import VectorField
 from reluode.lie import series
-from reluode.lie.readings import rounding_radius
+from reluode.lie.constants import constant_radii
 
 if TYPE_CHECKING:
     from flint import arb_series
@@ -195,6 +195,11 @@ RULES: dict[str, Callable[..., BallSeries]] = {
 }
 
 
+def radii_of(field: VectorField, x: Table) -> dict[float, float]:
+    """How far each inexact constant of a field may be off, as seen from the points x [N, m]."""
+    return constant_radii(field, x.shape[1], float(np.abs(x).max()) or 1.0, RULES)
+
+
 def expand(
     fields: Sequence[VectorField], points: Enclosure, used: Sequence[int], order: int
 ) -> Enclosure:
@@ -211,18 +216,18 @@ def expand(
         mid[place] = 1
         x[j] = blank.like(mid, radius)
 
-    def constants(value: Table) -> balls.Balls:
-        value = np.asarray(value, float)
-        return balls.each(blank.constant, value, rounding_radius(value))
+    def constants(radii: dict[float, float], value: Table) -> balls.Balls:
+        return balls.each(lambda c: blank.constant(c, radii.get(c, 0.0)), np.asarray(value, float))
 
     found = np.empty((2, count, m, len(fields), n))
     rows = [*used, *(j for j in range(m) if j not in used)]
     with np.errstate(all="ignore"):
         for i, field in enumerate(fields):
+            lifted = functools.partial(constants, radii_of(field, points.mid))
             run = on_balls(
                 lambda z, field=field: jnp.asarray(field(z), float),
                 (m,),
-                arithmetic=Arithmetic(constants, RULES),
+                arithmetic=Arithmetic(lifted, RULES),
             )
             for row, component in enumerate(run(x)[rows]):
                 found[:, :, row, i] = component.padded(count)

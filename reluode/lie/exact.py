@@ -5,6 +5,7 @@ A deficit is proved only over the rationals, once the algebra has closed.
 """
 
 import itertools
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Bool, Shaped
 
 from reluode.fields.polynomials import PolynomialField
 from reluode.lie.algebra import Algebra, Element, Polynomial, residue
+from reluode.lie.echelon import BLOCK, Echelon
 from reluode.lie.readings import Reading
 from reluode.lie.words import Span
 
@@ -52,41 +54,54 @@ def _prime(fields: Sequence[PolynomialField], readings: list[Reading]) -> int | 
 
 
 def _rank(algebra: Algebra, readings: list[Reading], greatest: int, max_length: int) -> Span:
-    matrices, size = [_Matrix(algebra, points) for points in readings], readings[0].size
+    matrices = [_Matrix(algebra, points) for points in readings]
     elements: list[Element] = []
-    ends, levels, wanted = (
-        [],
-        itertools.islice(algebra.levels(), max_length),
-        max(greatest, 1) * 1.02,
-    )
-    while True:
-        for level in levels:
-            elements += level
-            ends.append(len(elements))
-            if len(elements) >= wanted:
+    ends: list[int] = []
+    done = 0
+    limited = False
+
+    def fewest() -> list[int]:
+        return min((matrix.pivots for matrix in matrices), key=len)
+
+    def catch_up() -> bool:
+        """Evaluate the waiting elements until the rank is reached. False if the time ran out."""
+        nonlocal done
+        while done < len(elements) and len(fewest()) < greatest:
+            block = elements[done : done + BLOCK] if algebra.prime else elements[done:]
+            for matrix in matrices:
+                matrix.extend(block)
+            done += len(block)
+            if done < len(elements) and time.monotonic() > algebra.deadline:
+                return False
+        return True
+
+    for level in itertools.islice(algebra.levels(), max_length):
+        elements += level
+        ends.append(len(elements))
+        # Elements wait until they could complete the rank, or fill a block.
+        if len(elements) - done >= min(BLOCK, greatest - len(fewest())):
+            limited = not catch_up() or len(elements) * readings[0].size > MAX_MATRIX
+            if limited or len(fewest()) >= greatest:
                 break
-        ended, found = len(elements) < wanted, [matrices[0].pivots(elements)]
-        wanted = len(elements) * max(1.25, greatest / max(len(found[0]), 1))
-        limited = algebra.exhausted or wanted * size > MAX_MATRIX
-        # The other reading matters only once the first would end the search.
-        if not (ended or limited or len(found[0]) >= greatest):
-            continue
-        found += [matrix.pivots(elements) for matrix in matrices[1:]]
-        pivots = min(found, key=len)
+    else:
+        limited = not catch_up() or algebra.exhausted
+    pivots = fewest()
+    if len(pivots) >= greatest:
         growth = np.searchsorted(pivots, ends).tolist() or [0]
-        words = [elements[k].word for k in pivots]
-        if len(pivots) >= greatest:
-            return Span(growth[: growth.index(len(pivots)) + 1], words)
-        if ended or limited:
-            cause = "longer brackets would pass the time budget or the size limit"
-            closed = len(elements) if algebra.closed else None
-            return Span(
-                growth, words, cause if limited else None, closed, greatest in map(len, found)
-            )
+        return Span(growth[: growth.index(len(pivots)) + 1], [elements[k].word for k in pivots])
+    growth = np.searchsorted(pivots, [end for end in ends if end <= done]).tolist() or [0]
+    return Span(
+        growth,
+        [elements[k].word for k in pivots[: growth[-1]]],
+        "longer brackets would pass the time budget or the size limit" if limited else None,
+        len(elements) if algebra.closed and not limited else None,
+        any(len(matrix.pivots) == greatest for matrix in matrices),
+    )
 
 
 class _Matrix:
-    """The values of the elements at the points, with a column for each element."""
+    """The values of the elements at the points, with a column for each element. `pivots`
+    lists the first independent columns."""
 
     def __init__(self, algebra: Algebra, points: Reading) -> None:
         self.prime, self.m = algebra.prime, points.shape[1]
@@ -94,6 +109,9 @@ class _Matrix:
         self.x = np.array(numbers, np.int64 if self.prime else object)
         self.monomials = {(0,) * self.m: np.ones_like(self.x[0])}
         self.columns: list[Values] = []
+        self.pivots: list[int] = []
+        self.count = 0
+        self.echelon = Echelon(self.prime) if self.prime else None
 
     def _reduced(self, values: Values) -> Values:
         return values % self.prime if self.prime else values
@@ -117,18 +135,20 @@ class _Matrix:
             column[powers.index(1, self.m) - self.m] += self._reduced(term)
         return self._reduced(column).ravel()
 
-    def pivots(self, elements: list[Element]) -> list[int]:
-        """The first independent columns."""
-        self.columns += [self.column(element.field) for element in elements[len(self.columns) :]]
-        return _pivots(np.stack(self.columns, 1).tolist(), self.prime) if self.columns else []
+    def extend(self, elements: list[Element]) -> None:
+        columns = [self.column(element.field) for element in elements]
+        if self.echelon:
+            self.pivots += [self.count + k for k in self.echelon.extend(np.stack(columns))]
+        else:
+            self.columns += columns
+            self.pivots = _rational_pivots(np.stack(self.columns, 1).tolist())
+        self.count += len(columns)
 
 
-def _pivots(rows: list[list], prime: int | None) -> list[int]:
+def _rational_pivots(rows: list[list]) -> list[int]:
     import flint
 
-    # FLINT reads a list of integers faster than a list of residues.
-    matrix = flint.nmod_mat(flint.fmpz_mat(rows), prime) if prime else flint.fmpq_mat(rows)
-    echelon, rank = matrix.rref()
+    echelon, rank = flint.fmpq_mat(rows).rref()
     pivots: list[int] = []
     for k in range(len(rows[0])):
         if len(pivots) < rank and echelon[len(pivots), k] != 0:
@@ -143,7 +163,7 @@ def point_pivots(fields: Sequence[PolynomialField], points: Reading) -> list[lis
     algebra = Algebra(fields)
     values = np.stack(list(map(_Matrix(algebra, points).column, algebra.generators)), 1)
     blocks = values.reshape(-1, len(points), len(fields)).swapaxes(0, 1)
-    return [_pivots(rows, None) for rows in blocks.tolist()]
+    return [_rational_pivots(rows) for rows in blocks.tolist()]
 
 
 def moving(fields: Sequence[PolynomialField], points: Reading) -> Bool[np.ndarray, " N"]:

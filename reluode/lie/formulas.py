@@ -20,6 +20,7 @@ from reluode._base.errors import ReluodeError
 from reluode.fields.polynomials import MAX_TERMS, PolynomialField
 from reluode.fields.systems import VectorField
 from reluode.lie.ball_series import MAX_ENTRIES, RULES
+from reluode.lie.constants import as_floats, origin
 from reluode.lie.readings import as_decimal
 
 # A monomial lists its variables in order, with repeats: x1² x3 is (0, 0, 2).
@@ -115,7 +116,8 @@ def formulas(fields: Sequence[VectorField], m: int) -> list[Formulas]:
 
 def _read(fields: Sequence[VectorField], m: int, decimal: bool) -> tuple[Formulas, bool]:
     table: dict[Hashable, int] = {}
-    x, rounded = np.array([_variable(j, table) for j in range(m)]), set()
+    x = np.array([_variable(j, table) for j in range(m)])
+    rounded: set[Fraction | None] = set()
 
     def constant(value: float) -> Formula:
         if not math.isfinite(value):
@@ -124,13 +126,19 @@ def _read(fields: Sequence[VectorField], m: int, decimal: bool) -> tuple[Formula
             rounded.add(typed)
         return Formula({(): typed if decimal and typed else Fraction(value)}, table)
 
+    def constants(values: np.ndarray) -> balls.Balls:
+        # A large float32 is a short decimal too, and is no less rounded for that.
+        if any(origin(value).eps for value in as_floats(values).flat):
+            rounded.add(None)
+        return balls.each(constant, np.asarray(values, float))
+
     def components(field: VectorField) -> list[Formula]:
         if isinstance(field, PolynomialField):
             return [
                 Formula({sum(((j,) * n for j, n in enumerate(e) if n), ()): c for e, c in p}, table)
                 for p in field.components
             ]
-        arithmetic = Arithmetic(lambda v: balls.each(constant, np.asarray(v, float)), _RULES)
+        arithmetic = Arithmetic(constants, _RULES)
         limit = MAX_ENTRIES / len(fields)
         run = on_balls(
             lambda z: jnp.asarray(field(z), float), (m,), arithmetic=arithmetic, max_entries=limit

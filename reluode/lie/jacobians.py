@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from reluode._base.checks import Points
 from reluode.fields.systems import VectorFields
-from reluode.lie.numerical import SHAKE, noise, shaken
+from reluode.lie.numerical import SHAKE, shaken
+from reluode.lie.rounding import noise, rounding_size
 from reluode.lie.search import Level, Source, require_finite
 from reluode.lie.words import Word
 
@@ -50,7 +51,8 @@ def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N 
 
     def at(point: Array, shake: Array, waves: Array) -> Array:
         slopes = jnp.abs(jax.jacfwd(fields.values)(point)).max(2)
-        bulk = (jnp.abs(fields.values(point)) + reach * slopes).max(1, keepdims=True)
+        sizes = jnp.abs(fields.values(point)) + reach * slopes
+        bulk = jnp.maximum(sizes, rounding_size(fields.values, point, reach)).max(1, keepdims=True)
 
         def letters(x: Array) -> Array:
             ripple = jnp.sin(waves[..., 0] + waves[..., 1:] @ ((x - point) / reach))

@@ -18,6 +18,7 @@ from reluode._base.floats import EPS, Numbers, backend
 from reluode.fields.systems import VectorField, VectorFields, as_fields
 from reluode.lie import series
 from reluode.lie.brackets import generators
+from reluode.lie.rounding import noise, rounding_size
 from reluode.lie.taylor import taylor
 from reluode.lie.words import lyndon_words, witt
 
@@ -39,19 +40,15 @@ def shaken(points: Numbers) -> Numbers:
     return points * (1 + SHAKE * noise(points.shape))
 
 
-def noise(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
-    """Fixed random numbers of about size 1, none of them near 0."""
-    normal = np.random.default_rng(0).normal(size=shape)
-    return 0.7 * normal + 0.4 * np.sign(normal)
-
-
-def bulk(jets: Jets, points: Numbers, variables: int, order: int) -> Jets:
+def bulk(jets: Jets, points: Numbers, variables: int, order: int, least: Jets | float = 0) -> Jets:
     """The size of the numbers whose rounding each coefficient may hold. Even one that should be 0
-    may hold that of the field's value and slope, as at a point that was turned onto an axis."""
+    may hold that of the field's value and slope, as at a point that was turned onto an axis.
+    The size is no less than `least` for the value."""
     xp, jets, points = backend(jets, points)
     degrees = series.exponents(variables, order).sum(1)[:, None, None, None]
     reach = xp.maximum(xp.abs(points).max(), 1) ** -degrees.astype(float)
-    return xp.abs(jets[: 1 + variables] / reach[: 1 + variables]).max((0, 1), keepdims=True) * reach
+    sizes = xp.abs(jets[: 1 + variables] / reach[: 1 + variables]).max((0, 1), keepdims=True)
+    return xp.maximum(sizes, least) * reach
 
 
 def twin_series(fields: VectorFields, points: Numbers, order: int) -> Jets:
@@ -59,7 +56,10 @@ def twin_series(fields: VectorFields, points: Numbers, order: int) -> Jets:
     both = _expand(fields, jnp.concatenate([points, shaken(points)]), order)
     jets, moved = jnp.split(both, 2, -1)
     scale = jnp.abs(jets).max((0, 1, 3), keepdims=True, where=jnp.isfinite(jets), initial=1e-300)
-    shake = SHAKE * noise(jets.shape) * (jnp.abs(jets) + bulk(jets, points, fields.m, order))
+    reach = jnp.maximum(jnp.abs(points).max(), 1)
+    hidden = jax.vmap(lambda x: rounding_size(fields.values, x, reach).max(1), out_axes=-1)(points)
+    sizes = jnp.abs(jets) + bulk(jets, points, fields.m, order, hidden[None, None])
+    shake = SHAKE * noise(jets.shape) * sizes
     return jnp.stack([jets / scale, (moved + shake) / scale], -1)
 
 

@@ -14,14 +14,14 @@ from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
 from reluode.fields.systems import Invariant, VectorField, VectorFields, as_fields
 from reluode.lie import jacobians
-from reluode.lie.ball_series import Enclosure, expand
+from reluode.lie.ball_series import Enclosure, expand, radii_of
 from reluode.lie.brackets import generators
 from reluode.lie.exact import exact_rank
 from reluode.lie.formulas import Formulas, formulas
 from reluode.lie.invariants import limits
 from reluode.lie.proof import enclose_words, independent
 from reluode.lie.readings import Reading, readings, rounding_radius
-from reluode.lie.search import BallTaylorSeries, TaylorSeries, search
+from reluode.lie.search import OUT_OF_TIME, BallTaylorSeries, TaylorSeries, search
 from reluode.lie.words import Bracket, Span, Word, bracket_name, nested
 
 Method = Literal["auto", "exact", "ball", "numerical", "jacfwd"]
@@ -123,7 +123,7 @@ def hormander_rank(
             polynomial such as "x1^2 + x2^2". They are checked, and the verdict is then about their
             level set. By default they are the system's own, and `[]` gives none.
         max_length: The length of the longest brackets to try. By default the method's cost decides.
-        budget: The seconds after which no new brackets are begun.
+        budget: The seconds after which no new brackets are begun or evaluated.
 
     Returns:
         The rank, its growth with the length of the brackets, and the verdict.
@@ -196,6 +196,8 @@ def hormander_rank(
             f"brackets up to length {length} reach it {HOW[how]}" if rank == certain else reason
         )
         reason = f"{cause} allow a rank of at most {certain}, and {reached}"
+    elif read and how != "exact" and found.stopped != OUT_OF_TIME:
+        reason += _roughest_constant(letters, len(system), x)
     # The drift is the last of the letters, and its index −1 names it V0.
     words = tuple(tuple(-1 if i == len(system) else i for i in word) for word in found.words)
     return Rank(
@@ -265,6 +267,22 @@ def _span(
             'function that it lacks; try method="numerical"'
         )
     return search(TaylorSeries(letters, x), greatest, max_length, deadline), "numerical"
+
+
+def _roughest_constant(letters: VectorFields, inputs: int, x: checks.Points) -> str:
+    """A remark on the constant that is known to the fewest digits, if any is rounded."""
+    doubts = [
+        (radius / abs(constant), constant, radius, i)
+        for i, field in enumerate(letters)
+        for constant, radius in radii_of(field, x).items()
+    ]
+    if not doubts:
+        return ""
+    _, constant, radius, i = max(doubts)
+    return (
+        f"; the constant {constant:.9g} in {bracket_name(i if i < inputs else -1)} is rounded, and "
+        f"a direction counts only if it is there for every value within {radius:.1g} of it"
+    )
 
 
 def _near(fields: VectorFields, exact: list[Reading]) -> VectorFields:

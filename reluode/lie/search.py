@@ -20,6 +20,7 @@ from reluode.fields.systems import VectorFields
 from reluode.lie import numerical, series
 from reluode.lie.ball_series import Enclosure, expand
 from reluode.lie.numerical import SAFETY, SHAKE, Jets, Matrix, Twins, as_columns, balanced
+from reluode.lie.rounding import noise
 from reluode.lie.words import Span, Word, witt
 
 MAX_WORK = 2e10  # One length of brackets may take this many multiplications.
@@ -29,6 +30,7 @@ MAX_ENTRIES = 4e7  # The series of the brackets of one length may hold this many
 # It goes further, up to `LONGEST`, while that takes fewer multiplications than `CHEAP`.
 PATIENCE, LONGEST, CHEAP = 8, 64, 2e6
 
+OUT_OF_TIME = "the time budget ran out"
 TOO_COSTLY = "longer brackets would cost too much"
 
 # The brackets of one length, and their values.
@@ -72,7 +74,7 @@ def search(source: Source, greatest: int, max_length: int | None, deadline: floa
         if best.growth[-1] >= greatest or best.stopped or depth == max_length:
             return best
         if time.monotonic() > deadline:
-            return best._replace(stopped="the time budget ran out")
+            return best._replace(stopped=OUT_OF_TIME)
     return best._replace(stopped=TOO_COSTLY)
 
 
@@ -96,7 +98,7 @@ def _count(levels: Iterator[Level], depth: int, greatest: int, deadline: float) 
             stopped = None
             break
         if time.monotonic() > deadline:
-            stopped = "the time budget ran out"
+            stopped = OUT_OF_TIME
             break
     return Span(growth[1:], spanning, stopped, singular_values=singular, tolerance=float(tolerance))
 
@@ -204,7 +206,7 @@ class BallTaylorSeries(TaylorSeries):
         sizes = np.abs(mid) + radius / (8 * EPS)
         if self.wary:
             sizes += numerical.bulk(mid, self.points, self.variables, order)
-        return _scaled(np.stack([mid, mid + SHAKE * numerical.noise(mid.shape) * sizes], -1))
+        return _scaled(np.stack([mid, mid + SHAKE * noise(mid.shape) * sizes], -1))
 
     def is_cheap(self, depth: int) -> bool:
         return depth <= LONGEST and self._work(depth - 2, len(self.fields) ** 2) < CHEAP
