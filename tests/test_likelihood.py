@@ -97,6 +97,29 @@ def test_tables_keep_the_boundary_term_and_the_score():
     )
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_too_few_points_give_no_gradient_of_a_mean(mapped):
+    def slope(n, **options):
+        def each(x):
+            return log_det(neuron(), x, **options)
+
+        x = stats.norm.ppf((np.arange(n) + 0.5) / n)[:, None]
+        return jax.jit(jax.grad(lambda b: (jax.vmap(each) if mapped else each)(x + b).mean()))(0.0)
+
+    for n in 2, 15:
+        with pytest.raises(ReluodeError, match="boundary term"):
+            slope(n)
+    assert slope(16) == pytest.approx(PEAK, rel=0.05)
+    assert slope(15, bandwidth=0.5) == pytest.approx(PEAK, rel=0.05)
+
+
+def test_few_points_keep_their_scores():
+    density, x = Density(neuron()), NORMAL[100::400]
+    score = -x * np.where(x > 0, np.e**2, 1)
+    assert_allclose(density.score(x), score)
+    assert_allclose(jax.jit(jax.vmap(jax.grad(density.log_prob)))(x[:, 0]), score[:, 0])
+
+
 def test_what_would_be_biased_is_refused():
     with pytest.raises(ReluodeError, match="boundary term"):
         jax.grad(lambda b: log_det(neuron(b), NORMAL[:8]).mean())(0.0)

@@ -34,9 +34,10 @@ EULER = (
     'scheme="ode", or use control.replace(scheme="ode")'
 )
 FEW_POINTS = (
-    "the log-determinant jumps at each hyperplane, so its gradient in the control has a boundary "
+    "the log-determinant jumps at each hyperplane, so the gradient of its mean has a boundary "
     f"term, which fewer than {LEAST_SAMPLE} points cannot estimate; differentiate the mean over a "
-    "larger batch, or give a bandwidth (0 leaves the term out)"
+    "larger batch, or give a bandwidth (0 gives the plain derivative at each point, as "
+    "Density.score does)"
 )
 UNKNOWN_KINKS = (
     "this field's formula has branches, where the log-determinant may jump, and its gradient would "
@@ -59,8 +60,8 @@ def flow_and_log_det(
 
     For ReLU neurons the log-determinant jumps at each hyperplane, so the derivative of its mean
     over a law has a boundary term. Derivatives include an estimate of that term from the points.
-    Fewer than 16 points are no sample: a derivative in them is the plain one at each point, and a
-    derivative in the control is refused.
+    Fewer than 16 points are no sample: their derivatives are refused, except that a single point
+    has its plain derivative in itself.
 
     Args:
         control: The control of an ODE. Euler steps are refused, as they need not be invertible.
@@ -109,7 +110,10 @@ def _route(
             if has_unknown_kinks(control.field, layer, points_last(control, x)[1]):
                 control, x = refusing(UNKNOWN_KINKS, (control, x))
     elif bandwidth is None and x.size < LEAST_SAMPLE * control.dimension:
-        control, bandwidth = refusing(FEW_POINTS, control), 0.0
+        control = refusing(FEW_POINTS, control)
+        if x.size > control.dimension:  # One point stands for no law, so its derivative is plain.
+            x = refusing(FEW_POINTS, x)
+        bandwidth = 0.0
     if not isinstance(integrator, Diffrax):
         control, valid = vetted(control)
         ends, log_det = _closed((Diffrax(), bandwidth), control, x)
