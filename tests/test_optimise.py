@@ -1,6 +1,7 @@
 """`optimise`, the pure training function, against loops written with autodiff."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -13,10 +14,13 @@ from oracles import RK4, random_control
 
 from reluode import (
     Control,
+    Diffrax,
     Field,
+    Logistic,
     Loss,
     Objective,
     ReluodeError,
+    adjoint_grad,
     datasets,
     flow,
     optimise,
@@ -168,3 +172,49 @@ def test_a_users_integrator_field_and_loss():
         # The figures are those of the ODE, which `transform` solves, and not those of RK4.
         assert_allclose(result.loss, Hinge().values(result.transform(X).T, Y).mean(), rtol=1e-9)
         assert result.train_accuracy == result.accuracy(X, labels) > 0.95
+
+
+SLOW = pytest.mark.slow
+ROUTES = {
+    "euler": ("euler", {}),
+    "minibatches": ("euler", {"batch_size": 2, "key": 0}),
+    "exact": ("ode", {}),
+    "solver": ("ode", {"integrator": Diffrax(steps=2)}),
+    "running": ("euler", {"objective": Objective(Logistic(4), 1.0, running_loss=Logistic())}),
+}
+
+
+@pytest.mark.parametrize(
+    "route", ["euler", *(pytest.param(name, marks=SLOW) for name in list(ROUTES)[1:])]
+)
+def test_a_traced_label_out_of_range_gives_nan(route):
+    scheme, options = ROUTES[route]
+    x, good = np.random.default_rng(0).normal(size=(40, 2)), np.arange(40.0) % 2
+    start = Control.random(0, 2, 1, 2, scheme=scheme)
+
+    def run(y):
+        return optimise(start, x, y, optimiser=optax.sgd(0.1), steps=2, **options)
+
+    labels = np.array([good, *(np.r_[good[1:], bad] for bad in (3, -1, 0.5, np.nan))])
+    controls, losses = jax.jit(jax.vmap(run))(labels)
+    assert np.isfinite(losses[0]).all() and np.isfinite(controls.w[0]).all()
+    assert np.isnan(losses[1:]).all() and np.isnan(controls.w[1:]).all()
+    with pytest.raises(ReluodeError, match="row 39.*not a class"):
+        run(labels[1])
+
+
+@pytest.mark.parametrize("classes", [2, pytest.param(3, marks=SLOW)])
+def test_both_gradients_are_nan_for_a_traced_label_out_of_range(classes):
+    x, control = np.eye(4, 2), Control.random(0, 2, 2, 2)
+    objective = Objective(Logistic(classes))
+    for route in jax.value_and_grad(objective), partial(adjoint_grad, objective=objective):
+        value, gradient = jax.jit(route)(control, x, np.arange(4))
+        assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves((value, gradient)))
+
+
+@pytest.mark.slow
+def test_a_seed_may_be_a_constant_of_the_callers_program():
+    x, y = np.eye(8, 2), np.arange(8) % 2
+    settings = {"optimiser": optax.sgd(0.1), "steps": 2, "batch_size": 4, "key": 0}
+    run = partial(optimise, Control.random(0, 2, 1, 2), **settings)
+    assert_allclose(jax.jit(run)(x, y)[1], run(x, y)[1])

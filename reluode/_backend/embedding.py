@@ -4,7 +4,6 @@ Whether a function can be one kernel depends on its final shapes and devices, wh
 sharding change after it has been traced. So it is a primitive, which decides when it is lowered.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -50,7 +49,11 @@ def _types(*inputs: jax.core.ShapedArray, function: Flat) -> list[jax.core.Abstr
 
 
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *inputs: PyTree, function: Flat) -> PyTree:
-    kernel = functools.partial(as_one_kernel, with_mark(function))
+    def kernel(*values: Array) -> PyTree:
+        # XLA would copy a constant, such as the key 0, into the kernel, and then abort on the
+        # argument that it left unused.
+        return as_one_kernel(with_mark(function), *jax.lax.optimization_barrier(values))
+
     # An error in the caller's compilation could not be caught, so the kernel is tried alone first.
     shapes = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), list(context.avals_in))
     one_device = getattr(context.module_context.axis_context, "num_devices", None) == 1

@@ -20,7 +20,7 @@ from reluode.flows import Integrator, trainable
 from reluode.learn import fused_gradient
 from reluode.learn.loops import scan_to
 from reluode.learn.losses import losses_of
-from reluode.learn.objective import Batch, Objective, as_gradient, as_objective
+from reluode.learn.objective import Batch, Objective, as_gradient, as_objective, marked
 
 PLAIN = Objective()
 
@@ -65,7 +65,8 @@ def adjoint_grad(
     objective = as_objective(objective or PLAIN)
     batch = objective.batch(control, x, y)
     static = (trainable(control, integrator),)
-    return spread.on_devices(devices, _adjoint_grad, static, control, batch, objective)
+    result = spread.on_devices(devices, _adjoint_grad, static, control, batch, objective)
+    return marked(objective, result, batch)
 
 
 def _adjoint_grad(

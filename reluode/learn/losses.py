@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers, backend, is_traced
@@ -61,8 +61,15 @@ class Loss(ABC):
         return y if y.ndim == 1 else y.reshape(-1)
 
 
+def are_classes(y: Numbers, classes: int) -> Bool[Numbers, "..."]:
+    """Which targets are class numbers. A single class is read as the first of two."""
+    if classes <= 2:
+        return y == y.astype(bool)
+    return (y >= 0) & (y < classes) & (y % 1 == 0)
+
+
 def _require_classes(y: np.ndarray, count: int) -> None:
-    valid = y == y.astype(bool) if count == 2 else (y >= 0) & (y < count) & (y % 1 == 0)
+    valid = are_classes(y, count)
     if np.count_nonzero(valid) < len(y):
         row = valid.argmin()
         raise RowError(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, PyTree, Shaped
 
 from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError
@@ -16,7 +16,7 @@ from reluode.control import Control, require_control
 from reluode.fields import Params, State
 from reluode.flows import Integrator, flow, trainable
 from reluode.flows.integrator import points_last
-from reluode.learn.losses import Logistic, Loss, LossLike, as_loss, losses_of
+from reluode.learn.losses import Logistic, Loss, LossLike, are_classes, as_loss, losses_of
 
 WEIGHTS = ("running", "l2", "l1")
 
@@ -102,7 +102,9 @@ class Objective:
         Returns:
             The number J.
         """
-        return self.on(control, self.batch(control, x, y), integrator)
+        batch = self.batch(control, x, y)
+        # Marking the control reaches the gradient of even a neuron that no point activates.
+        return marked(self, self.on(marked(self, control, batch), batch, integrator), batch)
 
     def batch(self, control: Control, x: Any, y: Any) -> Batch:
         """The data with equal weights, checked as far as a trace allows.
@@ -119,7 +121,10 @@ class Objective:
             raise ReluodeError(
                 f"need points [N, {control.dimension}] and N targets, not {x.shape} and {y.shape}"
             )
-        return Batch(x, self.loss.checked(y, control.dimension), None)
+        y = self.loss.checked(y, control.dimension)
+        if self.running is not None and self.running_loss.classes:
+            self.running_loss.checked(y, control.dimension)
+        return Batch(x, y, None)
 
     def on(self, control: Control, batch: Batch, integrator: Integrator | None) -> Float[Array, ""]:
         """J for data that have been checked already.
@@ -166,6 +171,20 @@ class Objective:
             gradient[name] = jnp.expand_dims(h, axes) * (2 * l2 * theta + l1 * sign)
         to_h = jnp.where(control.durations < 0, -rates, rates)
         return (h * rates).sum(), as_gradient(control, gradient, to_h)
+
+
+def marked(objective: Objective, tree: PyTree, batch: Batch) -> PyTree:
+    """The tree, whose traced numbers become NaN if a traced label is out of range.
+
+    Such a label cannot be refused. A NaN among the points would not do, since a solver leaves
+    those points out of its gradient.
+    """
+    used = [objective.loss] + [objective.running_loss] * (objective.running is not None)
+    counts = [loss.classes for loss in used if loss.classes]
+    if not counts or not is_traced(batch.y):
+        return tree
+    factor = jnp.where(are_classes(batch.y, min(counts)).all(), 1.0, np.nan)
+    return jax.tree.map(lambda v: v * factor.astype(v.dtype) if is_traced(v) else v, tree)
 
 
 def _require_weight(weight: ArrayLike | None, name: str) -> None:

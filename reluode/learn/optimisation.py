@@ -17,7 +17,7 @@ from reluode.control import Control
 from reluode.flows import Integrator, trainable
 from reluode.learn.adjoint import value_and_grad
 from reluode.learn.descent import Scalar, begin, descend
-from reluode.learn.objective import Batch, Objective, as_objective
+from reluode.learn.objective import Batch, Objective, as_objective, marked
 
 
 def optimise(
@@ -69,7 +69,8 @@ def optimise(
     batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
     key = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations
-    return on_devices(devices, _dispatch, static, control, batch, objective, key)
+    result = on_devices(devices, _dispatch, static, control, batch, objective, key)
+    return marked(objective, result, batch)
 
 
 def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
