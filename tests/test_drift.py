@@ -243,3 +243,14 @@ def test_the_verifier_follows_a_faint_push_from_the_top_of_a_pendulum():
         # So near the top, the motion is that of x″ = x + u.
         linear = push * np.array([np.cosh(4) - 1, np.sinh(4)])
         np.testing.assert_allclose(end - np.array([np.pi, 0]), linear, rtol=0, atol=1e-11)
+
+
+def test_a_pole_is_met_at_one_precision_only():
+    # Under x′ = x² + 1, a point at tan θ is at tan(θ + t) until it blows up.
+    fields = reluode.polynomial_fields(["x1^2"], drift="1")
+    control = Control.affine(fields, [[1.0], [1.0]], 0.5)
+    proof = reluode.certify(
+        reluode.Transport(control), np.tan([[1.2], [-0.5]]), np.tan([[2.2], [0.5]])
+    )
+    assert (proof.in_doubt, proof.wrong, proof.error) == ((0,), (), np.inf)
+    assert proof.bits == 384

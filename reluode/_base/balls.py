@@ -1,6 +1,7 @@
 """NumPy arrays of FLINT's balls: numbers with a radius that is proved to cover their rounding."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,14 @@ def exactly(x: ArrayLike) -> Balls:
     from flint import arb
 
     return each(arb, np.asarray(x, np.float64))
+
+
+@functools.cache
+def lost() -> Any:
+    """The one ball, known by its identity, for a number that no precision would enclose."""
+    from flint import arb
+
+    return arb("nan")
 
 
 def multiplier(matrix: ArrayLike) -> BallMap:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from reluode._base.balls import BallMap, Balls
+from reluode._base.balls import BallMap, Balls, lost
 from reluode.fields.polynomials import Exponents, PolynomialField
 
 Ball = Any  # FLINT's `arb` and `arb_series` have no type stubs.
@@ -20,6 +20,9 @@ Terms = list[dict[Exponents, Ball]]
 
 SHARE = 1 / 16  # A step takes this share θ of the time T.
 MAX_ORDER = 64  # Higher precision is given no more terms than this.
+BITS_PER_TERM = 12  # The series has one term for so many bits of precision.
+MOST_BITS = BITS_PER_TERM * MAX_ORDER  # Beyond this, all of a step's error is its remainder.
+NARROW = 2**-10  # A ball below this share of the point's size is not what shortens its steps.
 MAX_STEPS = 2000  # A point that needs more steps in one layer is taken to be near a pole.
 RADII = 4.0 ** -np.arange(-1, 8)  # The polydisc is chosen among these multiples of the sizes.
 
@@ -48,7 +51,9 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
     """One point, for unit time."""
     from flint import arb, arb_poly, ctx
 
-    order, left = min(max(ctx.prec // 12, 4), MAX_ORDER), arb(1)
+    if x[0] is lost():
+        return x
+    order, left = min(max(ctx.prec // BITS_PER_TERM, 4), MAX_ORDER), arb(1)
     majorant = [{e: abs(c).upper() for e, c in t.items()} for t in terms]
     for _ in range(MAX_STEPS):
         sizes = [abs(v).upper() for v in x]
@@ -74,7 +79,9 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
         x = [p(h) + arb(0, (r * tail).upper()) for p, r in zip(series, radii, strict=True)]
         if (left := left - h) == 0:
             return x
-    return [arb("nan")] * len(x)
+    # If the steps ran out while the ball was narrow, they would do so at any precision.
+    narrow = all(v.rad() < NARROW * max(abs(w.mid()) for w in x) for v in x)
+    return [lost() if narrow else arb("nan")] * len(x)
 
 
 def _disc(

@@ -7,6 +7,7 @@ from reluode._base import balls
 from reluode._base.checks import Points, require_size
 from reluode._base.errors import ReluodeError
 from reluode.control import Control, require_control
+from reluode.fields import series_flow
 
 # This many operations on balls take about ten minutes.
 MAX_OPERATIONS = 2e9
@@ -25,8 +26,12 @@ def enclose_flow(
     width: Float[np.ndarray, " d"] | float = 1e-23,
 ) -> tuple[Points, Points, int]:
     """Float64 boxes that contain the final states less any `origins`, and the precision that it
-    took. That rises until a box is about as narrow as rounding allows, or as `width`."""
+    took. That rises until a box is about as narrow as rounding allows, or as `width`, unless
+    its point is lost."""
     require_control(control)
+    if control.scheme == "ode" and control.closed_form_failure():
+        max_bits = min(max_bits, series_flow.MOST_BITS)
+    lost = np.zeros(len(x), bool)
     lower, upper = np.empty(x.shape), np.empty(x.shape)
     todo, bits = np.arange(len(x)), min(first_bits, max_bits)
     while True:
@@ -36,11 +41,12 @@ def enclose_flow(
                 states = balls.exactly(x[rows])
                 for step in steps:
                     states = step(states)
+                lost[rows] = [v is balls.lost() for v in states[:, 0]]
                 if origins is not None:
                     states = states - balls.exactly(origins[rows])
                 lower[rows], upper[rows] = balls.bounds(states)
             tight = upper - lower < np.maximum(1e-14 * np.abs(upper), width)
-        todo = np.flatnonzero(~tight.all(1))
+        todo = np.flatnonzero(~tight.all(1) & ~lost)
         if not len(todo) or bits == max_bits:
             return lower, upper, bits
         bits = min(4 * bits, max_bits)
