@@ -22,6 +22,11 @@ MOST_SEGMENTS, MOST_WORK = 2**22, 2**23
 HUGE = 1e140
 # A node of the search tree has this many children, and this many pairs are compared at once.
 BRANCHES, PAIRS = 8, 2**17
+# Rounding grows with a segment's length, so a ridge map's last, unbounded piece is cut at these
+# multiples of the height over which it moves points as far as its other numbers reach.
+MARKS = 32.0 ** np.arange(1, 13)
+# To sharpen a cut, a segment may be lengthened by this many times the least that would do.
+STRETCH = 16
 
 Vectors = Float[np.ndarray, "2 S"]
 Window = Float[np.ndarray, "2 2"]
@@ -62,15 +67,20 @@ def _quadratic(moments: np.ndarray, n: np.ndarray) -> np.ndarray:
     return (1 + 32 * EPS) * squares + 2 * n[0] * n[1] * moments[1]
 
 
-def _lengthened(segments: Segments) -> Segments:
+def _lengthened(segments: Segments, a: Float[np.ndarray, " 2"]) -> Segments:
     """The same curve, with each error along a segment traded for a longer segment.
 
-    Such errors can be far larger than those across it, and would blur every later cut.
+    Such errors can be far larger than those across it, and would blur the next cut, which is
+    at heights a·x.
     """
     along, spread = segments.end - segments.start, np.sqrt(segments.terms * segments.moments[::2])
     shares = np.where(along == 0, np.inf, (1 + 8 * EPS) * spread / np.abs(along))
-    steep, share = shares[1] < shares[0], shares.min(0)
-    # What is left of the error lies along the axis that the segment follows less.
+    # What is left of the error lies along one axis. Either is sound, so it is the one that changes
+    # the height less, unless the segment would have to grow much more for that.
+    rises = np.abs(a[:, None] * along)
+    affordable = shares.max(0) < STRETCH * shares.min(0)
+    steep = np.where(affordable, rises[1] > rises[0], shares[1] < shares[0])
+    share = np.where(steep, shares[1], shares[0])
     normal = along[::-1] * [[1], [-1]] / np.where(steep, along[1], along[0])
     across = _quadratic(segments.moments, normal)
     moments = np.where(share < np.inf, across * [steep, 0 * steep, ~steep], segments.moments)
@@ -79,13 +89,21 @@ def _lengthened(segments: Segments) -> Segments:
     return Segments(segments.start - extra, segments.end + extra, moments, segments.terms + 2)
 
 
+def _cuts(ridge: ridges.Ridge) -> Float[np.ndarray, " n"]:
+    """The knots, and some heights beyond the last. They depend on no window."""
+    reach = max(np.abs(ridge.values).max(), np.abs(ridge.knots).max() / np.abs(ridge.a).max())
+    marks = ridge.knots[-1] + reach / np.abs(ridge.slopes[-1]).max() * MARKS
+    return np.concatenate([ridge.knots[1:], marks[(marks > ridge.knots[-1]) & (marks < HUGE)]])
+
+
 def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray] | None:
     """The parts of the segments whose true points may lie on each piece of a ridge map, and those
     pieces. The parts overlap by what is in doubt."""
     start, end = ridge.a @ segments.start, ridge.a @ segments.end
     doubt = segments.doubt(ridge.a) + 8 * EPS * (np.abs(ridge.a) @ segments.size())
-    first = np.searchsorted(ridge.knots[1:], np.minimum(start, end) - doubt)
-    counts = np.searchsorted(ridge.knots[1:], np.maximum(start, end) + doubt) - first + 1
+    cuts = _cuts(ridge)
+    first = np.searchsorted(cuts, np.minimum(start, end) - doubt)
+    counts = np.searchsorted(cuts, np.maximum(start, end) + doubt) - first + 1
     if counts.sum() > MOST_SEGMENTS:
         return None
     parent = np.repeat(np.arange(len(counts)), counts)
@@ -95,7 +113,7 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
     # The parts follow the direction of their segment, so that neighbours in the list stay close.
     place, rise = cut - (np.cumsum(counts) - counts)[parent], (end - start)[parent]
     pieces[cut] += np.where(rise < 0, counts[parent] - 1 - place, place)
-    edges = np.concatenate([[-np.inf], ridge.knots[1:], [np.inf]])
+    edges = np.concatenate([[-np.inf], cuts, [np.inf]])
     low = (edges[pieces[cut]] - start[parent] - doubt[parent]) / rise
     high = (edges[pieces[cut] + 1] - start[parent] + doubt[parent]) / rise
     shares = np.where(rise == 0, [[0], [1]], np.clip(np.sort([low, high], 0), 0, 1))
@@ -103,7 +121,7 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
     for ends, share in zip(parts[:2], shares, strict=True):
         ends[:, cut] = whole.start + share * (whole.end - whole.start)
     parts.moments[::2, cut] += (3 * EPS * whole.size()) ** 2
-    return parts._replace(terms=parts.terms + 2), pieces
+    return parts._replace(terms=parts.terms + 2), np.minimum(pieces, len(ridge.knots) - 1)
 
 
 def _moved(segments: Segments, ridge: ridges.Ridge, pieces: np.ndarray) -> Segments:
@@ -166,7 +184,7 @@ def trace(model: Classifier, window: Window) -> Segments | None:
             return None
         run, (lower, upper) = runs.pop(), windows.pop()
         inverse = ridges.ridge(run._replace(w=-run.w))
-        if (cut := _cut(_lengthened(segments), inverse)) is None:
+        if (cut := _cut(_lengthened(segments, inverse.a), inverse)) is None:
             return None
         segments = _moved(cut[0], inverse, cut[1])
         low, high = segments.boxes()
