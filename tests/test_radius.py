@@ -261,3 +261,61 @@ def test_the_commands(tmp_path, monkeypatch):
     assert sum(figures["counterexample"]) > 1
     assert "--scale takes" in run("certify c.npz t.csv --scale wide").stderr
     assert run("plot c.npz t.csv --kind robustness --scale deviation --out f.png").exit_code == 0
+
+
+def test_regions_give_one_label_to_predictions_radii_and_certificates():
+    regions = {0: reluode.Ball([-1, 0], 0.3), 1: reluode.Ball([1, 0], 0.3)}
+    model = reluode.classify_into(*reluode.datasets.moons(0, 6), regions)
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    y, radii = model.predict(x), robust_radius(model, x, splits=0)
+    ends = model.transform(x)
+    assert (model.margins(ends, y) < 0).mean() > 0.5 and radii.all()
+    assert certify(model, x, y, radius=radii / 2).proved
+    # Equal balls share the plane along the line x¹ = 0.
+    assert 0 < certify(model, x, y).margin <= np.abs(ends[:, 0]).min()
+    assert certify(model, x, 1 - y).missed == tuple(range(100))
+    wide = certify(model, x, y, radius=0.5, splits=4)
+    assert wide.wrong and (model.predict(wide.counterexamples) != y[list(wide.wrong)]).all()
+
+
+def test_a_row_that_is_not_robust_is_told_from_a_wrong_one(tmp_path):
+    # The boundary is x + y/2 = 1, at the distances 2/3, 1/15 and 2/3 from these rows.
+    model, x, y = tilted([0.5]), np.array([[0, 0], [0.9, 0], [2, 0]]), [0, 0, 0]
+    proof = certify(model, x, y, radius=0.1)
+    assert (proof.wrong, proof.not_robust, proof.missed) == ((1, 2), (1,), (2,))
+    assert "wrong=2 (1 missed, 1 not robust)" in repr(proof)
+    reluode.save(tmp_path / "c.npz", model)
+    pd.DataFrame(x, columns=["u", "v"]).assign(kind=y).to_csv(tmp_path / "t.csv", index=False)
+    paths = [str(tmp_path / name) for name in ("c.npz", "t.csv")]
+    result = CliRunner().invoke(app, ["certify", *paths, "--radius", "0.1", "--json"])
+    figures = json.loads(result.stdout)
+    assert [figures[f"rows_{k}"] for k in ("wrong", "not_robust", "missed")] == [[3, 4], [3], [4]]
+    assert "1 rows are wrong, 1 right but not robust, and 0 in doubt" in result.stderr
+
+
+def exact_class(model, point):
+    """The class that a flow of shears gives, in fractions."""
+    control, state = model.control, np.array(list(map(Fraction, point)))
+    parts = (control.w[:, 0], control.a[:, 0], control.b[:, 0], control.durations)
+    for w, a, b, t in zip(
+        *(np.frompyfunc(Fraction, 1, 1)(np.asarray(v)) for v in parts), strict=True
+    ):
+        assert a @ w == 0
+        state = state + w * t * max(a @ state + b, 0)
+    return int(state[0] > 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_planar_radii_do_not_depend_on_the_origin(seed):
+    x, y = map(np.asarray, reluode.datasets.moons(seed, 60))
+    plain = robust_radius(classify(x, y, "shortest"), x)
+    for offset in 1e4, 1e6, -1e6:
+        model = classify(x + offset, y, "shortest")
+        radii = robust_radius(model, x + offset)
+        # The construction's own knots move a little with the offset.
+        assert radii.all() and radii == pytest.approx(plain, abs=1e-3)
+        for point, label, radius in zip(x[::6] + offset, y[::6], radii[::6], strict=True):
+            centre = np.array(list(map(Fraction, point)))
+            corners = np.array(list(itertools.product((-1, 1), repeat=2)))
+            inner = centre + corners * Fraction(radius)
+            assert {exact_class(model, corner) for corner in inner} == {label}

@@ -77,9 +77,16 @@ def certify(
     }
     if near.radius and proof.counterexamples is not None:
         first = proof.counterexamples[:1].ravel().tolist()
-        figures |= {"radius": near.radius, "counterexample": first}
+        figures |= {
+            "rows_missed": given.lines(proof.missed),
+            "rows_not_robust": given.lines(proof.not_robust),
+            "radius": near.radius,
+            "counterexample": first,
+        }
     cause = "not proved" + f" within the radius {near.radius:g}" * (near.radius > 0)
-    cause += f": {len(proof.wrong)} rows are wrong and {len(proof.in_doubt)} in doubt"
+    cause += f": {len(proof.missed)} rows are wrong"
+    cause += f", {len(proof.not_robust)} right but not robust," * (near.radius > 0)
+    cause += f" and {len(proof.in_doubt)} in doubt"
     cause += ", whose paths may meet a pole" * (proof.error == float("inf"))
     return Report(figures, None if proof.ok else cause)
 

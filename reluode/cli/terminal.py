@@ -31,6 +31,9 @@ WORDS = {
     "failures": "points with no finite image",
     "folds": "points at a fold",
     "flips": "labels that flip",
+    "rows_wrong": "rows refuted",
+    "rows_missed": "of those, with a wrong label",
+    "rows_not_robust": "of those, right but not robust",
 }
 
 

@@ -217,11 +217,10 @@ class Bounds:
             proved = (low < lower[0]) & (upper[0] < high)
             return proved | self.empty, (upper[0] < high).astype(int)
         # Depth is 1-Lipschitz, so the distance to a box's corners bounds how much it can change.
-        centre, own = (lower + upper).T / 2, np.arange(len(model.regions))[:, None] == classes
+        centre = (lower + upper).T / 2
         depths = np.stack([region.depth(centre) for region in model.regions])
-        lead = depths.T[own.T] - np.where(own, -np.inf, depths).max(0)
         doubt = np.linalg.norm(upper - lower, axis=0) + 2 * depth_rounding(model, centre, depths)
-        return (lead > doubt) | self.empty, (upper - lower).argmax(0)
+        return (leads(depths, classes) > doubt) | self.empty, (upper - lower).argmax(0)
 
     def _looseness(self, goal: Forms, height: Int[np.ndarray, " n"], side: np.ndarray) -> Looseness:
         """That of the bound on a form of the final state, plus one `side` of one `height`."""
@@ -309,6 +308,13 @@ def _best_on_plane(slope: Sizes, normal: Sizes, rise: Float[np.ndarray, " n"]) -
 
 def _shares(amounts: Sizes) -> Sizes:
     return np.nan_to_num(amounts / amounts.sum(0))
+
+
+def leads(depths: Float[np.ndarray, "regions N"], classes: Classes) -> Float[np.ndarray, " N"]:
+    """How much deeper each point lies in its own region than in any other. A point has its label
+    if that is positive."""
+    own = np.arange(len(depths))[:, None] == classes
+    return depths.T[own.T] - np.where(own, -np.inf, depths).max(0)
 
 
 def depth_rounding(model: Classifier, x: Points, depths: np.ndarray) -> Float[np.ndarray, " N"]:

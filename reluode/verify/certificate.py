@@ -16,7 +16,7 @@ from reluode.control import Control
 from reluode.models.classifier import Classifier
 from reluode.models.regressor import Regressor
 from reluode.models.transport import Transport, allowed_misses
-from reluode.verify.branching import depth_rounding
+from reluode.verify.branching import depth_rounding, leads
 from reluode.verify.enclosure import enclose_flow
 from reluode.verify.misses import MissBounds, judge_map
 from reluode.verify.radius import (
@@ -37,10 +37,10 @@ class Certificate(Result):
 
     Attributes:
         margin: For a classifier, a proved lower bound on every final state's distance from the edge
-            of its strip. It is in output space, and says nothing about how far an input can move.
-            For a map of points, it is what is left of the tolerance.
-        wrong: The rows that are proved to miss. With a radius, a row is also wrong if its ball
-            holds a point with another label.
+            of its strip, or with regions from the nearest state that has another label. It is in
+            output space, and says nothing about how far an input can move. For a map of points, it
+            is what is left of the tolerance.
+        wrong: The rows for which the claim is proved false: they miss, or are `not_robust`.
         in_doubt: The rows that the precision cannot place, among them any that may meet a pole.
             With a radius, a row is also in doubt if its ball could be neither proved nor refuted.
         bits: The precision that the proof reached, in binary digits.
@@ -50,6 +50,8 @@ class Certificate(Result):
             classifier it is None.
         counterexamples: One point for each wrong row of a classifier, in the same order, which is
             proved not to have that row's label.
+        not_robust: Those of the `wrong` rows that have their label, but whose ball holds a point
+            with another.
     """
 
     margin: float
@@ -60,6 +62,12 @@ class Certificate(Result):
     upper: Points
     error: float | None = None
     counterexamples: Points | None = None
+    not_robust: tuple[int, ...] = eqx.field(default=(), static=True, kw_only=True)
+
+    @property
+    def missed(self) -> tuple[int, ...]:
+        """Those of the `wrong` rows that themselves have another label, or miss their target."""
+        return tuple(sorted(set(self.wrong) - set(self.not_robust)))
 
     @property
     def proved(self) -> bool:
@@ -74,9 +82,11 @@ class Certificate(Result):
     def __repr__(self) -> str:
         bound = f"margin={self.margin:.6g} in output space"
         bound = bound if self.error is None else f"error={self.error:.2g}"
+        kinds = f" ({len(self.missed)} missed, {len(self.not_robust)} not robust)"
         return (
             f"Certificate(proved={self.proved}, {bound}, "
-            f"wrong={len(self.wrong)}, in_doubt={len(self.in_doubt)}, bits={self.bits})"
+            f"wrong={len(self.wrong)}{kinds if self.not_robust else ''}, "
+            f"in_doubt={len(self.in_doubt)}, bits={self.bits})"
         )
 
 
@@ -142,6 +152,7 @@ def certify(
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = judge(model, classes, lower, upper)
     settled = np.greater(least, 0)
+    right = settled.copy()
     if lengths is not None:
         rows = np.flatnonzero(settled & (radii > 0))
         outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)
@@ -152,7 +163,14 @@ def certify(
             boxes = enclose_flow(model.control, model.states(points[rows]), max_bits)[:2]
             wrong[rows] = judge(model, classes[rows], *boxes)[1]
     return Certificate(
-        float(least.min()), *_rows(wrong, settled), bits, lower, upper, None, points[wrong]
+        float(least.min()),
+        *_rows(wrong, settled),
+        bits,
+        lower,
+        upper,
+        None,
+        points[wrong],
+        not_robust=tuple(np.flatnonzero(wrong & right).tolist()),
     )
 
 
@@ -240,12 +258,12 @@ def _in_strips(model: Classifier, classes: Classes, lower: Points, upper: Points
 
 @np.errstate(invalid="ignore", over="ignore")
 def _in_regions(model: Classifier, classes: Classes, lower: Points, upper: Points) -> Verdicts:
-    """Depth is 1-Lipschitz, so a box's diagonal and the rounding of the depth bound its range."""
-    regions = model.regions or ()
-    depths = np.stack([region.depth(lower) for region in regions])
+    """The same for regions, of which the deepest gives the label, even from outside them all.
+
+    Half the lead over the other regions is 1-Lipschitz, as depth is. So it bounds the distance from
+    another label, and a box's diagonal and the rounding of the depths bound its range.
+    """
+    depths = np.stack([region.depth(lower) for region in model.regions or ()])
     doubt = (upper - lower).sum(1) + depth_rounding(model, lower, depths)
-    own = np.arange(len(regions))[:, None] == classes
-    depth, rival = depths.T[own.T], np.where(own, -np.inf, depths).max(0)
-    # Where regions overlap the deepest wins, so the lead over the others must be proved too.
-    lead = np.minimum(depth, np.where(rival + doubt > 0, (depth - rival) / 2, np.inf))
-    return np.nan_to_num(lead - doubt, nan=-np.inf), lead + doubt < 0
+    margins = leads(depths, classes) / 2
+    return np.nan_to_num(margins - doubt, nan=-np.inf, posinf=np.inf), margins + doubt < 0
