@@ -306,9 +306,12 @@ def exact_class(model, point):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_planar_radii_do_not_depend_on_the_origin(seed):
+def test_planar_radii_do_not_depend_on_origin_or_units(seed):
     x, y = map(np.asarray, reluode.datasets.moons(seed, 60))
     plain = robust_radius(classify(x, y, "shortest"), x)
+    for unit in 1e-6, 1e-12:
+        small = robust_radius(classify(unit * x, y, "shortest"), unit * x)
+        assert small / unit == pytest.approx(plain, abs=1e-3)
     for offset in 1e4, 1e6, -1e6:
         model = classify(x + offset, y, "shortest")
         radii = robust_radius(model, x + offset)

@@ -578,3 +578,15 @@ def test_the_budget_stops_the_elimination(monkeypatch):
     rank = hormander_rank(five_fields(2), points(2500), budget=2)
     assert len(blocks) <= 4 and max(blocks) <= BLOCK and "time budget" in rank.reason
     assert rank.verdict == "undecided" and BLOCK < rank.rank == len(rank.words) <= sum(blocks)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_computed_points_prove_nothing_that_their_rounding_explains(dtype):
+    angles = dtype([0, np.pi])
+    opposite = np.c_[np.cos(angles), np.sin(angles)]
+    for method in "exact", "ball":
+        rank = hormander_rank(LINEAR, opposite, method, max_length=3)
+        assert (rank.rank, rank.verdict) == (2, "undecided")
+    rank = hormander_rank(lifting(jnp.cos), dtype([[np.pi / 2, 0]]))
+    assert (rank.growth, rank.proved) == ((1, 2), True)
+    assert hormander_rank(LINEAR, [[1, 0], [-1, 1e-16]]).verdict == "full"

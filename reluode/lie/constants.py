@@ -11,7 +11,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,10 +21,8 @@ from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.floats import EPS
 from reluode.fields.polynomials import PolynomialField
 from reluode.fields.systems import VectorField
-from reluode.lie.readings import TYPED_DIGITS, as_decimal
+from reluode.lie.readings import ROUNDINGS, TYPED_DIGITS, as_decimal, digits_of
 
-# A computed constant may hold this many roundings, as an entry of a product of matrices does.
-ROUNDINGS = 8
 # A float32 keeps seven digits, so one that needs no more than this many was probably typed.
 TYPED_SINGLE_DIGITS = 4
 # A fraction with a numerator below this, such as 2⁻²⁰ or 3/1024, is no sign of float32.
@@ -51,17 +48,19 @@ def origin(value: np.floating) -> Origin:
     with np.errstate(over="ignore"):
         single = np.float32(number)
     long = abs(number.as_integer_ratio()[0]) >= SHORT_NUMERATOR
-    widened = float(single) == number and long and _digits(repr(number)) > TYPED_DIGITS
+    widened = float(single) == number and long and digits_of(repr(number)) > TYPED_DIGITS
     if own > EPS or (widened and not (exact and number.is_integer())):
-        typed = _digits(str(single)) <= TYPED_SINGLE_DIGITS
+        typed = digits_of(str(single)) <= TYPED_SINGLE_DIGITS
         return Origin(not typed, 0.0 if typed and exact else max(own, SINGLE_EPS))
     if exact:
         return Origin(False, 0.0)
-    return Origin(_digits(repr(number)) > TYPED_DIGITS, EPS)
+    return Origin(digits_of(repr(number)) > TYPED_DIGITS, EPS)
 
 
-def _digits(text: str) -> int:
-    return len(Decimal(text).normalize().as_tuple().digits)
+def rounding_radius(x: np.ndarray) -> np.ndarray:
+    """How far the number that was meant may lie from each float. The float nearest π/2 is not
+    π/2, and a few operations add more rounding. A float such as 3 or 0.25 means itself."""
+    return 2 * np.reshape([origin(value).eps for value in x.flat], x.shape) * np.abs(x)
 
 
 def as_floats(constants: Any) -> np.ndarray:

@@ -16,11 +16,12 @@ from reluode.fields.systems import Invariant, VectorField, VectorFields, as_fiel
 from reluode.lie import jacobians
 from reluode.lie.ball_series import Enclosure, expand, radii_of
 from reluode.lie.brackets import generators
+from reluode.lie.constants import rounding_radius
 from reluode.lie.exact import exact_rank
 from reluode.lie.formulas import Formulas, formulas
 from reluode.lie.invariants import limits
 from reluode.lie.proof import enclose_words, independent
-from reluode.lie.readings import Reading, readings, rounding_radius
+from reluode.lie.readings import Reading, readings
 from reluode.lie.search import OUT_OF_TIME, BallTaylorSeries, TaylorSeries, search
 from reluode.lie.words import Bracket, Span, Word, bracket_name, nested
 
@@ -183,8 +184,8 @@ def hormander_rank(
         reason += "; with a drift that does not imply controllability" * (not system.driftless)
     elif not distinct.all() or found.ambiguous:
         reason = (
-            "the rank depends on whether the points are read as decimals or as binary floats; "
-            "give them as fractions"
+            "the rank depends on whether the points are read as decimals or as binary floats, "
+            "or on a coordinate that may be the rounding of 0; give them as fractions"
         )
     elif found.closed_dimension is not None:
         verdict, proved = "deficient", True
@@ -246,9 +247,7 @@ def _span(
     if read:
         used = sorted({j for reading in read for j in reading.used}) or [0]
         try:
-            series = BallTaylorSeries(
-                letters, x, rounding_radius(x), used, wary=method == "numerical"
-            )
+            series = BallTaylorSeries(letters, x, balls.radius, used, wary=method == "numerical")
             found = search(series, greatest, max_length, deadline)
         except RowError:
             # At a kink there is no series to enclose, but JAX still has a rule for the derivative.

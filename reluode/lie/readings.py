@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
@@ -21,30 +21,46 @@ Reading = Shaped[np.ndarray, "N m"]  # Its entries are Fractions.
 # Floats that all need more digits than the first of these, and of which some need more than any
 # decimal keeps in a float, came out of a computation and stand for no decimals.
 TYPED_DIGITS, KEPT_DIGITS = 10, 15
+# A computed number may hold this many roundings, as an entry of a product of matrices does.
+ROUNDINGS = 8
 MIN_EXPONENT = -5000
 
 
 def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
-    """The different readings of valid points: in binary, as their floats print, and as written."""
-    binary, printed, written = zip(*map(_read, _entries(points)), strict=True)
+    """The different readings of valid points: in binary, as their floats print, as written, and
+    with 0 for each coordinate that may be nothing but rounding."""
+    entries = _entries(points)
+    binary, printed, written = zip(*map(_read, entries), strict=True)
     digits = [len(v.normalize().as_tuple().digits) for v in printed if isinstance(v, Decimal)]
     computed = digits and min(digits) > TYPED_DIGITS and max(digits) > KEPT_DIGITS
     merged = written != printed and len(set(written)) > len(set(printed))
     found = [binary] if computed and not merged else dict.fromkeys([binary, printed, written])
-    return [np.reshape(list(map(Fraction, each)), shape) for each in found]
+    tables = [np.reshape(list(map(Fraction, each)), shape) for each in found]
+    if (residues := _residues(entries, tables[0].astype(float))).any():
+        tables.append(np.where(residues, Fraction(0), tables[-1]))
+    return tables
+
+
+def _residues(entries: list[Any], x: Float[np.ndarray, "N m"]) -> Bool[np.ndarray, "N m"]:
+    """The computed coordinates that are within the rounding of their point's largest one, as
+    cos(π/2) is beside sin(π/2)."""
+    floats = [isinstance(v, float | np.floating | str) for v in entries]
+    eps = [max(np.finfo(v).eps, EPS) if isinstance(v, np.floating) else EPS for v in entries]
+    limits = np.reshape(np.multiply(floats, eps), x.shape) * np.abs(x).max(1, keepdims=True)
+    residues = (x != 0) & (np.abs(x) <= ROUNDINGS * limits)
+    residues[residues] = [digits_of(repr(v)) > TYPED_DIGITS for v in x[residues].tolist()]
+    return residues
+
+
+def digits_of(text: str) -> int:
+    """The number of significant digits in a decimal."""
+    return len(Decimal(text).normalize().as_tuple().digits)
 
 
 def as_decimal(value: float) -> Fraction | None:
     """The decimal that a float prints as, unless that is too long to have been typed."""
     printed = Decimal(repr(float(value)))
     return Fraction(printed) if len(printed.normalize().as_tuple().digits) <= KEPT_DIGITS else None
-
-
-def rounding_radius(x: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
-    """How far the number that was meant may lie from each float. The float nearest π/2 is not
-    π/2, and a few operations add more rounding. A float such as 3 or 0.25 means itself."""
-    exact = [np.isfinite(v) and as_decimal(v) == Fraction(v) for v in np.ravel(x).tolist()]
-    return np.where(np.reshape(exact, np.shape(x)), 0, 2 * EPS * np.abs(x))
 
 
 def _entries(points: Any) -> list[Any]:
