@@ -37,6 +37,7 @@ class Origin(NamedTuple):
     eps: float
 
 
+@functools.lru_cache(2**15, typed=True)  # It holds the constants of the largest formula.
 def origin(value: np.floating) -> Origin:
     """Where a constant seems to come from. JAX widens many a float32 before it can be seen, so a
     float64 that fills no more than float32's bits counts as one."""
