@@ -37,7 +37,7 @@ def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
     found = [binary] if computed and not merged else dict.fromkeys([binary, printed, written])
     tables = [np.reshape(list(map(Fraction, each)), shape) for each in found]
     if (residues := _residues(entries, tables[0].astype(float))).any():
-        tables.append(np.where(residues, Fraction(0), tables[-1]))
+        tables.append(tables[-1] * ~residues)
     return tables
 
 
@@ -45,7 +45,7 @@ def _residues(entries: list[Any], x: Float[np.ndarray, "N m"]) -> Bool[np.ndarra
     """The computed coordinates that are within the rounding of their point's largest one, as
     cos(π/2) is beside sin(π/2)."""
     floats = [isinstance(v, float | np.floating | str) for v in entries]
-    eps = [max(np.finfo(v).eps, EPS) if isinstance(v, np.floating) else EPS for v in entries]
+    eps = [max(float(np.finfo(v).eps), EPS) if isinstance(v, np.floating) else EPS for v in entries]
     limits = np.reshape(np.multiply(floats, eps), x.shape) * np.abs(x).max(1, keepdims=True)
     residues = (x != 0) & (np.abs(x) <= ROUNDINGS * limits)
     residues[residues] = [digits_of(repr(v)) > TYPED_DIGITS for v in x[residues].tolist()]
