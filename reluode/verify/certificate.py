@@ -1,6 +1,6 @@
 """Proofs that a control takes each point to the strip of its label, or to its target."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -16,8 +16,9 @@ from reluode.control import Control
 from reluode.models.classifier import Classifier
 from reluode.models.regressor import Regressor
 from reluode.models.transport import Transport, allowed_misses
-from reluode.verify.branching import depth_rounding
+from reluode.verify.branching import depth_rounding, leads
 from reluode.verify.enclosure import enclose_flow
+from reluode.verify.misses import MissBounds, judge_map
 from reluode.verify.radius import (
     SPLITS,
     Radii,
@@ -29,8 +30,6 @@ from reluode.verify.radius import (
 
 # A bare control's classes are read from its labels, which cannot sensibly go past this.
 MAX_CLASSES = 10**6
-# The balls of a steering control widen by some hundreds of bits, so a map starts with this many.
-FIRST_BITS = 384
 
 
 class Certificate(Result):
@@ -38,10 +37,10 @@ class Certificate(Result):
 
     Attributes:
         margin: For a classifier, a proved lower bound on every final state's distance from the edge
-            of its strip. It is in output space, and says nothing about how far an input can move.
-            For a map of points, it is what is left of the tolerance.
-        wrong: The rows that are proved to miss. With a radius, a row is also wrong if its ball
-            holds a point with another label.
+            of its strip, or with regions from the nearest state that has another label. It is in
+            output space, and says nothing about how far an input can move. For a map of points, it
+            is what is left of the tolerance.
+        wrong: The rows for which the claim is proved false: they miss, or are `not_robust`.
         in_doubt: The rows that the precision cannot place, among them any that may meet a pole.
             With a radius, a row is also in doubt if its ball could be neither proved nor refuted.
         bits: The precision that the proof reached, in binary digits.
@@ -51,6 +50,8 @@ class Certificate(Result):
             classifier it is None.
         counterexamples: One point for each wrong row of a classifier, in the same order, which is
             proved not to have that row's label.
+        not_robust: Those of the `wrong` rows that have their label, but whose ball holds a point
+            with another.
     """
 
     margin: float
@@ -61,6 +62,12 @@ class Certificate(Result):
     upper: Points
     error: float | None = None
     counterexamples: Points | None = None
+    not_robust: tuple[int, ...] = eqx.field(default=(), static=True, kw_only=True)
+
+    @property
+    def missed(self) -> tuple[int, ...]:
+        """Those of the `wrong` rows that themselves have another label, or miss their target."""
+        return tuple(sorted(set(self.wrong) - set(self.not_robust)))
 
     @property
     def proved(self) -> bool:
@@ -75,9 +82,11 @@ class Certificate(Result):
     def __repr__(self) -> str:
         bound = f"margin={self.margin:.6g} in output space"
         bound = bound if self.error is None else f"error={self.error:.2g}"
+        kinds = f" ({len(self.missed)} missed, {len(self.not_robust)} not robust)"
         return (
             f"Certificate(proved={self.proved}, {bound}, "
-            f"wrong={len(self.wrong)}, in_doubt={len(self.in_doubt)}, bits={self.bits})"
+            f"wrong={len(self.wrong)}{kinds if self.not_robust else ''}, "
+            f"in_doubt={len(self.in_doubt)}, bits={self.bits})"
         )
 
 
@@ -133,7 +142,8 @@ def certify(
             raise ReluodeError("a radius belongs to a classifier, and a map of points takes none")
         if isinstance(model, Regressor):
             return _certify_regression(model, states, y, tolerance, max_bits)
-        return _certify_map(model, states, _targets(model, states, x, y), tolerance, max_bits)
+        targets = _targets(model, states, x, y)
+        return _within(*judge_map(model, states, targets, tolerance, max_bits))
     if tolerance is not None:
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
@@ -142,6 +152,7 @@ def certify(
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = judge(model, classes, lower, upper)
     settled = np.greater(least, 0)
+    right = settled.copy()
     if lengths is not None:
         rows = np.flatnonzero(settled & (radii > 0))
         outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)
@@ -152,7 +163,14 @@ def certify(
             boxes = enclose_flow(model.control, model.states(points[rows]), max_bits)[:2]
             wrong[rows] = judge(model, classes[rows], *boxes)[1]
     return Certificate(
-        float(least.min()), *_rows(wrong, settled), bits, lower, upper, None, points[wrong]
+        float(least.min()),
+        *_rows(wrong, settled),
+        bits,
+        lower,
+        upper,
+        None,
+        points[wrong],
+        not_robust=tuple(np.flatnonzero(wrong & right).tolist()),
     )
 
 
@@ -182,45 +200,6 @@ def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
     if targets.shape != (shape := (len(states), model.features)):
         raise ReluodeError(f"the targets must have the sources' shape {shape}, not {targets.shape}")
     return targets
-
-
-class MissBounds(NamedTuple):
-    """Each point misses its target by between `least` and `most`, and ends within its box."""
-
-    least: Points
-    most: Points
-    lower: Points
-    upper: Points
-    bits: int
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def bound_misses(model: Transport, states: Points, targets: Points, max_bits: int) -> MissBounds:
-    # Subtracting in balls keeps a miss that is smaller than the rounding of the final state.
-    gain, left = (1.0, 0 * targets) if model.gain is None else (model.gain, targets)
-    origins, width = np.zeros(states.shape), np.full(states.shape[1], np.inf)
-    origins[:, : model.features] = targets if model.gain is None else states[:, : model.features]
-    width[: model.features] = 1e-7 * allowed_misses(targets, None) / abs(gain)
-    lower, upper, bits = enclose_flow(model.control, states, max_bits, FIRST_BITS, origins, width)
-    ends = np.sort([gain * end[:, : model.features] for end in (lower, upper)], 0)
-    # This covers the rounding of the readout, and of the subtraction that follows.
-    slack = 4 * EPS * (np.abs(ends).max(0) + np.abs(left))
-    return MissBounds(
-        np.maximum(ends[0] - left, left - ends[1]) - slack,
-        np.nan_to_num(np.abs(ends - left).max(0) + slack, nan=np.inf, posinf=np.inf),
-        np.nextafter(origins + lower, -np.inf),
-        np.nextafter(origins + upper, np.inf),
-        bits,
-    )
-
-
-def _certify_map(
-    model: Transport, states: Points, targets: Points, tolerance: float | None, max_bits: int
-) -> Certificate:
-    sources = states[:, : model.features] if model.gain is None else None
-    allowed = allowed_misses(targets, tolerance, sources)
-    allowed = np.array(model.tolerance) if tolerance is None and model.tolerance else allowed
-    return _within(allowed, bound_misses(model, states, targets, max_bits))
 
 
 def _within(allowed: Float[np.ndarray, " m"], misses: MissBounds) -> Certificate:
@@ -279,12 +258,12 @@ def _in_strips(model: Classifier, classes: Classes, lower: Points, upper: Points
 
 @np.errstate(invalid="ignore", over="ignore")
 def _in_regions(model: Classifier, classes: Classes, lower: Points, upper: Points) -> Verdicts:
-    """Depth is 1-Lipschitz, so a box's diagonal and the rounding of the depth bound its range."""
-    regions = model.regions or ()
-    depths = np.stack([region.depth(lower) for region in regions])
+    """The same for regions, of which the deepest gives the label, even from outside them all.
+
+    Half the lead over the other regions is 1-Lipschitz, as depth is. So it bounds the distance from
+    another label, and a box's diagonal and the rounding of the depths bound its range.
+    """
+    depths = np.stack([region.depth(lower) for region in model.regions or ()])
     doubt = (upper - lower).sum(1) + depth_rounding(model, lower, depths)
-    own = np.arange(len(regions))[:, None] == classes
-    depth, rival = depths.T[own.T], np.where(own, -np.inf, depths).max(0)
-    # Where regions overlap the deepest wins, so the lead over the others must be proved too.
-    lead = np.minimum(depth, np.where(rival + doubt > 0, (depth - rival) / 2, np.inf))
-    return np.nan_to_num(lead - doubt, nan=-np.inf), lead + doubt < 0
+    margins = leads(depths, classes) / 2
+    return np.nan_to_num(margins - doubt, nan=-np.inf, posinf=np.inf), margins + doubt < 0
