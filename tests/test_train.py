@@ -167,7 +167,9 @@ def test_a_column_of_timestamps_without_x64(column):
 def test_one_outlier_spoils_no_other_point(row, column):
     x = MOONS.copy()
     x[row, column] = 9999
-    assert train(x, SIDES, **QUICK).accuracy(*datasets.moons(jax.random.key(1), 1000)) > 0.99
+    with pytest.warns(UserWarning, match=f"row {row}: a cell lies far beyond"):
+        result = train(x, SIDES, **QUICK)
+    assert result.accuracy(*datasets.moons(jax.random.key(1), 1000)) > 0.99
 
 
 def test_units_ignore_outliers_but_not_sparse_columns_or_far_clusters():
