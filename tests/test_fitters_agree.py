@@ -243,8 +243,19 @@ def test_the_command_names_the_lines_with_a_wild_cell(tmp_path):
     x, y = blobs(0, 100, classes=2)
     table = pd.DataFrame(spoiled(x, (4, 1), 1e6), columns=list("abcde")).assign(kind=y)
     table.to_csv(tmp_path / "t.csv", index=False)
-    run = cli("train", tmp_path / "t.csv", "--out", tmp_path / "c.npz", "--steps", 25)
+    run = cli("regress", tmp_path / "t.csv", "--out", tmp_path / "c.npz", "--steps", 25)
     assert "t.csv, row 6: a cell lies far beyond" in run.stderr
+
+
+@slow
+def test_signal_among_far_values_is_learned():
+    def table(seed, n):
+        x = rng(seed).normal(size=(n, 4))
+        far = np.arange(n) % 10 < 3
+        x[far, 2] = rng(seed).uniform(100, 1000, far.sum())
+        return x, np.where(far, x[:, 2] > 500, x[:, 0] > 0)
+
+    assert classify(*table(0, 600)).accuracy(*table(1, 4000)) > 0.96
 
 
 def levels(seed, n, columns):
@@ -312,6 +323,12 @@ def test_zeros_and_ones_keep_their_step_beside_a_wild_value():
     assert fit.resolution == (1,)
     assert_allclose(np.exp(fit.log_prob([0, 1])), 0.5, atol=0.1)
     assert_allclose((np.round(fit.sample(0, 5000)) == [0, 1]).mean(0), 0.5, atol=0.04)
+
+
+def test_one_imputed_mean_does_not_narrow_a_count():
+    counts = 1.0 * rng(0).poisson(3, 1000)
+    fit = fit_density(spoiled(counts, 0, 3.01))
+    assert_allclose(np.exp(fit.log_prob([2, 3, 4])), stats.poisson(3).pmf([2, 3, 4]), atol=0.05)
 
 
 def test_each_dose_is_spread_over_its_own_gap():

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from reluode.construct.learned.repeats import _vote_of_others
-from reluode.tabular.copies import originals
+from reluode.tabular import copies
 from reluode.tabular.outliers import tiers
 from reluode.tabular.rounding import is_constant, precision_of, without_rounding
 from reluode.tabular.survey import Survey
@@ -57,6 +57,10 @@ def test_small_values_of_a_wide_column_are_not_rounding(signed):
     assert without_rounding(table) is table
 
 
+def originals(x, y=None, labelled=False):
+    return copies.originals(x, x[:, :0] if y is None else y, labelled)
+
+
 SOURCES = {
     "line": lambda draw: draw.normal(size=(200, 1)),
     "cloud": lambda draw: draw.normal(size=(200, 4)),
@@ -90,6 +94,51 @@ def test_targets_show_which_repeated_points_are_copies():
     y = rng(1).normal(size=(200, 1))
     assert len(np.unique(originals(x, y))) == 200
     assert len(np.unique(originals(x.repeat(2, 0), y.repeat(2, 0)))) == 200
+
+
+def test_rows_drawn_from_a_short_list_are_no_copies():
+    shop = rng(0).integers(40, size=300)
+    x, y = np.split(rng(1).normal(size=(40, 5))[shop], [4], 1)
+    assert len(np.unique(originals(x, y + rng(2).normal(size=y.shape)))) == 300
+    assert len(np.unique(originals(x, y > 0, labelled=True))) == 300
+
+
+def test_an_oversampled_class_and_inexact_copying_are_found():
+    x = np.r_[rng(0).normal(size=(300, 4)), rng(1).normal(size=(10, 4))[rng(2).choice(10, 300)]]
+    assert len(np.unique(originals(x, np.arange(600)[:, None] // 300, labelled=True))) == 310
+    levels = np.tile(SOURCES["levels"](rng(0)), (3, 1))[:598]
+    assert len(np.unique(originals(levels))) == 200
+
+
+def test_coarse_float32_columns_are_not_constant():
+    draw = rng(0)
+    x = np.c_[20240100 + draw.integers(1, 4, 99), 48.85 + 1e-4 * draw.random(99)].astype("f4")
+    assert not is_constant(x.astype(float), precision_of(x)).any()
+
+
+def test_a_wild_target_is_found_in_a_short_table():
+    for seed in range(20):
+        x = rng(seed).normal(size=(40, 2))
+        y = x @ [[1], [2]]
+        y[3] = 150
+        assert Survey.of(x, y).filled[3]
+
+
+def test_several_codes_are_errors_and_one_of_them_is_held_out():
+    x = rng(0).normal(size=(500, 4))
+    y = x[:, :1].copy()
+    y[:30] = np.resize([-999, -998], (30, 1))
+    assert Survey.of(x, y).filled.sum() == 30
+    y[3:30] = 0
+    assert all(Survey.of(x, y).held_out(0.1, rng(seed))[:3].any() for seed in range(9))
+
+
+def test_each_tier_keeps_its_order_and_a_wide_one_its_detail():
+    x = np.r_[rng(0).normal(size=400), np.linspace(100, 1000, 150), [1e9] * 5, -50, 1e30][:, None]
+    near = Survey.of(x, wild_points="squashed").near[:, 0]
+    assert_array_equal(near[:400], x[:400, 0])
+    assert_array_equal(near.argsort(stable=True), x[:, 0].argsort(stable=True))
+    assert np.ptp(near[400:550]) > np.ptp(near[:400]) / 2 and np.abs(near).max() < 20
 
 
 def test_a_favoured_row_is_no_copy():
@@ -137,7 +186,8 @@ def test_the_verdicts_do_not_depend_on_units_origins_or_copies(seed):
 
 def test_far_targets_are_errors_unless_the_points_explain_them():
     x = rng(0).normal(size=(500, 8))
-    for rows, errors in (np.arange(5), True), (np.argsort(x[:, 3])[-5:], False):
+    highest, outermost = np.argsort(x[:, 3])[-5:], np.argsort(abs(x[:, 3]))[-5:]
+    for rows, errors in (np.arange(5), True), (highest, False), (outermost, False):
         y = x[:, :1].copy()
         y[rows] += 500
         survey = Survey.of(x, y)

@@ -167,8 +167,8 @@ def test_a_column_of_timestamps_without_x64(column):
 def test_one_outlier_spoils_no_other_point(row, column):
     x = MOONS.copy()
     x[row, column] = 9999
-    with pytest.warns(UserWarning, match=f"row {row}: a cell lies far beyond"):
-        result = train(x, SIDES, **QUICK)
+    result = train(x, SIDES, **QUICK)
+    assert result.train_accuracy == result.accuracy(x, SIDES)
     assert result.accuracy(*datasets.moons(jax.random.key(1), 1000)) > 0.99
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from scipy.special import log_ndtr, ndtri
 
 from reluode._base.checks import Points
@@ -19,6 +19,9 @@ LEAST_BETWEEN = 4  # There are at least so many observations for each of those k
 # A gap is a step between neighbouring values that is this many times the steps on one side of it.
 # At most so many gaps get knots.
 WIDE, GAPS = 100, 64
+# A common value overlooks one stray neighbour, such as an imputed mean, for so many of its own
+# rows, and at most the second number.
+ROWS_PER_STRAY, MOST_STRAYS = 20, 4
 # In up to three dimensions, smooth slices serve a column better than fixed knots do, unless it has
 # long tails or its knots would gain more than this for each row.
 FEW_DIMENSIONS, SMOOTH_GAIN = 3, 0.5
@@ -35,14 +38,26 @@ def spread_repeats(survey: Survey, rng: np.random.Generator) -> tuple[Points, Ve
     for j, column in enumerate(survey.x.T):
         values, place = np.unique(column, return_inverse=True)
         # Copies of a row say nothing about how its columns were rounded.
-        repeated = np.bincount(place[survey.is_original], minlength=len(values)) > 1
+        counts = np.bincount(place[survey.is_original], minlength=len(values))
+        repeated = counts > 1
         if repeated.any():
-            steps = np.diff(values, prepend=-np.inf, append=np.inf)
-            gaps = np.minimum(steps[1:], steps[:-1])
+            gaps = _own_gaps(values, counts)
             resolution[j] = np.quantile(gaps[place], 0.5, method="lower")
             gaps = np.where(repeated, gaps, np.minimum(gaps, resolution[j]))
             spread[:, j] += gaps[place] * rng.uniform(-0.5, 0.5, len(column))[survey.original]
     return spread, resolution
+
+
+def _own_gaps(values: Vector, counts: Int[np.ndarray, " n"]) -> Vector:
+    """The distance from each of the rising values to its nearest neighbour that is no stray."""
+    steps = np.diff(values, prepend=-np.inf, append=np.inf)
+    nearest = np.minimum(steps[1:], steps[:-1])
+    strays = np.minimum(counts // ROWS_PER_STRAY, MOST_STRAYS)
+    beyond = np.full(MOST_STRAYS + 1, np.inf)
+    rows = np.r_[-beyond, values.repeat(counts), beyond]
+    ends = counts.cumsum() + len(beyond)
+    gaps = np.minimum(rows[ends + strays] - values, values - rows[ends - counts - 1 - strays])
+    return np.where(gaps < np.inf, gaps, nearest)
 
 
 def column_map(rows: Rows, is_original: Bool[np.ndarray, " N"], axis: int, later: int) -> Slice:

@@ -123,13 +123,13 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
 
     kept, held = Part.of(given, survey), None
     if isinstance(settings.validation, tuple | list):
-        held = Part.of(*_read(*settings.validation[:2], loss, layout, settings))
+        held = Part.of(*_read(*settings.validation[:2], loss, layout, settings, validating=True))
         if held.read.x.shape[1] != d or held.read.y.shape[1:] != given.y.shape[1:]:
             raise ReluodeError("the validation data have another dimension than the training data")
     elif settings.validation is not None:
         strata: Numbers = given.y if layout.labels else None
         if settings.regression:
-            strata = bands(survey.y, settings.validation)
+            strata = bands(np.asarray(given.y), settings.validation)
         kept, held = hold_out(given, survey, settings.validation, strata)
     squashes = survey.squashes if settings.squashes else ()
     training = kept.near(squashes)
@@ -174,8 +174,11 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     return Dataset(arrays, layout, loss, noise, preparation)
 
 
-def _read(x: Any, y: Any, loss: Loss, layout: Layout, settings: Settings) -> tuple[Batch, Survey]:
-    """The validated rows of a table, and their survey."""
+def _read(
+    x: Any, y: Any, loss: Loss, layout: Layout, settings: Settings, validating: bool = False
+) -> tuple[Batch, Survey]:
+    """The validated rows of a table, and their survey. No squash is built for a table that is only
+    for `validating`."""
     x = select(x, layout.columns)
     points: Numbers = _points(x, layout)
     d = points.shape[1]
@@ -197,9 +200,11 @@ def _read(x: Any, y: Any, loss: Loss, layout: Layout, settings: Settings) -> tup
         given = Batch(points, loss.checked(targets if read else as_array(y), d), None)
     precision = np.broadcast_to(precision_of(x), d - layout.added_dimensions)
     precision = np.pad(precision, (0, layout.added_dimensions), "edge")
-    # A warm start has its own way with far values, which may even be exact on their rows.
-    survey = Survey.of(points, precision=precision, tame=settings.start is None, **read)
-    return given, survey
+    if settings.start is not None:  # It has its own way with far values, and may be exact on them.
+        read["wild_points"] = "kept"
+    elif layout.labels and settings.squashes and not validating:
+        read["wild_points"] = "squashed"
+    return given, Survey.of(points, precision=precision, **read)
 
 
 def observations(x: Any, y: Any) -> int:

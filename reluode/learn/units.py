@@ -88,8 +88,11 @@ def squashing_layers(squashes: Sequence[Squash], like: Control) -> Control:
     axes = np.eye(like.dimension)
     # Neurons on one side of different columns commute, so those of a stage can share a layer.
     stages = collections.defaultdict(list)
+    done: collections.Counter[tuple[int, int]] = collections.Counter()
     for column, side, knot, factor in squashes:
-        for stage, gentle in enumerate(gentle_factors(factor, dtype)):
+        for gentle in gentle_factors(factor, dtype):
+            stage = done[column, side]
+            done[column, side] += 1
             growth = gentle - 1 if like.scheme == "euler" else math.log(gentle)
             normal = side * axes[column]
             stages[side, stage].append(np.r_[growth / duration * normal, normal, -side * knot])

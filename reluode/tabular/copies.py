@@ -1,7 +1,7 @@
 """Which equal rows are copies of one observation, and which are separate ones that agree.
 
 New rows never repeat a copy, so a score is honest only if copies are held out together. But where
-the columns have few values, rows agree by chance, and new rows will agree with them just as often.
+the source has few different rows, they agree by chance, and new rows will agree with them too.
 """
 
 import math
@@ -12,33 +12,45 @@ from jaxtyping import Float, Int
 from reluode._base.checks import Points, first_equal_row
 
 Rows = Int[np.ndarray, " N"]
+Counts = Int[np.ndarray, " distinct"]
 
 # Rows agree by chance if they do so at most this many times as often as independent columns would
 # make them. The factor leaves room for columns that depend on each other.
 DEPENDENCE = 3
 # A column with at most this many values is taken to have no others, however they are spaced.
 FEW_VALUES = 20
-# A row that fills this share of a table, in more than `FEW_VALUES` places, is no copy but a value
+# Measurements are seldom resampled to more than this many copies of each. Labelled rows are seldom
+# resampled at all, except those of a rare class.
+MOST_COPIES = 20
+# One or two rows that fill this share of a table, in more places than copies would, are values
 # that the source really favours, such as the zeros of an idle machine.
-FAVOURED = 0.05
-# A table that holds this share of all the rows that its columns allow leaves no new row to meet.
-COMPLETE = 0.9
+FAVOURED, MOST_FAVOURED = 0.05, 2
+# This share stands for "nearly all", which allows for a few rows that were added or deleted.
+NEARLY_ALL = 0.9
 
 
-def originals(x: Points, y: Points | None = None) -> Rows:
-    """For each row, the first row of the same observation. The values must be free of rounding."""
-    first = first_equal_row(x)
-    if (first == np.arange(len(x))).all():
-        return first
-    chance = math.prod(map(_chance_of_agreeing, x.T))
-    found = _originals(first, chance)
-    if y is None:
-        return found
-    # Points may agree by chance while their targets do not. Then it is whole rows that are copied.
-    whole = first_equal_row(np.column_stack([first, y]))
-    if (whole != first).any() and (found != first).any():
-        return _originals(whole, chance * math.prod(map(_chance_of_agreeing, y.T)))
-    return found
+def originals(x: Points, y: Points, labelled: bool = False) -> Rows:
+    """For each row, the first row of the same observation. The values must be free of rounding.
+    The targets y may have no columns, or if the rows are `labelled` one column of classes."""
+    alone = np.arange(len(x))
+    same_point = first_equal_row(x)
+    if (same_point == alone).all():
+        return alone
+    first = first_equal_row(np.column_stack([same_point, y]))
+    counts = np.bincount(first)
+    distinct = counts[counts > 0]
+    # Targets make rows differ only if equal points can have different ones.
+    columns = [*x.T, *y.T] if (first != same_point).any() else x.T
+    chance = math.prod(map(_chance_of_agreeing, columns))
+    agreeing = (distinct * (distinct - 1.0)).sum() / (len(x) * (len(x) - 1.0))
+    if agreeing <= DEPENDENCE * chance:
+        # If nearly all possible rows occur, there are no new ones, whether or not it was copied.
+        complete = len(distinct) * chance >= NEARLY_ALL
+        return alone if complete else _in_bundles(first, _times_copied(distinct))
+    if _look_drawn(distinct) and (labelled or distinct.mean() > MOST_COPIES):
+        return _in_bundles(first, _times_copied(distinct))
+    favoured = counts > max(MOST_COPIES, FAVOURED * len(x))
+    return np.where(favoured[first] & (favoured.sum() <= MOST_FAVOURED), alone, first)
 
 
 def _chance_of_agreeing(column: Float[np.ndarray, " N"]) -> float:
@@ -53,19 +65,24 @@ def _chance_of_agreeing(column: Float[np.ndarray, " N"]) -> float:
     return chance * gaps.min() / np.median(gaps)
 
 
-def _originals(first: Rows, chance: float) -> Rows:
-    """`originals`, given each row's first equal one and the chance that two rows agree."""
-    size = len(first)
-    counts = np.bincount(first, minlength=size)
-    agreeing = (counts * (counts - 1.0)).sum() / (size * (size - 1.0))
-    if agreeing > DEPENDENCE * chance:
-        favoured = counts[first] > max(FEW_VALUES, FAVOURED * size)
-        return np.where(favoured, np.arange(size), first)
+def _look_drawn(counts: Counts) -> bool:
+    """Whether the rows look drawn again and again from a short list, as the attributes of some
+    shops would be. Nearly all of them then recur, in numbers whose variance is at least their
+    mean. Half of that is asked, since a variance of few numbers is rough."""
+    return (counts > 1).mean() >= NEARLY_ALL and counts.var() >= counts.mean() / 2
 
-    # If every row occurs a multiple of k times, the table was copied k times over.
-    complete = np.count_nonzero(counts) * chance >= COMPLETE
-    times = 1 if complete else np.gcd.reduce(counts)
+
+def _times_copied(counts: Counts) -> int:
+    """The number k, if nearly every row occurs a multiple of k times."""
+    least = int(np.quantile(counts, 1 - NEARLY_ALL, method="lower"))
+    return least if (counts % least == 0).mean() >= NEARLY_ALL else int(np.gcd.reduce(counts))
+
+
+def _in_bundles(first: Rows, size: int) -> Rows:
+    """For each row, the first of its bundle, where equal rows are cut into bundles of this size."""
     order = np.argsort(first, kind="stable")
-    found = np.empty(size, int)
-    found[order] = order[::times].repeat(times)
+    place = np.arange(len(first))
+    turn = place - np.searchsorted(first[order], first[order])
+    found = np.empty(len(first), int)
+    found[order] = order[place - turn % size]
     return found

@@ -4,7 +4,7 @@ The gaps cut a column into its usual values and some *tiers*. A tier of one valu
 can be learned from it, and it may well be a typing error. A larger tier is part of the source.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,19 +17,20 @@ Rows = Int[np.ndarray, " n"]
 
 LEAST_ROWS = 10  # Fewer rows do not show what is usual.
 # Across a gap, the distance from the median grows by at least a factor. A few far values do harm
-# even when they are fairly near, many hardly do, and among few values wide gaps are common.
-GAP_TO_RARE, GAP_TO_MANY, GAP_AMONG_FEW = 3, 10, 100
+# even when they are fairly near. Many hardly do, and among few values wide gaps are common.
+NARROW_GAP, WIDE_GAP = 3, 10
 RARE = 0.02  # Two values are rare, and so is this share of the rows.
-FEW = 50  # So many values besides the median are no longer few.
+FEW = 20  # So many values besides the median are no longer few.
 # A heavy tail has wide gaps of its own. Hill's estimator measures its weight from so many values,
 # and one such tail in 30 has a gap whose logarithm exceeds the second number times that weight.
 TAIL_VALUES, TAIL_GAP = 10, 4
-# A missing-value code fills at most this share of a column of targets.
-MOST_CODES = 0.1
+# Missing-value codes fill at most this share of the targets, and each recurs about so often.
+MOST_CODES, RECURRENCES = 0.1, 4
 # Far targets count as signal if chance would tie them so closely to a column with this probability.
-SIGNIFICANCE = 1e-3
-# A squash begins this share beyond the last usual value, and ends as far beyond that again.
-MARGIN = 0.25
+SIGNIFICANCE = 0.01
+# These are in units of the usual values' reach. A squash begins so far beyond the last nearer
+# value. It brings a tier so far beyond that again, and gives a wide one up to this much more room.
+MARGIN, ROOM = 0.25, 2.0
 DONORS = 2048  # A wild cell is filled from the nearest of at most this many rows.
 
 
@@ -56,12 +57,24 @@ class Squash(NamedTuple):
     knot: float
     factor: float
 
-    @classmethod
-    def of(cls, column: int, tier: Tier) -> "Squash":
-        """The squash that brings this tier, and all nearer ones, just beyond the usual values."""
-        knot = tier.median + tier.side * (1 + MARGIN) * tier.edge
-        farthest = max(tier.high - knot, knot - tier.low)
-        return cls(column, tier.side, knot, MARGIN * tier.edge / farthest)
+
+def squashes_of(column: int, far: Sequence[Tier]) -> Iterator[Squash]:
+    """The squashes that bring a column's tiers, one after another, just beyond the usual values."""
+    for side in (-1, 1):
+        # Distances from the median beyond `start` have so far been moved to `reached`, and shrunk.
+        start, reached, shrunk = 0.0, 0.0, 1.0
+        knot = None
+        for tier in (tier for tier in far if tier.side == side):
+            knot = knot or (1 + MARGIN) * tier.edge
+            distance = max(tier.high - tier.median, tier.median - tier.low)
+            room = (MARGIN + ROOM * (tier.high - tier.low) / distance) * tier.edge
+            excess = reached + shrunk * (distance - start) - knot
+            if excess > room:
+                yield Squash(column, side, tier.median + side * knot, room / excess)
+                shrunk *= room / excess
+            start = distance
+            reached = knot + min(room, excess)
+            knot = reached + MARGIN * tier.edge
 
 
 def squashed(x: Points, squashes: tuple[Squash, ...]) -> Points:
@@ -104,25 +117,28 @@ def tiers(column: Column) -> Iterator[Tier]:
 def _cuts(ladder: Column, outer: int, rows: int, few: bool) -> list[int]:
     """The places of the values that follow a gap, among the `outer` last of rising distances."""
     places = np.arange(len(ladder) - outer, len(ladder))
-    places = places[ladder[places] / GAP_TO_RARE > ladder[places - 1]]
+    places = places[ladder[places] / NARROW_GAP > ladder[places - 1]]
     rare = len(ladder) - places <= max(2, RARE * rows)
-    factors = GAP_AMONG_FEW if few else np.where(rare, GAP_TO_RARE, GAP_TO_MANY)
+    factors = np.where(rare & (not few), NARROW_GAP, WIDE_GAP)
     widths = np.log(ladder[places]) - np.log(ladder[places - 1])
     natural = TAIL_GAP * np.array([tail_weight(ladder[:place]) for place in places])
     return places[widths > np.maximum(np.log(factors), natural)].tolist()
 
 
 def are_errors(tier: Tier, target: Column, x: Points) -> bool:
-    """Whether far targets are errors and no signal: they are rare or one code, and no column of
-    the points tells their rows from the others, by Kolmogorov and Smirnov's test."""
-    is_code = tier.low == tier.high and tier.count <= MOST_CODES * len(x)
-    if not (is_code or tier.count <= max(2, RARE * len(x))):
+    """Whether far targets are errors and no signal. They must be rare or a few codes. And by
+    Kolmogorov and Smirnov's test, their rows must differ from the others in no column of the
+    points, and in no column's distance from its median."""
+    far = tier.holds(target)
+    few_values = len(np.unique(target[far])) <= max(tier.count / RECURRENCES, 1)
+    are_codes = few_values and tier.count <= MOST_CODES * len(x)
+    if not (are_codes or tier.count <= max(2, RARE * len(x))):
         return False
     from scipy.special import smirnov
 
-    far = tier.holds(target)
-    distance = max(_distance(column[far], column[~far]) for column in x.T)
-    return bool(2 * x.shape[1] * smirnov(tier.count, distance) > SIGNIFICANCE)
+    columns = [*x.T, *np.abs(x - np.median(x, 0)).T]
+    distance = max(_distance(column[far], column[~far]) for column in columns)
+    return bool(2 * len(columns) * smirnov(tier.count, distance) > SIGNIFICANCE)
 
 
 def _distance(few: Column, many: Column) -> float:

@@ -10,10 +10,11 @@ from reluode._base.checks import Points
 Column = Float[np.ndarray, " N"]
 Precision = Float[np.ndarray, " d"] | float
 
-# Spreadsheets keep 15 digits, so no table is trusted to a smaller relative error than this.
-SAVED_PRECISION = 5e-15
-# A sum of some hundred terms stays within this many roundings of its true value.
-ROUNDINGS = 16
+# Values within this share of their size are equal. It allows for a spreadsheet's 15 digits, and
+# for the rounding of a long sum.
+DOUBLE = 8e-14
+# Float32 has so few digits that only four roundings are allowed, or real data would be lost.
+SINGLE = 4 * float(np.finfo(np.float32).eps)
 # Merged values are at least this many times closer than neighbouring rows usually are. Otherwise
 # the honest gaps of a column with a large offset would merge it into one value.
 CLOSER = 100
@@ -25,30 +26,28 @@ LEAST_RESIDUE = 1e-18
 
 
 def precision_of(x: Any) -> Precision:
-    """The relative error that the type of each column allows, in an array or a data frame."""
-
-    def of_type(dtype: Any) -> float:
-        dtype = getattr(dtype, "numpy_dtype", dtype)
-        single = isinstance(dtype, np.dtype) and dtype == np.float32
-        return float(np.finfo(np.float32).eps) if single else SAVED_PRECISION
-
+    """The share of their size within which the values of each column are equal, for an array or a
+    data frame. Whole numbers in float32, such as dates, have not come out of arithmetic."""
     if hasattr(x, "columns"):
-        return np.array([of_type(dtype) for dtype in x.dtypes])
-    return of_type(getattr(x, "dtype", None))
+        return np.hstack([precision_of(column.to_numpy()) for _, column in x.items()])
+    if str(getattr(x, "dtype", None)) != "float32":
+        return DOUBLE
+    columns = np.asarray(x).reshape(len(x), -1)
+    return np.where((columns == np.round(columns)).all(0), DOUBLE, SINGLE)
 
 
-def is_constant(x: Points, precision: Precision = SAVED_PRECISION) -> Bool[np.ndarray, " d"]:
+def is_constant(x: Points, precision: Precision = DOUBLE) -> Bool[np.ndarray, " d"]:
     """Whether each column's values differ by rounding at most."""
     low = x.min(0)
     high = x.max(0)
-    return high / 2 - low / 2 <= ROUNDINGS / 2 * precision * np.maximum(high, -low)
+    return high / 2 - low / 2 <= precision / 2 * np.maximum(high, -low)
 
 
-def without_rounding(x: Points, precision: Precision = SAVED_PRECISION) -> Points:
+def without_rounding(x: Points, precision: Precision = DOUBLE) -> Points:
     """The table in which values that differ by rounding are equal. If there are none, it is x."""
     merged = x
     constant = is_constant(x, precision)
-    for j, error in enumerate(np.broadcast_to(ROUNDINGS * precision, x.shape[1])):
+    for j, error in enumerate(np.broadcast_to(precision, x.shape[1])):
         column = np.full(len(x), x[0, j]) if constant[j] else _merged(x[:, j], error)
         if (column != x[:, j]).any():
             merged = x.copy() if merged is x else merged

@@ -74,7 +74,7 @@ class Trial:
         self.count = len(problem.labels)
         rows = max(SAMPLE, FIT_ENTRIES // (self.d * self.count))
         self.rows = self.rng.choice(self.size, min(rows, self.size), replace=False)
-        survey = Survey.of(problem.x[self.rows])
+        survey = Survey.of(problem.x[self.rows], wild_points="squashed")
         self.squashes = survey.squashes
         self.units = Units.of(survey.near)
         z = np.clip(self.units.standard(survey.near), -CLIP, CLIP)

@@ -33,7 +33,7 @@ def new_rows(
     if given is None or len(given.point) == len(problem.x):
         return NewRows(sampled, problem.classes[sampled], predicted, np.zeros(len(sampled), bool))
 
-    first = originals(problem.x[given.point], given.classes[:, None].astype(float))
+    first = originals(problem.x[given.point], given.classes[:, None], labelled=True)
     rows = np.flatnonzero(first == np.arange(len(first)))
     point = given.point[rows]
     classes = given.classes[rows]
