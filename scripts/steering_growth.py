@@ -8,6 +8,8 @@ from reluode import plot
 
 args = arguments(__doc__, "steering_growth.png")
 sizes = {"explicit": [2, 4, 8, 16, 32, 100, 300, 1000], "search": [2, 4, 6, 8, 12, 16, 20]}
+# The search is given up where it gets slow. The construction always finishes.
+budgets = {"explicit": 300, "search": 30}
 figure, (depth, time) = plot.panels(2)
 plot.style.axes(depth, "points N", "layers", title="Depth")
 plot.style.axes(time, "points N", "seconds", title="Time, with the check, without compiling")
@@ -16,7 +18,7 @@ for method, counts in sizes.items():
     solved = {}
     for n in counts[: 1 if args.quick else None]:
         x, y = np.random.default_rng(n).uniform(-1, 1, (2, n, 2))
-        result = reluode.steer(fields, x, y, method=method, key=0, budget=30)
+        result = reluode.steer(fields, x, y, method=method, key=0, budget=budgets[method])
         print(f"{method}, N = {n}: {result}")
         if not result.ok:
             break

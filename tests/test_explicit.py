@@ -140,7 +140,7 @@ def test_a_result_says_by_how_much_float64_misses(gap):
         return
     miss = np.abs(result.predict(x) - y).max()
     assert result.converged and result.predict_error == miss < 1e-4
-    assert result.ok == (miss <= max(result.tolerance))
+    assert result.ok == (np.abs(result.predict(x) - y) <= result.tolerance).all()
     assert np.abs(true_flow(result.control, x[[3, 7]]) - y[[3, 7]]).max() <= result.error
 
 

@@ -12,7 +12,8 @@ import reluode
 from reluode import Control, ReluodeError, certify, five_fields, polynomial_fields, steer, systems
 from reluode._backend.kernels import fits_one_kernel
 from reluode.control.bounds import as_bounds
-from reluode.models.transport import Transport, allowed_misses
+from reluode.models.landing import Way, allowed_misses
+from reluode.models.transport import Transport
 from reluode.steering import ddp
 
 K = 64
@@ -99,10 +100,13 @@ def test_a_fast_or_stiff_drift_is_followed_from_its_rest_point(damping, horizon)
 
 
 def test_a_large_parameter_does_not_loosen_the_tolerance():
+    def way():
+        return Way(np.ones(5), np.ones(5))
+
     for offsets in ([2e10], [-2e10, 2e10]):
         up, down = (systems.spins(offsets, 1, (0, 0, z)) for z in (1, -1))
         for goal in (up, down):
-            assert allowed_misses(np.asarray(goal), None, np.asarray(up))[:3].max() < 0.01
+            assert allowed_misses(np.asarray(up), np.asarray(goal), None, way)[:3].max() < 1e-6
 
 
 @slow

@@ -124,24 +124,22 @@ def test_named_columns_may_come_in_any_order():
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))]
 )
-def test_in_odd_and_mixed_units_a_converged_control_is_right(seed):
+def test_in_odd_and_mixed_units_the_search_lands(seed):
     rng = np.random.default_rng(seed)
     units = 10.0 ** (rng.integers(-12, 13) + rng.integers(-3, 4, 2) * (seed % 2))
     x, y = (rng.uniform(-1, 1, (2, 2, 2)) + (seed % 3 == 2) * 10.0 ** rng.integers(10)) * units
     result = steer(five_fields(2), x, y, key=0, method="search", attempts=1)
     misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
-    allowed = np.maximum(1e-7 * half_ranges(y), 1e-11 * half_ranges(y).max())
-    assert not result.converged or (misses <= 2 * allowed).all()
-    assert result.converged or seed % 6  # One unit, however odd, is always within reach.
+    assert result.converged
+    assert (misses <= 1e-7 * half_ranges(y) + 64 * np.spacing(np.abs(y).max(0))).all()
 
 
 @pytest.mark.parametrize("narrow", [1e-6, 1e-9, 1e-12, 1e-13])
-def test_a_narrow_coordinate_is_met_or_the_result_says_that_it_is_not(narrow):
+def test_a_narrow_coordinate_is_met_in_its_own_units(narrow):
     x, y = pairing(2) * [1, narrow]
     result = steer(five_fields(2), x, y, key=0, method="search", attempts=1)
     misses = np.abs(replay_five(result.control.u, result.control.durations, x) - y).max(0)
-    assert result.converged or narrow < 1e-6
-    assert not result.converged or misses[1] < 1e-3 * np.ptp(y[:, 1])
+    assert result.ok and (misses <= 1e-7 * half_ranges(y)).all()
 
 
 @pytest.mark.slow

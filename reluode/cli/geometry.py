@@ -67,7 +67,7 @@ def interpolate(
     reading: Reading,
     width: options.Width = 1,
     horizon: options.Horizon = 1.0,
-    tolerance: Annotated[float | None, Option(help="Default: 1e-6 of the targets' size.")] = None,
+    tolerance: options.Tolerance = None,
     seed: options.Seed = 0,
 ) -> Report:
     """Construct and verify a control that takes each source to its target."""
@@ -75,7 +75,7 @@ def interpolate(
     with reading.open(sources) as given:
         x, y, names = given.paired(reading.read(targets))
         result = reluode.interpolate(
-            x, y, width=width, horizon=horizon, tolerance=tolerance, seed=seed
+            x, y, width=width, horizon=horizon, tolerance=options.tolerance_of(tolerance), seed=seed
         )
     reluode.save(out, result.replace(columns=names))
     return Report({"points": len(x)} | attributes(result, "layers switches error"))

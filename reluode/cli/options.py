@@ -39,6 +39,10 @@ Scale = Annotated[
     str | None,
     Option(help="The unit of a radius in each column: deviation, or a list such as 1,0.5,0"),
 ]
+Tolerance = Annotated[
+    str | None,
+    Option(help="The miss allowed: one number, or one for each column, such as 1e-3,1e-6"),
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of every random choice.")]
 
 
@@ -55,6 +59,14 @@ def bounds_of(words: tuple[str, str] | None) -> "BoundsLike":
             f"--bounds takes numbers separated by commas, not {' '.join(words)!r}"
         ) from None
     return low, high
+
+
+def tolerance_of(text: str | None) -> list[float] | None:
+    """The numbers that `--tolerance` lists."""
+    try:
+        return None if text is None else list(map(float, text.split(",")))
+    except ValueError:
+        raise ReluodeError(f"--tolerance takes numbers separated by commas, not {text!r}") from None
 
 
 def scale_of(text: str | None, x: "Points") -> list[float] | None:

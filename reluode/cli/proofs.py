@@ -41,10 +41,7 @@ def certify(
     near: Robustness,
     targets: Annotated[Path | None, Argument(help="The targets, for a map of points.")] = None,
     label: Label = None,
-    tolerance: Annotated[
-        float | None,
-        Option(help="The miss allowed to a regression or a map. A map's default: as built."),
-    ] = None,
+    tolerance: options.Tolerance = None,
 ) -> Report:
     """Prove that a control classifies a table, and how robustly, or takes it to its targets."""
     model: Any = files.load_map(control)
@@ -67,7 +64,8 @@ def certify(
         x, y, _ = given.paired(reading.read(targets), model) if targets else rows(model)
         ball: dict[str, Any] = {"scale": options.scale_of(near.scale, x)}
         ball |= {} if near.splits is None else {"splits": near.splits}
-        proof = reluode.certify(model, x, y, radius=near.radius, tolerance=tolerance, **ball)
+        allowed = options.tolerance_of(tolerance)
+        proof = reluode.certify(model, x, y, radius=near.radius, tolerance=allowed, **ball)
         figures = attributes(proof, "proved margin bits" if labelled else "proved error bits")
         if labelled and near.radii is not False:
             figures |= _radii(model, x, y, ball, bool(near.radii))

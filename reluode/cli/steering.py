@@ -32,10 +32,7 @@ def steer(
         Literal["identity", "displacement"],
         Option(help="displacement reads λ(X − x), and solves for λ."),
     ] = "identity",
-    tolerance: Annotated[
-        float | None,
-        Option(help="Default: 1e-7 of the targets' half range, or of one point's move."),
-    ] = None,
+    tolerance: options.Tolerance = None,
     budget: options.Budget = 300.0,
 ) -> Report:
     """Find a control of fixed fields that takes each source to its target."""
@@ -54,7 +51,7 @@ def steer(
             bounds=options.bounds_of(bounds),
             starts=starts,
             readout=readout,
-            tolerance=tolerance,
+            tolerance=options.tolerance_of(tolerance),
             budget=budget,
             progress=True,
         )

@@ -1,6 +1,5 @@
 """Controls without a switch: one wide layer, and its relaxation to a measure."""
 
-import math
 from typing import Any
 
 import diffrax
@@ -17,11 +16,20 @@ from reluode.control import Control
 from reluode.flows import Diffrax
 from reluode.learn.sweeps import train
 from reluode.learn.units import conjugate
+from reluode.models.landing import TRAINED_SHARE, Landing, Tolerance
 from reluode.models.transport import Approximation, Transport, distinct_pairs
+from reluode.verify.misses import tolerance_of
 
 
 def steer_autonomous(
-    sources: Any, targets: Any, width: int, *, key: Key, horizon: float = 1.0, steps: int = 3000
+    sources: Any,
+    targets: Any,
+    width: int,
+    *,
+    key: Key,
+    horizon: float = 1.0,
+    steps: int = 3000,
+    tolerance: Tolerance = None,
 ) -> Approximation:
     """One wide layer of ReLU neurons, trained so that its flow takes points near to their targets.
 
@@ -34,10 +42,12 @@ def steer_autonomous(
         key: A JAX key or an integer, for the neurons from which training starts.
         horizon: The time for which the layer acts.
         steps: The number of steps of training.
+        tolerance: The miss at which the result is `ok`, as one number or one for each coordinate.
+            A coordinate's default is 1% of its targets' half range, or else of its move.
 
     Returns:
         A map whose `error` is the largest distance from a target, by an adaptive solve of the ODE.
-        It is `ok` whenever that error is finite, so look at the error itself.
+        It is `ok` if every coordinate is within its tolerance.
     """
     x, y, _ = distinct_pairs(sources, targets)
     solver = Diffrax(diffrax.Bosh3(), diffrax.RecursiveCheckpointAdjoint(16), steps=16)
@@ -56,9 +66,14 @@ def steer_autonomous(
         standardise=False,
     )
     model = Transport(conjugate(trained.control, units), columns=column_names(sources))
-    error = float(np.linalg.norm(model.transform(x) - y, axis=1).max())
+    misses = np.abs(np.asarray(model.transform(x)) - y)
+    landing = Landing(misses.max(0), tolerance_of(model, x, y, tolerance, TRAINED_SHARE))
     return Approximation(
-        model.control, columns=model.columns, converged=math.isfinite(error), error=error
+        model.control,
+        columns=model.columns,
+        converged=landing.landed,
+        tolerance=tuple(landing.allowed),
+        error=float(np.linalg.norm(misses, axis=1).max()),
     )
 
 

@@ -21,10 +21,13 @@ from reluode.construct.lattice import Lattice
 from reluode.construct.profiles import Table, Values
 from reluode.control import Control
 from reluode.control.packing import pack
+from reluode.models.landing import Landing, Tolerance, Way, allowed_misses
 from reluode.models.transport import Approximation, Transport, distinct_pairs
+from reluode.verify.misses import tolerance_of
 from reluode.verify.replay import largest_misses
 
 TRIES = 512  # A normal is the best of at most this many random ones.
+SHARE = 1e-6  # The second phase magnifies rounding, so the tolerance is wider than in steering.
 
 
 def interpolate(
@@ -33,7 +36,7 @@ def interpolate(
     *,
     width: int = 1,
     horizon: float = 1.0,
-    tolerance: float | None = None,
+    tolerance: Tolerance = None,
     key: Key | None = None,
     seed: int = 0,
 ) -> Approximation:
@@ -48,9 +51,10 @@ def interpolate(
         targets: Where each should go, in the same shape. Different sources need different targets.
         width: The number of neurons in a layer. A greater width needs fewer layers.
         horizon: The total time of the control. A shorter one needs greater speeds.
-        tolerance: The miss that is allowed in each coordinate, in the targets' units. The default
-            is 1e-6 of half of that coordinate's range. If float64 cannot meet it, the refusal gives
-            the error that was reached.
+        tolerance: The miss that is allowed, in the targets' units, as one number or one for each
+            coordinate. A coordinate's default is 1e-6 of its targets' half range, or else of its
+            move, plus some roundings of its size. If float64 cannot meet it, the refusal gives the
+            error that was reached.
         key: A JAX key or an integer, for all random choices. By default `seed` is used.
         seed: The integer to use if there is no key, so that a call always gives the same result.
 
@@ -64,10 +68,9 @@ def interpolate(
     require_plane(x)
     (n, d), rng = x.shape, generator(seed if key is None else key)
     checks.require_size(2 * (n + width) * d, f"a control of width {width}")
-    allowed = 1e-6 * _scales(y) if tolerance is None else np.full(d, tolerance)
-    checks.require_positive(allowed.min(), "the tolerance")
-
-    least = np.full(d, np.inf)
+    # Until there is a control, the tolerance is that of one which goes nowhere.
+    nowhere = Way(np.zeros(d), np.zeros(d))
+    least = Landing(np.full(d, np.inf), allowed_misses(x, y, tolerance, lambda: nowhere, SHARE))
     # The second phase magnifies the rounding of long moves, so the sources may need rescaling.
     gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
     for rescaled in (False, True):
@@ -76,23 +79,29 @@ def interpolate(
         start = profiles.moved(x, *opening)
         for phases in filter(None, (_build(start, p, width, time) for p in _plans(start, y, rng))):
             control = Control.concatenate(*opening, *phases)
-            misses = largest_misses(Transport(control), x, y)
-            least = min(least, misses, key=lambda m: (m / allowed).max())
-            if (misses <= allowed).all():
+            model = Transport(control)
+            allowed = tolerance_of(model, x, y, tolerance, SHARE)
+            landing = Landing(largest_misses(model, x, y), allowed)
+            least = min(least, landing, key=lambda entry: entry.excess)
+            if landing.landed:
                 # Among equally short controls, prefer what a plain float64 replay serves best.
-                plain = (largest_misses(Transport(control), x, y, replayable=True) / allowed).max()
-                found.append((plain, float(misses.max()), control))
+                plain = Landing(largest_misses(model, x, y, replayable=True), allowed).excess
+                found.append((plain, landing, control))
                 if plain <= 1 or len(phases) == 1 or n > 10**4:
                     break
         if found:
-            _, error, control = min(found, key=lambda entry: entry[0])
+            _, landing, control = min(found, key=lambda entry: entry[0])
             return Approximation(
-                control, columns=column_names(sources), error=error, tolerance=tuple(allowed)
+                control,
+                columns=column_names(sources),
+                error=float(landing.misses.max()),
+                tolerance=tuple(landing.allowed),
             )
-    k = (least / allowed).argmax()
+    misses, allowed = least
+    k = (misses / allowed).argmax()
     raise ReluodeError(
         f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column {k}: "
-        f"the error reached is {least[k]:.2g}. The gaps between the points are too small beside "
+        f"the error reached is {misses[k]:.2g}. The gaps between the points are too small beside "
         "their size or their moves; allow a larger tolerance"
     )
 

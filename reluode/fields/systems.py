@@ -155,6 +155,11 @@ class VectorFields(Field):
         """The drift, if there is one and it is known to be a polynomial."""
         return self.drift if isinstance(self.drift, PolynomialField) else None
 
+    @property
+    def smooth(self) -> bool:
+        """Whether the fields and the drift are known to have finite derivatives everywhere."""
+        return bool(self.recipe) and (self.driftless or self.drift_polynomial is not None)
+
     def values(self, x: Float[Array, " m"]) -> Float[Array, "q m"]:
         """The fields V_i at one point, without the drift.
 

@@ -4,11 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import is_traced
+from reluode._base.floats import EPS, is_traced
+from reluode.fields import State
+from reluode.fields.systems import VectorField, VectorFields
+
+# This step off 0 is far below any unit, and yet the powers in a second derivative do not overflow.
+OFF_ZERO = 1e-60
 
 
 def moves(tangents: PyTree) -> bool:
@@ -29,6 +35,51 @@ def partial_jvp(
         )
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def sided_velocity(fields: VectorFields, u: Array, x: State, extended: bool = False) -> State:
+    """The velocity under the inputs u. Where autodiff finds no finite derivative, as for ‖v‖v or
+    √x at 0, the derivative is taken one rounding further on. The value stays as it is, except that
+    `extended` fields are 0 where they have none, so that a trial path can come back from there."""
+    return fields({"u": u}, x) if fields.smooth else _sided(fields, extended, u, x)
+
+
+def _velocity(fields: VectorFields, extended: bool, u: Array, x: State) -> State:
+    if not extended:
+        return fields({"u": u}, x)
+
+    def defined(field: VectorField) -> VectorField:
+        def extension(point: Array) -> Array:
+            fixed = jax.lax.stop_gradient(point)
+            outside = jnp.isnan(jnp.asarray(field(fixed), point.dtype)).any()
+            # A derivative in either mode must meet a selection after the NaN, to be rid of it.
+            value = jnp.asarray(field(jnp.where(outside, fixed, point)), point.dtype)
+            return jnp.where(outside, jnp.nan_to_num(jax.lax.stop_gradient(value)), value)
+
+        return extension
+
+    inputs = u.reshape(len(fields), 1, -1)
+    velocity = (inputs * jax.vmap(defined(fields.values), 1, 2)(x)).sum(0)
+    return velocity if fields.drift is None else velocity + jax.vmap(defined(fields.drift), 1, 1)(x)
+
+
+_sided = jax.custom_jvp(_velocity, nondiff_argnums=(0, 1))
+
+
+@_sided.defjvp
+def _sided_jvp(
+    fields: VectorFields, extended: bool, primals: tuple, tangents: tuple
+) -> tuple[State, State]:
+    velocity = functools.partial(_velocity, fields, extended)
+    u, x = primals
+    inputs, states = jax.lax.stop_gradient(primals)
+    slope = jax.jvp(functools.partial(velocity, inputs), (states,), (jnp.ones_like(x),))[1]
+    singular = ~jnp.isfinite(slope).all(0, keepdims=True)
+    beside = x + jnp.where(singular, EPS * jnp.abs(states) + OFF_ZERO, 0)
+    # A path leaves an infinite slope at once, but a step of fixed length would feel it throughout.
+    steep = jnp.isinf(slope).any(0, keepdims=True) & extended
+    changes = tangents[0], jnp.where(steep, 0, tangents[1])
+    return _sided(fields, extended, u, x), jax.jvp(velocity, (u, beside), changes)[1]
 
 
 def refusing(reason: str, tree: PyTree) -> PyTree:

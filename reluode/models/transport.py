@@ -5,13 +5,12 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from reluode._base.checks import Points, as_points, first_equal_row, require_positive
+from reluode._base.checks import Points, as_points, first_equal_row
 from reluode._base.columns import aligned
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
-from reluode._base.scales import half_ranges
 from reluode.models.base import Model, States, require_finite
 
 
@@ -111,32 +110,3 @@ def distinct_pairs(
                 "these points would change order, which no flow on the line allows",
             )
     return sources[rows], targets[rows], rows
-
-
-def allowed_misses(
-    y: Points, tolerance: float | None, x: Points | None = None
-) -> Float[np.ndarray, " m"]:
-    """The miss that is allowed in each coordinate of these targets. `x` holds the sources, if
-    the targets are places that they move to."""
-    if tolerance is not None and np.shape(tolerance) not in ((), y.shape[1:]):
-        raise ReluodeError(f"the tolerance must be one number, not {tolerance}")
-    allowed = _default_tolerance(y, x) if tolerance is None else np.full(y.shape[1], tolerance)
-    require_positive(allowed.min(), "the tolerance")
-    return allowed
-
-
-def _default_tolerance(y: Points, x: Points | None) -> Float[np.ndarray, " m"]:
-    """Fields mix the coordinates, so the widest one's rounding reaches them all. That may cost a
-    narrow coordinate all but three digits, or all of them if it is itself only rounding."""
-    half = half_ranges(y)
-    limit = np.where(half > 1e-14 * half.max(), 1e-3 * half, np.inf)
-    usual = np.clip(1e-11 * half.max(), 1e-7 * half, limit)
-    if x is None:
-        return usual
-    # Where the targets have no range, the move sets the scale. Their distance from the origin, or
-    # the range of a parameter that never moves, can be so large that any miss would pass.
-    move, unit, flat = np.abs(y - x).max(), min(np.abs(y).max(), 1), (y == y[0]).all(0)
-    moved = np.maximum(1e-7 * (move or unit or 1), 1e-11 * np.maximum(np.abs(y[0]), unit))
-    if flat.all():
-        return moved
-    return np.where(flat, np.clip(min(1e-11 * half.max(), 1e-3 * move), moved, usual), usual)

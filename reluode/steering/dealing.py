@@ -8,6 +8,7 @@ the move, undone after it, gives other heights and another direction. The manual
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -189,11 +190,21 @@ def move(h: Heights, row: int, length: float, poles: Poles) -> tuple[Word, Heigh
 class Dealer:
     """Deals that take the points x to goals whose heights xᵐ fall, `room` apart, in this order.
 
-    `noise` is the error that a float64 replay is taken to have in its points.
+    `noise` is the error that a float64 replay is taken to have in its points. `watch` is called
+    before each deal, and may raise to end the work.
     """
 
-    def __init__(self, x: Points, goals: Points, order: Order, room: float, noise: float) -> None:
+    def __init__(
+        self,
+        x: Points,
+        goals: Points,
+        order: Order,
+        room: float,
+        noise: float,
+        watch: Callable[[], None],
+    ) -> None:
         self.start, self.goals, self.order, self.room, self.noise = x, goals, order, room, noise
+        self.watch = watch
         self.route = route(x.shape[1])
         # The first round makes these choices. Later rounds keep them, so the deals vary smoothly.
         self.aims = goals.copy()
@@ -221,6 +232,7 @@ class Dealer:
         x, route, word = self.start.T.copy(), self.route, []
         places = [len(route.walk.word), *route.places]
         for k, row in enumerate(self.order.rows):
+            self.watch()
             if k not in self.slants:
                 self._adapt(k, x)
             slant = self.slants[k]

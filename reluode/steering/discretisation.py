@@ -20,6 +20,7 @@ from reluode.control import Control
 from reluode.fields import State
 from reluode.fields.systems import VectorFields
 from reluode.flows import flow
+from reluode.flows.derivatives import sided_velocity
 from reluode.steering import words
 from reluode.steering.words import Letter
 
@@ -32,7 +33,7 @@ Jacobians = Float[np.ndarray, "N m m"]
 
 def runge_kutta(fields: VectorFields, u: Float[Array, "q ..."], x: State, h: ArrayLike) -> State:
     """One classical step of length h. Inputs u [q, N] give each point its own."""
-    velocity = functools.partial(fields, {"u": u})
+    velocity = functools.partial(sided_velocity, fields, u, extended=True)
     k1 = velocity(x)
     k2 = velocity(x + h / 2 * k1)
     k3 = velocity(x + h / 2 * k2)

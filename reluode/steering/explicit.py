@@ -7,7 +7,7 @@ run backwards, takes it on to the targets.
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -20,14 +20,16 @@ from reluode.control import Control
 from reluode.fields.families import five_fields
 from reluode.fields.systems import VectorFields
 from reluode.flows import flow
-from reluode.models.transport import Transport, allowed_misses
+from reluode.models.landing import Landing, Lengths, own_lengths
+from reluode.models.transport import Transport
 from reluode.steering import dealing, turns, units, words
+from reluode.steering.budget import GRACE, OutOfTime, watching
 from reluode.steering.discretisation import flow_jacobians, stretch
-from reluode.steering.search import Misses, Outcome
+from reluode.steering.goals import Goal
+from reluode.steering.search import Outcome
 from reluode.steering.words import V2, Letter, Word
 from reluode.verify.enclosure import enclose_flow
-from reluode.verify.misses import bound_misses
-from reluode.verify.replay import largest_misses
+from reluode.verify.misses import measure_landing, tolerance_of
 
 # Rounding is hard to foresee, so these multiples of the estimate are tried in turn.
 CAUTION = (0.3, 30, 0.003)
@@ -41,14 +43,21 @@ RELIABLE_DIMENSION = 12
 CLOSE = 1e-5
 # Such points are also refused if float64 misses by this many tolerances, though the flow lands.
 USELESS = 1e3
-# These limit N·m, m and the precision of a proof. Near the first, the proof takes many minutes.
-MAX_STATE, MAX_DIMENSION, MAX_BITS = 10_000, 20, 4096
+# No further candidate is built once float64 misses by only this share of the tolerance.
+AMPLE = 0.1
+# A range below this share of its distance from the origin has too few digits to be magnified.
+RESOLVED = 1e-13
+# These limit N·m and m. Near the first, the proof takes many minutes.
+MAX_STATE, MAX_DIMENSION = 10_000, 20
 
 
-def _box(x: Points) -> Units:
-    """A box around the points, as thin in each coordinate as rounding lets a word magnify."""
+def _box(x: Points, lengths: Lengths | float = 0.0) -> Units:
+    """A box around the points, as thin in each coordinate as rounding lets a word magnify. Where
+    they have no range, a coordinate has its entry of `lengths`, or else the widest one's."""
     centre, half = x.max(0) / 2 + x.min(0) / 2, half_ranges(x)
-    half = np.where(half > 1e-13 * np.abs(centre), half, half.max())
+    least = RESOLVED * np.abs(centre)
+    stand_in = np.where(lengths > least, np.minimum(lengths, half.max()), half.max())
+    half = np.where(np.ptp(x, axis=0) / 2 > least, half, stand_in)
     if len(half) == 2:
         return Units(centre, half)
     # Beyond the plane, a change of units is long and mixes the coordinates, so it has to pay.
@@ -71,13 +80,14 @@ class End:
     replay of it strays.
     """
 
-    def __init__(self, points: Points, size: float) -> None:
+    def __init__(self, points: Points, size: float, lengths: Lengths) -> None:
         m, route = points.shape[1], dealing.route(points.shape[1])
         self.points, self.size, self.word = points, size, []
         if size != 1:
             reach = np.full(m, np.abs(points).max() or size)
             self.word = units.scaling(size / reach, reach) if reach[0] != size else []
-        self._append(units.normalising(_box(self._replay())))
+            lengths = lengths / reach
+        self._append(units.normalising(_box(self._replay(), lengths)))
         cloud = _box(self._replay())
         lift = dealing.distance(route, cloud.scale.max()) * route.up
         self._append(units.translation(lift - cloud.centre, np.ones(m)))
@@ -93,7 +103,9 @@ class End:
         self.word += words.in_units(word, self.size)
 
 
-def controls(fields: VectorFields, x: Points, y: Points) -> Iterator[Control]:
+def controls(
+    fields: VectorFields, x: Points, y: Points, watch: Callable[[], None]
+) -> Iterator[Control]:
     """Controls that take the distinct points x to y in exact arithmetic, the likeliest to survive
     rounding first. They are not yet verified."""
     (n, m), route = x.shape, dealing.route(x.shape[1])
@@ -103,7 +115,8 @@ def controls(fields: VectorFields, x: Points, y: Points) -> Iterator[Control]:
     size = (
         1.0 if fields.radius == math.inf else SHRINK * 2.0 ** math.floor(math.log2(fields.radius))
     )
-    sources, targets = End(x, size), End(y, size)
+    lengths = own_lengths(x, y)
+    sources, targets = End(x, size, lengths), End(y, size, lengths)
 
     # The turn between the two dealings makes the second height a new one, far from xᵐ.
     walk = route.walk if m > 2 else turns.Walk.of([Letter(V2, 1.0)], m)
@@ -127,10 +140,13 @@ def controls(fields: VectorFields, x: Points, y: Points) -> Iterator[Control]:
         noise = caution * rounding + 3 * sources.noise * (caution > 0.1)
         try:
             with np.errstate(divide="raise", invalid="raise", over="raise"):
-                second = dealing.Dealer(targets.x, stack @ turn.T + far, targets.order, room, noise)
+                second = dealing.Dealer(
+                    targets.x, stack @ turn.T + far, targets.order, room, noise, watch
+                )
                 outwards, meeting = second.solve(room / 20)
                 goals = words.moved(words.inverse(middle), meeting)
-                inwards, _ = dealing.Dealer(sources.x, goals, sources.order, room, noise).solve(0)
+                first = dealing.Dealer(sources.x, goals, sources.order, room, noise, watch)
+                inwards, _ = first.solve(0)
         except (FloatingPointError, ZeroDivisionError):
             continue
         dealt = words.in_units(inwards + middle + words.inverse(outwards), size)
@@ -149,28 +165,38 @@ def suits(fields: VectorFields, x: Points, y: Points) -> bool:
     return fields.m <= RELIABLE_DIMENSION and CLEARANCE * reach <= fields.radius
 
 
-def solve(fields: VectorFields, x: Points, y: Points, allowed: Misses, deadline: float) -> Outcome:
-    """The first control that lands, truly and in float64 too, or else the nearest."""
+def solve(fields: VectorFields, goal: Goal, deadline: float) -> Outcome:
+    """The first control that lands, truly and in float64 too, or else the nearest. Half a dealing
+    is of no use, so a budget that ends too soon is a refusal."""
+    x, y = goal.x, goal.y
     require_size(x.size, "the explicit control's stacked state", MAX_STATE)
     require_size(fields.m, "a point of the explicit control", MAX_DIMENSION, "coordinates")
+    work = f"the explicit control of {len(x)} points"
     found = []
-    for control in controls(fields, x, y):
-        # The closed form is quick, so it picks the candidates that are worth verifying first.
-        misses = np.abs(np.asarray(flow(_uncut(control), x)) - y).max(0)
-        found.append((np.nan_to_num(misses / allowed, nan=np.inf).max(), control))
-        if found[-1][0] <= 0.1 or time.monotonic() > deadline:
-            break
+    try:
+        for control in controls(fields, x, y, watching(deadline, f"{work} was built")):
+            # The closed form is quick, so it picks the candidates that are worth verifying first.
+            misses = np.abs(np.asarray(flow(_uncut(control), x)) - y).max(0)
+            found.append((np.nan_to_num(misses, nan=np.inf, posinf=np.inf), control))
+            if (found[-1][0] <= AMPLE * goal.aim).all():
+                break
+    except OutOfTime:
+        if not found:
+            raise
     best = None
-    for rounded, control in sorted(found, key=lambda entry: entry[0]):
-        verified = _verified_misses(control, x, y), control, rounded
-        best = min(best or verified, verified, key=lambda entry: (entry[0] / allowed).max())
-        if (best[0] <= allowed).all() or time.monotonic() > deadline:
+    watch = watching(max(deadline, time.monotonic()) + GRACE, f"{work} was verified")
+    for rounded, control in sorted(found, key=lambda entry: Landing(entry[0], goal.aim).excess):
+        verified = (
+            measure_landing(Transport(control), x, y, goal.tolerance, watch),
+            control,
+            rounded,
+        )
+        best = min(best or verified, verified, key=lambda entry: entry[0].excess)
+        if best[0].landed or time.monotonic() > deadline:
             break
-    # A tolerance below the usual one can be missed without any fault of the points.
-    fair = np.maximum(allowed, allowed_misses(y, None, x))
-    if best is None or not (best[0] <= fair).all() or (best[2] * allowed > USELESS * fair).all():
+    if best is None or _is_useless(*best, goal):
         _refuse_close_pair(x, y)
-    if best is None or not np.isfinite(best[0]).all():
+    if best is None or not np.isfinite(best[0].misses).all():
         raise ReluodeError(
             f"no explicit control for these {len(x)} points in dimension {fields.m} survives "
             "rounding in float64" + ", inside the cutoff" * (fields.radius < math.inf)
@@ -182,11 +208,14 @@ def _uncut(control: Control) -> Control:
     return control.replace(field=five_fields(control.dimension))
 
 
-def _verified_misses(control: Control, x: Points, y: Points) -> Misses:
-    """A bound from ball arithmetic. Under a cutoff there is no closed form, so a solve serves."""
-    if control.field.closed_form is None:
-        return largest_misses(Transport(control), x, y)
-    return bound_misses(Transport(control), x, y, MAX_BITS).most.max(0)
+def _is_useless(landing: Landing, control: Control, rounded: Lengths, goal: Goal) -> bool:
+    """Whether the true flow misses, or float64 misses by far."""
+    allowed = landing.allowed
+    if goal.tolerance is not None:
+        # A tolerance below the usual one can be missed without any fault of the points.
+        usual = tolerance_of(Transport(_uncut(control)), goal.x, goal.y, None)
+        allowed = np.maximum(allowed, usual)
+    return bool((landing.misses > allowed).any() or (rounded > USELESS * allowed).any())
 
 
 def _refuse_close_pair(x: Points, y: Points) -> None:

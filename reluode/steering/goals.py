@@ -1,33 +1,28 @@
-"""The goals of one call to `steer`: reading one or a batch of them, and verifying a batch."""
+"""The goals of one call to `steer`, which are one or a batch."""
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Int
 
 from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
-from reluode.control import Control
 from reluode.fields.systems import VectorField, VectorFields
-from reluode.flows import flow
-from reluode.flows.solver import precise_solver
-from reluode.models.transport import allowed_misses, distinct_pairs
-from reluode.steering.search import Misses
-
-TOGETHER = 16  # This many controls are verified at once, so one program serves any batch.
+from reluode.models.landing import Lengths, Tolerance, Way, allowed_misses, own_lengths
+from reluode.models.transport import distinct_pairs
 
 
 class Goal(NamedTuple):
-    """Distinct sources and their targets, the miss `allowed` in each coordinate, and the `rows`
-    of the caller's tables that they came from."""
+    """Distinct sources and their targets, the caller's `tolerance`, and the `rows` of the caller's
+    tables that they came from. A method works towards the misses in `aim`, since the default
+    tolerance is known only once there is a path. No verdict rests on them."""
 
     x: Points
     y: Points
-    allowed: Misses
+    tolerance: Tolerance
+    aim: Lengths
     rows: Int[np.ndarray, " N"]
 
 
@@ -36,7 +31,7 @@ def read_goals(
     sources: ArrayLike,
     targets: ArrayLike,
     direct: bool,
-    tolerance: float | None,
+    tolerance: Tolerance,
 ) -> tuple[list[Goal], bool]:
     """The validated goals, and whether they were given as a batch."""
 
@@ -45,7 +40,7 @@ def read_goals(
         if (m := getattr(fields, "m", 1)) > 1:
             ends = tuple(np.asanyarray(p)[None] if _shape(p) == (m,) else p for p in ends)
         x, y, rows = distinct_pairs(*ends, merging=not direct)
-        return Goal(x, y, allowed_misses(y, tolerance, x if direct else None), rows)
+        return Goal(x, y, tolerance, _aim(x if direct else 0 * x, y, tolerance), rows)
 
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((sources, targets))):
         raise ReluodeError(
@@ -77,28 +72,8 @@ def _shape(points: ArrayLike) -> tuple[int, ...]:
         return ()
 
 
-@jax.jit
-@jax.vmap
-def _misses(control: Control, x: Array, y: Array) -> Float[Array, "2 m"]:
-    ends = jnp.stack([flow(control, x, precise_solver()), flow(control, x)])
-    return jnp.nan_to_num(jnp.abs(ends - y[None]), nan=jnp.inf, posinf=jnp.inf).max(1)
-
-
-def batch_misses(
-    controls: list[Control], goals: list[Goal], pool: Executor
-) -> list[tuple[Misses, float]]:
-    """Each control's miss in every coordinate by the verifier's solver, and that of `predict`."""
-    alike: dict[tuple[int, ...], list[int]] = {}  # Dropping repeated rows can change a shape.
-    for index, goal in enumerate(goals):
-        alike.setdefault(goal.x.shape, []).append(index)
-
-    def verify(indices: list[int]) -> dict[int, tuple[Misses, float]]:
-        cases = [(controls[i], goals[i].x, goals[i].y) for i in np.resize(indices, TOGETHER)]
-        misses = np.asarray(_misses(*jax.tree.map(lambda *v: np.stack(v), *cases)))
-        return {i: (true, own.max()) for i, (true, own) in zip(indices, misses, strict=False)}
-
-    parts = [g[i : i + TOGETHER] for g in alike.values() for i in range(0, len(g), TOGETHER)]
-    found = verify(parts[0])
-    for part in pool.map(verify, parts[1:]):
-        found |= part
-    return [found[index] for index in range(len(goals))]
+def _aim(x: Points, y: Points, tolerance: Tolerance) -> Lengths:
+    """The tolerance, if a coordinate with no length of its own goes as far as the longest."""
+    m = y.shape[1]
+    guess = Way(np.full(m, own_lengths(x, y).max()), np.zeros(m))
+    return allowed_misses(x, y, tolerance, lambda: guess)

@@ -16,7 +16,9 @@ from reluode.control import Control
 from reluode.fields.systems import as_fields
 from reluode.flows import flow
 from reluode.learn.descent import Descent, Scalar, begin, clipped_adam, descend
+from reluode.models.landing import TRAINED_SHARE, Landing, Tolerance
 from reluode.models.transport import Approximation, Transport, distinct_pairs
+from reluode.verify.misses import tolerance_of
 from reluode.verify.replay import largest_misses
 
 
@@ -52,7 +54,7 @@ def train_network(
     depth: int = 32,
     steps: int = 5000,
     learning_rate: float = 0.05,
-    tolerance: float = 1e-2,
+    tolerance: Tolerance = None,
 ) -> EulerNetwork:
     """Fit λ(x_M − x) to the targets, as Cuchiero, Larsson and Teichmann propose.
 
@@ -66,7 +68,9 @@ def train_network(
         depth: The number M of layers.
         steps: The number of steps of Adam.
         learning_rate: Adam's greatest rate.
-        tolerance: The largest miss at which the result counts as `converged`.
+        tolerance: The largest miss at which the result counts as `converged`, as one number or one
+            for each coordinate. A coordinate's default is 1% of its targets' half range, or else
+            of their size.
 
     Returns:
         The network with the least error that was met.
@@ -82,13 +86,16 @@ def train_network(
     )
     best, history = _descend(start, x, y, learning_rate, steps)
     control, gain = start.replace(params={"u": best.u}), float(jnp.exp(best.log_gain))
-    error = float(largest_misses(Transport(control, gain=gain), x, y).max())
+    model = Transport(control, gain=gain)
+    allowed = tolerance_of(model, x, y, tolerance, TRAINED_SHARE)
+    landing = Landing(largest_misses(model, x, y), allowed)
     return EulerNetwork(
         control,
         columns=column_names(sources),
         gain=gain,
-        converged=error <= tolerance,
-        error=error,
+        converged=landing.landed,
+        tolerance=tuple(allowed),
+        error=float(landing.misses.max()),
         history=np.asarray(history),
     )
 

@@ -12,6 +12,7 @@ from reluode.lie.algebra import Algebra
 from reluode.lie.rank import hormander_rank
 
 CLEAR = 1e-6  # A relative size above this is no rounding.
+MIXED = 1e-11  # Targets that were computed may be off by this share of their widest range.
 MAX_TERMS = 1000  # Ranks are compared only if the algebra closes within this many terms.
 
 
@@ -33,6 +34,8 @@ def obstacle(
         if not any(v.components[i] for v in polynomials):
             return f"no field moves coordinate {i + 1}, which the targets change"
     if all(map(_projective, polynomials)):
+        # Such maps mix the coordinates, so a refusal must allow each the rounding of the widest.
+        allowed = np.maximum(allowed, MIXED * np.ptp(y, axis=0).max())
         degrees = {sum(e) for v in polynomials for terms in v.components for e, _ in terms}
         kind = "linear" if degrees <= {1} else "affine" if degrees <= {0, 1} else "projective"
         # In these units no coordinate exceeds 1, and none may miss by more than CLEAR.

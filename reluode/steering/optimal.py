@@ -25,8 +25,6 @@ from reluode.steering.search import Report
 Inputs = Float[np.ndarray, "K q"]
 Bounds = Float[np.ndarray, "2 q"]
 Lengths = Float[np.ndarray, " m"]
-# This is a control, not yet verified, and the figures that its result will report.
-Optimum = tuple[Control, dict[str, float]]
 
 DRAWS = 6  # This many random controls show how far inputs of a given size move the points.
 HARMONICS = 6  # A random control has this many cosines.
@@ -50,6 +48,16 @@ class Settings(NamedTuple):
     @property
     def bounded(self) -> bool:
         return bool(np.isfinite(self.bounds).any())
+
+
+class Optimum(NamedTuple):
+    """A control, not yet verified, and the figures that its result will report. `slopes` are the
+    end points' derivatives in its inputs, and `weights` make the coordinates comparable."""
+
+    control: Control
+    figures: dict[str, float]
+    slopes: Float[np.ndarray, "K q m N"]
+    weights: Float[np.ndarray, "m 1"]
 
 
 class Reach(NamedTuple):
@@ -112,7 +120,7 @@ class Minimisation:
 
     @np.errstate(all="ignore")
     def __post_init__(self) -> None:
-        (x, y, allowed, _), q = self.goal, len(self.fields)
+        (x, y, _, allowed, _), q = self.goal, len(self.fields)
         layers, starts = (64, 12) if x.size <= 8 else (128, 3) if x.size <= 16 else (256, 2)
         self.layers, self.starts = self.settings.layers or layers, self.settings.starts or starts
         require_size(self.layers * x.size * (q + x.shape[1]), "the layers' derivatives", 2e7)
@@ -129,7 +137,8 @@ class Minimisation:
         limits = np.where(reach.way > 0, fence, np.inf)
         self.problem = self._problem(self.unit, weights, limits, self.substeps)
         # The aim leaves the verifier a wide margin, and stays above rounding.
-        aim = np.fmax(np.fmin(allowed / 100, 1e-9 * fence), 16 * EPS * np.abs([*x, *y]).max(0))
+        sizes = np.fmax(np.abs([*x, *y]).max(0), reach.way)
+        aim = np.fmax(np.fmin(allowed / 100, 1e-9 * fence), 16 * EPS * sizes)
         self.aim = np.where(weights > 0, aim * weights, 1)[:, None]
         self.rough = np.maximum(self.aim, ROUGH)
         if (np.abs(reach.idle[-1].T - y) <= allowed + 1e-3 * away).all():
@@ -316,4 +325,6 @@ class Minimisation:
         if found.confined:
             figures["confined_optimality"] = found.residual(derivatives.toll)
         u = np.clip(np.nan_to_num(found.now.v * self.unit), *self.settings.bounds)
-        return Control.affine(self.fields, u, self.settings.horizon / len(u)), figures
+        control = Control.affine(self.fields, u, self.settings.horizon / len(u))
+        slopes = np.asarray(derivatives.slopes) / self.unit
+        return Optimum(control, figures, slopes, np.asarray(self.problem.weights))

@@ -4,27 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
 from scipy.spatial.distance import pdist
 
-from reluode._backend.devices import thread_pool
 from reluode._base.checks import Points
 from reluode.fields.families import five_fields
 from reluode.fields.systems import VectorFields
+from reluode.models.landing import Landing, Lengths, Tolerance, own_lengths
 from reluode.models.transport import Transport
 from reluode.steering import paths, words
 from reluode.steering.continuation import SLACK, Continuation
 from reluode.steering.discretisation import Discretisation, flow_jacobians, stretch
-from reluode.steering.units import box, normalising
+from reluode.steering.units import box, normalising, own_box
 from reluode.steering.words import Word
-from reluode.verify.replay import largest_misses
+from reluode.verify.misses import measure_landing
 
 FEW = 3  # With up to this many points for each dimension, one block can go all the way.
 
-Misses = Float[np.ndarray, " m"]
 Report = Callable[[float, float, float], None]
-# This is a model, its verified miss in each coordinate, and its stretch.
-Outcome = tuple[Transport, Misses, float]
+# This is a model, its verified misses, and its stretch.
+Outcome = tuple[Transport, Landing, float]
 
 
 @dataclass
@@ -36,7 +34,8 @@ class Search:
     x: Points
     y: Points
     direct: bool
-    allowed: Misses
+    tolerance: Tolerance
+    aim: Lengths
     deadline: float
     rng: np.random.Generator
     report: Report
@@ -47,11 +46,17 @@ class Search:
         self.head: Word = []
         self.tail: Word = []
         (n, m), x, y = self.x.shape, self.x, self.y
+        self.target_units = box(y).scale
         if m >= 2 and len(self.fields) == 5 and self.fields == five_fields(m):
             # A few points say little about their units, so both ends then share one change.
             shared = self.direct and n <= 2 * m
-            self.head = normalising(box(np.vstack([x, y]) if shared else x))
-            self.tail = normalising(box(y)) if self.direct and not shared else self.head
+            lengths = own_lengths(x, y) * self.direct
+            self.head = self.tail = normalising(
+                own_box(np.vstack([x, y]) if shared else x, lengths)
+            )
+            self.target_units = own_box(y, lengths).scale
+            if self.direct and not shared:
+                self.tail = normalising(own_box(y, lengths))
 
     def solve(self, attempts: int) -> Outcome:
         """The first outcome within the tolerance, or the nearest when time or attempts run out."""
@@ -61,27 +66,23 @@ class Search:
         size = 2 ** int(np.ceil(np.log2(max(2 * n * m / len(self.model.order), 1.5 * n**2 / m, 4))))
         size *= 1 if self.model.exact else 2  # Runge–Kutta steps must be short.
         best, nearest = None, None
-        with thread_pool(1) as pool:  # The verifier compiles while the first attempt is made.
-            idle = Transport(self.model.control(np.zeros((0, len(self.model.order)))))
-            compiled = pool.submit(largest_misses, idle, self.x, self.y)
-            for _ in range(attempts):
-                forward = Continuation(self.model, start, units, size, self.deadline, self.rng)
-                gain = None if self.direct else self._displace(forward)
-                if self.direct:
-                    self._reach(forward, goal)
-                nearest = min(nearest or forward, forward, key=lambda c: c.miss(goal))
-                # Verifying is slow, and wasted on an attempt that is known to have stopped short.
-                if not self.direct or forward.miss(goal) < SLACK:
-                    compiled.result()
-                    outcome = self._verify(forward, gain)
-                    best = min(best or outcome, outcome, key=lambda o: (o[1] / self.allowed).max())
-                if forward.expired or (best and (best[1] <= self.allowed).all()):
-                    break
-                size = min(2 * size, forward.size)
+        for _ in range(attempts):
+            forward = Continuation(self.model, start, units, size, self.deadline, self.rng)
+            gain = None if self.direct else self._displace(forward)
+            if self.direct:
+                self._reach(forward, goal)
+            nearest = min(nearest or forward, forward, key=lambda c: c.miss(goal))
+            # Verifying is slow, and wasted on an attempt that is known to have stopped short.
+            if not self.direct or forward.miss(goal) < SLACK:
+                outcome = self._verify(forward, gain)
+                best = min(best or outcome, outcome, key=lambda o: o[1].excess)
+            if forward.expired or (best and best[1].landed):
+                break
+            size = min(2 * size, forward.size)
         return best or self._verify(nearest or forward, None)
 
     def _reach(self, forward: Continuation, goal: Points) -> None:
-        precision = (self.allowed / box(self.y).scale).min() / 1000
+        precision = (self.aim / self.target_units).min() / 1000
         # A few points need one block. It also serves where a deficient system cannot follow a path.
         if len(goal) <= FEW * goal.shape[1] or self.rng.random() < 0.25:
             forward.shoot(goal, precision)
@@ -116,7 +117,7 @@ class Search:
         longest = min(0.5, apart / 3) / max(np.linalg.norm(push / scale, axis=1).max(), 1e-9)
         for reach in longest / 3.0 ** np.arange(6):
             goal = start + reach * push
-            precision = (self.allowed * unit * reach / extent).min() / 100
+            precision = (self.aim * unit * reach / extent).min() / 100
             forward.correct(goal, precision, attempts=8)
             self.report(0.5, 1, forward.miss(goal) / reach)
             if forward.miss(goal) <= precision or forward.expired:
@@ -130,4 +131,4 @@ class Search:
         if self.head or self.tail:
             jacobians = flow_jacobians(control, self.x)
         model = Transport(control, gain=gain)
-        return model, largest_misses(model, self.x, self.y), stretch(jacobians)
+        return model, measure_landing(model, self.x, self.y, self.tolerance), stretch(jacobians)

@@ -1,5 +1,7 @@
 """`steer`: a control of fixed vector fields whose ODE flow takes sources to targets."""
 
+import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -20,12 +22,14 @@ from reluode._base.progress import reporting
 from reluode.control import Control
 from reluode.control.bounds import BoundsLike, as_bounds
 from reluode.fields.systems import VectorField, VectorFields, as_fields
+from reluode.models.landing import Landing, Lengths, Tolerance
 from reluode.models.transport import Approximation, Transport
 from reluode.steering import explicit, optimal
-from reluode.steering.goals import Goal, batch_misses, read_goals
+from reluode.steering.budget import OutOfTime
+from reluode.steering.correction import corrected
+from reluode.steering.goals import Goal, read_goals
 from reluode.steering.obstacles import obstacle
-from reluode.steering.search import FEW, Misses, Outcome, Report, Search
-from reluode.verify.replay import largest_misses
+from reluode.steering.search import FEW, Outcome, Report, Search
 
 Method = Literal["auto", "optimal", "explicit", "search"]
 Readout = Literal["identity", "displacement"]
@@ -40,12 +44,13 @@ class Steering(Approximation):
     """The result of `steer`, which is a `Transport` with the figures of its control.
 
     Its `error` is the true flow's largest miss in any coordinate. That is a bound from ball
-    arithmetic, or else comes from a solve that shares nothing with the method that found the
-    control.
+    arithmetic, or else comes from a separate solve, and then includes that solve's own error and
+    rounding as the flow stretches them.
 
     Attributes:
         method: The method that found the control.
         predict_error: The largest miss of `predict`, which rounds to float64 in every layer.
+        predict_lands: Whether `predict` is within the tolerance in every coordinate.
         stretch: The largest norm of the flow's Jacobian at a source, which says how much a small
             error there can grow.
         seconds: The time that the work took.
@@ -59,6 +64,7 @@ class Steering(Approximation):
 
     method: str = eqx.field(static=True, kw_only=True)
     predict_error: float = eqx.field(kw_only=True)
+    predict_lands: bool = eqx.field(static=True, kw_only=True)
     stretch: float = eqx.field(kw_only=True)
     seconds: float = eqx.field(kw_only=True)
     optimality: float | None = eqx.field(default=None, kw_only=True)
@@ -67,7 +73,7 @@ class Steering(Approximation):
     @property
     def ok(self) -> bool:
         """Whether the true flow lands within the tolerance, and `predict` does too."""
-        return self.converged and bool(self.predict_error <= max(self.tolerance or ()))
+        return self.converged and self.predict_lands
 
     @property
     def cost(self) -> float:
@@ -109,7 +115,7 @@ def steer(
     drift: VectorField | str | None = None,
     starts: int | None = None,
     readout: Readout = "identity",
-    tolerance: float | None = None,
+    tolerance: Tolerance = None,
     budget: float = 300.0,
     attempts: int | None = None,
     progress: bool | Callable[[float, float, float], None] = False,
@@ -136,10 +142,11 @@ def steer(
         starts: The number of random controls from which the energy is minimised. The default is
             12, 3 or 2, as the default layers are 64, 128 or 256, and as many again if none lands.
         readout: With "displacement" the targets are λ(X − x), and the search finds the gain λ too.
-        tolerance: The miss allowed in each coordinate. The default is 1e-7 of the targets' half
-            range in that coordinate, and no less than 1e-11 of the widest. Where the targets have
-            no range, as for a single point, it is 1e-7 of the largest move.
-        budget: The seconds after which the work stops, with the best control so far.
+        tolerance: The miss allowed, as one number or one for each coordinate. A coordinate's
+            default is 1e-7 of its targets' half range, or else of its move, or else of its path,
+            plus some roundings of its size.
+        budget: The seconds after which the work stops, with the best control so far. The goals of
+            a batch that were not begun are not `ok`, and an unfinished explicit control is refused.
         attempts: The number of fresh searches after which the search stops. The default is no
             limit.
         progress: True for a progress bar, or a function of the work done, the work in all, and the
@@ -173,7 +180,7 @@ def steer(
             return job.solve(goals[0], method, key, report)
         if all(job.chosen(goal, method, key) == "optimal" for goal in goals):
             return job.minimise_all(goals, key, report)
-        return [job.solve(goal, method, key, report) for goal in goals]
+        return [job.solve_in_time(goal, method, key, report) for goal in goals]
 
 
 @dataclass
@@ -224,7 +231,7 @@ class _Job:
             if chosen != "explicit":
                 limit = MAX_STATE if chosen == "search" else MAX_OPTIMAL
                 checks.require_size(goal.x.size, f"the {chosen} method's stacked state", limit)
-                if self.direct and (reason := obstacle(self.fields, goal.x, goal.y, goal.allowed)):
+                if self.direct and (reason := obstacle(self.fields, goal.x, goal.y, goal.aim)):
                     raise ReluodeError(f"the targets cannot be reached: {reason}")
         if chosen != "optimal":
             return self._reach(goal, chosen, key, report)
@@ -234,29 +241,51 @@ class _Job:
         hurried = replace(self, deadline=(time.monotonic() + self.deadline) / 2)
         if (result := hurried._minimise(goal, key, report, PATIENCE)).ok:
             return result
-        other = self._reach(goal, self._without_optimising(goal), key, report)
+        try:
+            other = self._reach(goal, self._without_optimising(goal), key, report)
+        except OutOfTime:
+            return result
         return min(result, other, key=lambda r: (not r.ok, r.error))
 
+    def solve_in_time(
+        self, goal: Goal, method: Method, key: keys.Key | None, report: Report
+    ) -> Steering:
+        """One goal of a batch, whose other results a spent budget must not take away."""
+        if time.monotonic() <= self.deadline:
+            with contextlib.suppress(OutOfTime):
+                return self.solve(goal, method, key, report)
+        return self._unfinished(goal, self.chosen(goal, method, key))
+
+    @functools.cached_property
+    def _idle(self) -> Transport:
+        """The control with the least inputs that the bounds allow."""
+        u = np.clip(np.zeros((1, len(self.fields))), *self.settings.bounds)
+        return Transport(Control.affine(self.fields, u, self.settings.horizon))
+
+    def _unfinished(self, goal: Goal, method: Method) -> Steering:
+        """The result of a goal that got no time. Nothing is verified, so its error has no bound."""
+        unknown = np.full(self.fields.m, np.inf)
+        figures = {"stretch": math.nan} | ({"optimality": math.nan} if method == "optimal" else {})
+        return self._result(self._idle, method, Landing(unknown, goal.aim), unknown, figures)
+
     def _search(self, goal: Goal, key: keys.Key | None, report: Report, attempts: int) -> Outcome:
-        ends, rng = (goal.x, goal.y, self.direct, goal.allowed), keys.generator(key)
+        ends, rng = (goal.x, goal.y, self.direct, goal.tolerance, goal.aim), keys.generator(key)
         return Search(self.fields, *ends, self.deadline, rng, report).solve(attempts)
 
     def _reach(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
         """A control that lands, at whatever energy."""
         with using_cpu():
             if method == "search":
-                model, misses, stretch = self._search(goal, key, report, self.attempts)
+                model, landing, stretch = self._search(goal, key, report, self.attempts)
             else:
                 try:
-                    outcome = explicit.solve(self.fields, *goal[:3], self.deadline)
+                    outcome = explicit.solve(self.fields, goal, self.deadline)
                 except RowError as error:
                     raise RowError(goal.rows[list(error.rows)], error.cause) from None
-                model, misses, stretch = outcome
+                model, landing, stretch = outcome
             if self.settings.horizon != 1:
                 model = model.replace(control=_in_time(model.control, self.settings.horizon))
-        return self._result(
-            goal, model, method, misses, _rounded(model, goal), {"stretch": stretch}
-        )
+        return self._result(model, method, landing, _rounded(model, goal), {"stretch": stretch})
 
     def _minimise(
         self, goal: Goal, key: keys.Key | None, report: Report, patience: float = math.inf
@@ -270,57 +299,61 @@ class _Job:
             # The search ignores bounds, so it is no help where they keep every start from landing.
             if self.fields.driftless and _few(goal) and (work.landed or not self.settings.bounded):
                 work.start_along(self._search(goal, key, lambda *_: None, 1)[0].control)
-            control, figures = work.best()
-            misses = largest_misses(model := Transport(control), goal.x, goal.y)
-        return self._result(goal, model, "optimal", misses, _rounded(model, goal), figures)
+        return self._verified(goal, work)
+
+    def _verified(self, goal: Goal, work: optimal.Minimisation) -> Steering:
+        with using_cpu():
+            optimum = work.best()
+            control, landing = corrected(optimum, goal, self.settings.bounds)
+        model = Transport(control)
+        return self._result(model, "optimal", landing, _rounded(model, goal), optimum.figures)
 
     def minimise_all(
         self, goals: list[Goal], key: keys.Key | None, report: Report
     ) -> list[Steering]:
-        """Each goal on whichever core is free, and then all of them verified together."""
+        """Each goal on whichever core is free, for as long as the budget lasts."""
 
-        def minimise(goal: Goal, rng: np.random.Generator) -> optimal.Optimum:
+        def minimise(goal: Goal, rng: np.random.Generator) -> Steering:
+            if time.monotonic() > self.deadline:
+                return self._unfinished(goal, "optimal")
             given = self.fields, goal, self.settings, self.deadline, rng
-            (work := optimal.Minimisation(*given, sketch=True)).start_at_random()
-            if work.pieces > 1 and not work.landed:
-                (work := optimal.Minimisation(*given)).start_at_random()
-            return work.best()
+            with using_cpu():
+                (work := optimal.Minimisation(*given, sketch=True)).start_at_random()
+                if work.pieces > 1 and not work.landed:
+                    (work := optimal.Minimisation(*given)).start_at_random()
+            return self._verified(goal, work)
 
         checks.require_size(goals[0].x.size, "the optimal method's stacked state", MAX_OPTIMAL)
-        streams, optima = keys.generator(key).spawn(len(goals)), []
-        with using_cpu(), thread_pool(idle_cores(None)) as pool:
+        streams = keys.generator(key).spawn(len(goals))
+        with thread_pool(idle_cores(None)) as pool:
             # The first goal compiles the programs, which two threads would otherwise both do.
-            optima.append(minimise(goals[0], streams[0]))
-            for optimum in pool.map(minimise, goals[1:], streams[1:]):
-                optima.append(optimum)
-                report(len(optima), len(goals), 0.0)
-            verified = batch_misses([control for control, _ in optima], goals, pool)
-        return [
-            self._result(goal, Transport(control), "optimal", *misses, figures)
-            for goal, (control, figures), misses in zip(goals, optima, verified, strict=True)
-        ]
+            results = [minimise(goals[0], streams[0])]
+            for result in pool.map(minimise, goals[1:], streams[1:]):
+                results.append(result)
+                report(len(results), len(goals), 0.0)
+        return results
 
     def _result(
         self,
-        goal: Goal,
         model: Transport,
         method: Method,
-        misses: Misses,
-        rounded: float,
+        landing: Landing,
+        rounded: Lengths,
         figures: dict[str, float],
     ) -> Steering:
         # A control that misses solves no problem of least energy, so it has no residual.
-        if not (converged := bool((misses <= goal.allowed).all())):
+        if not landing.landed:
             figures = figures | {name: math.nan for name in figures if "optimality" in name}
         return Steering(
             model.control,
             columns=self.columns,
             gain=model.gain,
-            converged=converged,
-            tolerance=tuple(goal.allowed),
+            converged=landing.landed,
+            tolerance=tuple(landing.allowed),
             method=method,
-            error=float(misses.max()),
-            predict_error=float(np.inf if np.isnan(rounded) else rounded),
+            error=float(landing.misses.max()),
+            predict_error=float(rounded.max()),
+            predict_lands=Landing(rounded, landing.allowed).landed,
             seconds=time.monotonic() - self.started,
             stretch=figures["stretch"],
             optimality=figures.get("optimality"),
@@ -334,9 +367,10 @@ def _few(goal: Goal) -> bool:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _rounded(model: Transport, goal: Goal) -> float:
-    """The miss of `predict`. This runs where the caller's will, and so rounds as that does."""
-    return np.abs(model.read(goal.x, model.transform(goal.x)) - goal.y).max()
+def _rounded(model: Transport, goal: Goal) -> Lengths:
+    """The misses of `predict`. This runs where the caller's will, and so rounds as that does."""
+    misses = np.abs(np.asarray(model.read(goal.x, model.transform(goal.x))) - goal.y)
+    return np.where(np.isnan(misses), np.inf, misses).max(0)
 
 
 def _in_time(control: Control, horizon: float) -> Control:

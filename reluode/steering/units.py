@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from reluode._base.checks import Points
 from reluode._base.scales import Units, half_ranges
+from reluode.models.landing import own_lengths
 from reluode.steering import turns, words
 from reluode.steering.words import V1, V2, V3, V5, Letter, Word
 
@@ -19,6 +20,7 @@ Vector = Float[np.ndarray, " m"]
 
 FAR = 3  # Data within this factor of the unit cube stay as they are.
 FLAT = 1e-6  # A coordinate this much narrower than the widest is constant but for noise.
+THIN = 1e-3  # Beyond this ratio, sharing a unit would cost a coordinate digits that it needs.
 
 
 def box(x: Points) -> Units:
@@ -27,6 +29,15 @@ def box(x: Points) -> Units:
     half = half_ranges(x)
     unknown = (len(x) <= 2 * x.shape[1]) | (half < FLAT * half.max())
     return Units((x.max(0) + x.min(0)) / 2, np.where(unknown, half.max(), half))
+
+
+def own_box(x: Points, lengths: Vector) -> Units:
+    """`box`, but a coordinate that is far thinner than that keeps its own unit, as its tolerance
+    does. Where the points have no range in it, its entry of `lengths` stands in, unless that is 0."""
+    centre, usual = box(x)
+    own = own_lengths(x, x)
+    own = np.where(own > 0, own, lengths)
+    return Units(centre, np.where((own > 0) & (own < THIN * usual), own, usual))
 
 
 def normalising(units: Units) -> Word:

@@ -14,8 +14,9 @@ from reluode._base.labels import Classes, as_labels, classes_of, strip_bounds
 from reluode._base.results import Result
 from reluode.control import Control
 from reluode.models.classifier import Classifier
+from reluode.models.landing import Tolerance, given_tolerance
 from reluode.models.regressor import Regressor
-from reluode.models.transport import Transport, allowed_misses
+from reluode.models.transport import Transport
 from reluode.verify.branching import depth_rounding
 from reluode.verify.enclosure import enclose_flow
 from reluode.verify.misses import MissBounds, judge_map
@@ -88,7 +89,7 @@ def certify(
     radius: Any = 0.0,
     scale: Any = None,
     splits: int = 16 * SPLITS,
-    tolerance: float | None = None,
+    tolerance: Tolerance = None,
     max_bits: int = 8192,
 ) -> Certificate:
     """Prove that a control takes each point x into the strip of its label y, or that a map of
@@ -106,8 +107,9 @@ def certify(
             differs from x by at most this much in each coordinate. A flow must be of ReLU neurons.
         scale: One length for each column, in which the radius is measured, as for `robust_radius`.
         splits: How often each ball may be split in two, before it is left in doubt.
-        tolerance: The miss that a map of points is allowed. It defaults to the one that the map
-            was built for. A regression has no default.
+        tolerance: The miss that a map of points is allowed, as one number or one for each
+            coordinate. It defaults to the one that the map was built for. A regression has no
+            default.
         max_bits: Precision rises up to this for the points whose enclosure is not yet tight.
 
     Returns:
@@ -193,13 +195,13 @@ def _within(allowed: Float[np.ndarray, " m"], misses: MissBounds) -> Certificate
 
 @np.errstate(invalid="ignore", over="ignore")
 def _certify_regression(
-    model: Regressor, states: Points, y: Any, tolerance: float | None, max_bits: int
+    model: Regressor, states: Points, y: Any, tolerance: Tolerance, max_bits: int
 ) -> Certificate:
     if tolerance is None:
         raise ReluodeError("a regression is not exact, so give the tolerance that it is to meet")
     targets = model.targets(y, len(states))
     require_unrounded(np.asarray(select(y, model.target_columns)))
-    allowed = allowed_misses(targets, tolerance)
+    allowed = given_tolerance(tolerance, targets.shape[1])
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     readout = np.asarray(model.readout, float).reshape(states.shape[1], -1)
     offset = np.asarray(model.offset, float)

@@ -1,5 +1,7 @@
 """The flow of a control's stored numbers, enclosed in ball arithmetic."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float
 
@@ -23,6 +25,7 @@ def enclose_flow(
     first_bits: int = 192,
     origins: Points | None = None,
     width: Float[np.ndarray, " d"] | float = 1e-23,
+    watch: Callable[[], None] = lambda: None,
 ) -> tuple[Points, Points, int]:
     """Float64 boxes that contain the final states less any `origins`, and the precision that it
     took. That rises until a box is about as narrow as rounding allows, or as `width`."""
@@ -35,6 +38,7 @@ def enclose_flow(
             for rows in np.array_split(todo, -(-len(todo) // CHUNK)):
                 states = balls.exactly(x[rows])
                 for step in steps:
+                    watch()  # A caller with a time budget raises here.
                     states = step(states)
                 if origins is not None:
                     states = states - balls.exactly(origins[rows])
