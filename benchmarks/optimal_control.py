@@ -14,6 +14,7 @@ from reluode import Control, steer, systems
 from reluode.verify.replay import solve_precisely
 
 ORIGIN = np.zeros((1, 3))
+DRAWS = 3  # The time of a pulse depends much on the gains, so several sets are drawn.
 
 
 @functools.cache
@@ -61,14 +62,14 @@ def batch(count: int, starts: int, rounds: int, pool: ProcessPoolExecutor) -> Ro
     }
 
 
-def pulse(count: int) -> Row:
+def pulse(count: int, seed: int) -> Row:
     """Spins with offsets from −1 to 1 and gains within 20% of 1 are turned upside down."""
-    offsets, gains = np.linspace(-1, 1, count), np.random.default_rng(2027).uniform(0.8, 1.2, count)
+    offsets, gains = np.linspace(-1, 1, count), np.random.default_rng(seed).uniform(0.8, 1.2, count)
     up, down = (systems.spins(offsets, gains, (0, 0, z)) for z in (1, -1))
     result = steer(systems.bloch(), up, down, key=0, horizon=60, bounds=(-0.5, 0.5))
     names = "ok", "energy", "error", "optimality"
     figures = {name: getattr(result, name) for name in names}
-    return {"case": f"{count} spins", "first_s": result.seconds} | figures
+    return {"case": f"{count} spins, draw {seed}", "first_s": result.seconds} | figures
 
 
 def run(quick: bool) -> list[Row]:
@@ -76,4 +77,4 @@ def run(quick: bool) -> list[Row]:
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         cases = [(4, 1, 1)] if quick else [(100, starts, 3) for starts in (1, 4, 12)]
         rows = [batch(*case, pool) for case in cases]
-    return rows if quick else [*rows, pulse(20)]
+    return rows if quick else [*rows, *(pulse(20, seed) for seed in range(DRAWS))]

@@ -274,12 +274,13 @@ def test_a_drift_is_never_run_backwards():
 
 
 @slow
-def test_one_bounded_pulse_flips_twenty_spins(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_one_bounded_pulse_flips_twenty_spins(seed, tmp_path):
     def bloch(x, u):
         field = np.stack([x[4] * u[0], x[4] * u[1], x[3]])
         return *np.cross(field, x[:3], axis=0), 0 * x[3], 0 * x[4]
 
-    offsets, gains = np.linspace(-1, 1, 20), np.random.default_rng(2027).uniform(0.8, 1.2, 20)
+    offsets, gains = np.linspace(-1, 1, 20), np.random.default_rng(seed).uniform(0.8, 1.2, 20)
     up, down = (systems.spins(offsets, gains, (0, 0, z)) for z in (1, -1))
     options = {"horizon": 60, "bounds": (-0.5, 0.5), "starts": 1, "budget": 1e6}
     result = steer(systems.bloch(), up, down, key=0, **options)

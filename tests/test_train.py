@@ -57,20 +57,22 @@ def test_defaults_on_digits_in_float32():
     [{}, {"activation": "tanh"}, {"integrator": Exact(), "width": 1, "layers": None}],
     ids=str,
 )
-@pytest.mark.parametrize(
-    "key", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(1, 8))]
-)
+@pytest.mark.parametrize("key", range(20))
 def test_units_do_not_matter(options, key):
-    labels = np.where(Y, "no", "yes")
-    # Some starts need more than 100 steps to fit every point, in whatever units.
-    options = options | {"key": key, "steps": 300}
-    results = [
-        train(X * scale + shift, labels, **SMALL | options)
-        for scale, shift in (([1e6, 1e-6], 0), (1e-6, 0), (1, 1e6))
-    ]
-    assert_allclose([r.loss for r in results], results[0].loss, rtol=1e-3)
-    assert results[0].train_accuracy == results[0].accuracy(X * [1e6, 1e-6], labels) == 1
-    assert certify(results[2], X + 1e6, labels).proved
+    """Adam can magnify a change of its data 1e8 times, in any units. So the points and their mean
+    lie on a grid that the shift does not round, and all three tables hold the same data."""
+    ticks = np.round(np.asarray(X) * 2**20)
+    ticks[-1] -= ticks.sum(0) % len(X)
+    x, labels = ticks / 2**20, np.where(Y, "no", "yes")
+    tables = [x * [1e6, 1e-6], x * 1e-6, x + 1e6]
+    results = [train(t, labels, **SMALL | options | {"key": key, "steps": 300}) for t in tables]
+    assert_allclose([r.loss for r in results], results[0].loss, rtol=1e-4)
+    # A start may leave a point unfitted, and then does so in all units alike.
+    fitted = results[0].predict(tables[0]) == labels
+    assert results[0].train_accuracy == fitted.mean() > 0.95
+    for result, table in zip(results, tables, strict=True):
+        assert_array_equal(result.predict(table) == labels, fitted)
+    assert certify(results[2], tables[2][fitted], labels[fitted]).proved
 
 
 def test_point_targets_with_lbfgs_and_an_added_dimension():

@@ -15,7 +15,10 @@ Points = TypeVar("Points", np.ndarray, Array)
 def spreads(x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, " d"]:
     """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
     size = np.maximum(np.abs(x).max(0), np.finfo(x.dtype).tiny)
-    return np.where(np.ptp(x, axis=0) > 0, (x / size).std(0) * size, np.maximum(size, 1))
+    # Subtracting first keeps the digits of a distant column, and a power of two divides exactly.
+    unit = np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
+    deviation = (x / unit - x[:1] / unit).std(0) * unit
+    return np.where(np.ptp(x, axis=0) > 0, deviation, np.maximum(size, 1))
 
 
 def half_ranges(x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, " d"]:

@@ -60,7 +60,8 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
         if max(units) == 0:  # The point rests at the origin.
             return x
         units = [max(v, max(units) / 2**20) for v in units]
-        shapes = units, [max(units)] * len(x)
+        swift = [(v + f).upper() for v, f in zip(units, speeds, strict=True)]  # For large units.
+        shapes = units, [max(units)] * len(x), swift
         discs = (_disc(majorant, sizes, shape, factor) for shape in shapes for factor in RADII)
         time, radii = max(discs, key=lambda disc: disc[0])
         # Steps are multiples of a power of two, so the time that is left stays exact.

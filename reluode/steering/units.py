@@ -33,7 +33,7 @@ def box(x: Points) -> Units:
 
 def own_box(x: Points, lengths: Vector) -> Units:
     """`box`, but a coordinate that is far thinner than that keeps its own unit, as its tolerance
-    does. Where the points have no range in it, its entry of `lengths` stands in, unless that is 0."""
+    does. Where the points have no range in it, a positive entry of `lengths` stands in."""
     centre, usual = box(x)
     own = own_lengths(x, x)
     own = np.where(own > 0, own, lengths)
