@@ -226,6 +226,14 @@ def test_a_coordinate_that_hardly_moves_still_lands(x, y):
     assert result.ok and np.abs(end - y).max() <= result.error + 1e-13
 
 
+@pytest.mark.parametrize(("unit", "origin"), [(1e-20, 0), (1e12, 0), (1, 1e6)])
+def test_the_five_fields_change_of_units_is_no_part_of_a_path(unit, origin):
+    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 8, 2)) * [unit, 0] + [0, origin]
+    result = steer(five_fields(2), x, y)
+    assert result.ok and 1e-8 < result.tolerance[1] / unit < 1e-6
+    assert certify(result.control, x, y).proved
+
+
 def test_a_batch_gives_the_verdicts_of_single_calls():
     goals = [[[1e-9, 0]], [[1, 0]], [[1.2, 0]], [[1e9, 0]], [[0, 1e-6]], [[0, 0]]]
     options = {"key": 0, "bounds": (-4.5, 4.5), "starts": 2}

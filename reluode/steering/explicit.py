@@ -47,6 +47,7 @@ USELESS = 1e3
 AMPLE = 0.1
 # A range below this share of its distance from the origin has too few digits to be magnified.
 RESOLVED = 1e-13
+NARROWEST = 1e-5  # A coordinate below this share of the widest always gets a unit of its own.
 # These limit N·m and m. Near the first, the proof takes many minutes.
 MAX_STATE, MAX_DIMENSION = 10_000, 20
 
@@ -58,7 +59,8 @@ def _box(x: Points, lengths: Lengths | float = 0.0) -> Units:
     least = RESOLVED * np.abs(centre)
     stand_in = np.where(lengths > least, np.minimum(lengths, half.max()), half.max())
     half = np.where(np.ptp(x, axis=0) / 2 > least, half, stand_in)
-    if len(half) == 2:
+    # In a shared unit, rounding would take the digits that so thin a coordinate must keep.
+    if len(half) == 2 or half.min() < NARROWEST * half.max():
         return Units(centre, half)
     # Beyond the plane, a change of units is long and mixes the coordinates, so it has to pay.
     thin, even = np.maximum(half, units.FLAT * half.max()), np.full_like(half, half.max())

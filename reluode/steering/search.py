@@ -14,7 +14,7 @@ from reluode.models.transport import Transport
 from reluode.steering import paths, words
 from reluode.steering.continuation import SLACK, Continuation
 from reluode.steering.discretisation import Discretisation, flow_jacobians, stretch
-from reluode.steering.units import box, normalising, own_box
+from reluode.steering.units import THIN, box, normalising, own_box
 from reluode.steering.words import Word
 from reluode.verify.misses import measure_landing
 
@@ -48,15 +48,17 @@ class Search:
         (n, m), x, y = self.x.shape, self.x, self.y
         self.target_units = box(y).scale
         if m >= 2 and len(self.fields) == 5 and self.fields == five_fields(m):
-            # A few points say little about their units, so both ends then share one change.
-            shared = self.direct and n <= 2 * m
             lengths = own_lengths(x, y) * self.direct
-            self.head = self.tail = normalising(
-                own_box(np.vstack([x, y]) if shared else x, lengths)
+            targets = own_box(y, lengths)
+            both = own_box(np.vstack([x, y]), lengths)
+            # A few points say little about their units, so both ends then share one change,
+            # unless that would leave the targets too thin to be met.
+            shared = (
+                self.direct and n <= 2 * m and (n == 1 or (targets.scale > THIN * both.scale).all())
             )
-            self.target_units = own_box(y, lengths).scale
-            if self.direct and not shared:
-                self.tail = normalising(own_box(y, lengths))
+            self.head = normalising(both if shared else own_box(x, lengths))
+            self.tail = normalising(targets) if self.direct and not shared else self.head
+            self.target_units = targets.scale
 
     def solve(self, attempts: int) -> Outcome:
         """The first outcome within the tolerance, or the nearest when time or attempts run out."""

@@ -151,11 +151,26 @@ def _is_tracked(control: Control) -> bool:
     return not known or bool(control.closed_form_failure())
 
 
+@np.errstate(all="ignore")
 def _usual_distance(control: Control, x: Points) -> Lengths:
-    """How far each coordinate usually is from its source, once it has left. A median ignores the
-    moments in which a point passes near a pole."""
+    """How far each coordinate usually strays on its way, at the scale of the end. Medians ignore
+    a shift to another origin, and the moments in which a point passes near a pole."""
     x = np.unique(x, axis=0)
     x = x[:: -(-len(x) // WAY_POINTS)]
-    distances = np.abs(np.asarray(flow(control, x, trajectory=True)) - x)
+    path = np.asarray(flow(control, x, trajectory=True))
+    distances = np.abs(path - np.median(path, 0)) * _magnification(control, path)
     away = np.ma.masked_where(~np.isfinite(distances) | (distances == 0), distances)
     return np.ma.median(away, 0).filled(0).max(0)
+
+
+def _magnification(control: Control, path: np.ndarray) -> np.ndarray | float:
+    """The factor by which the rest of a flow of the five fields scales lengths, on average over
+    the directions. Only V₅ changes volumes, by (1 − t·xᵐ) to the power −(m + 1)."""
+    if not isinstance(control.field, VectorFields) or control.scheme == "euler":
+        return 1.0
+    is_fifth = [formula == FiveFlow(4) for formula in control.field.flows or ()]
+    times = (np.asarray(control.u) @ is_fifth) * np.asarray(control.durations)
+    m = path.shape[-1]
+    logs = -(m + 1) / m * np.log1p(-times[:, None, None] * path[:-1, :, -1:])
+    later = np.cumsum(logs[::-1], 0)[::-1]
+    return np.exp(np.concatenate([later, 0 * later[:1]]))
