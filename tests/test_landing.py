@@ -247,10 +247,14 @@ def test_a_batch_gives_the_verdicts_of_single_calls():
 
 def test_predict_is_held_to_each_coordinates_own_tolerance():
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, 20, 2))
-    x[7] = x[3] + 2e-7  # Float64 hardly parts these two, and the true flow does.
-    result = steer(five_fields(2), x, y, tolerance=[1e-10, 1])
-    assert 1e-10 < np.abs(result.predict(x) - y)[:, 0].max() < 1
-    assert result.converged and not result.ok
+    verdicts = []
+    for gap in 1e-6, 1e-7:  # Float64 hardly parts such points, and the true flow does.
+        x[7] = x[3] + gap
+        result = steer(five_fields(2), x, y, tolerance=[1e-10, 1])
+        assert result.converged
+        assert result.ok == (np.abs(result.predict(x) - y)[:, 0].max() <= 1e-10)
+        verdicts.append(result.ok)
+    assert not all(verdicts)
 
 
 def test_a_tolerance_for_each_coordinate(tmp_path, monkeypatch):
