@@ -245,16 +245,12 @@ def test_a_batch_gives_the_verdicts_of_single_calls():
     assert [r.tolerance[0] for r in batch[:4]] == [r.tolerance[0] for r in singles[:4]]
 
 
-def test_predict_is_held_to_each_coordinates_own_tolerance():
-    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 20, 2))
-    verdicts = []
-    for gap in 1e-6, 1e-7:  # Float64 hardly parts such points, and the true flow does.
-        x[7] = x[3] + gap
-        result = steer(five_fields(2), x, y, tolerance=[1e-10, 1])
-        assert result.converged
-        assert result.ok == (np.abs(result.predict(x) - y)[:, 0].max() <= 1e-10)
-        verdicts.append(result.ok)
-    assert not all(verdicts)
+def test_predict_is_held_to_each_coordinates_own_tolerance(monkeypatch):
+    exact = Transport.transform
+    monkeypatch.setattr(Transport, "transform", lambda *args: exact(*args) + np.array([1e-4, 0]))
+    for tolerance, ok in ([1e-6, 1], False), ([1, 1e-6], True):
+        result = steer(MASS, [0, 0], [1, 0], key=0, tolerance=tolerance)
+        assert result.converged and result.ok == ok
 
 
 def test_a_tolerance_for_each_coordinate(tmp_path, monkeypatch):
