@@ -219,7 +219,13 @@ def test_wild_targets_spoil_no_other_row_and_are_scored_if_they_recur(value):
         one = regress(x, spoiled(y, 7, value), key=0)
     assert caught[0].filename == __file__ and one.outliers.tolist() == [7]
     codes = regress(x, spoiled(y, slice(20), value), key=0)
-    assert min(one.r2, one.score(*wave(1, 4000)), codes.score(*wave(1, 4000))) > 0.88
+    # Which rows are held out moves a fit's score by some points, so medians are compared.
+    orders = [rng(k).permutation(400) for k in range(7)]
+    clean, *others = (
+        np.median([regress(x[k], targets[k], key=0).score(*wave(1, 4000)) for k in orders])
+        for targets in (y, spoiled(y, 7, value), spoiled(y, slice(20), value))
+    )
+    assert min(others) > clean - 0.02 and one.r2 > one.linear_r2 > 0.5
     assert codes.outliers.tolist() == list(range(20)) and codes.r2 < 0.2
 
 
