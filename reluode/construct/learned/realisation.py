@@ -19,8 +19,9 @@ from reluode.tabular.outliers import Squash
 CLIP = 16.0
 OVERHANG = 0.1  # The farthest given value ends this far beyond that.
 # Beyond this size, a coordinate that no longer matters is shrunk by these factors. None of its
-# digits are needed, so each can be nearly as strong as float64 can hold.
-BOUND, BOUNDING = 2.0**12, [2.0**-46, 2.0**-48]
+# digits are needed, so each can be nearly as strong as float64 can hold. The size is as large as
+# `CLEAR` allows, which keeps the bend away from the traced boundary.
+BOUND, BOUNDING = 2.0**15, [2.0**-46, 2.0**-48]
 # A flow cannot forget a coordinate, but it can shrink one by this factor.
 FORGET = 2.0**-44
 # The first coordinate shrinks by less, as more would blur the traced decision boundary.
