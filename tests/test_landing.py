@@ -208,6 +208,19 @@ def test_a_wild_path_excuses_only_its_own_rounding(detour, miss):
 
 
 @slow
+def test_each_leg_may_start_where_the_last_was_predicted_to_end():
+    fields = polynomial_fields(["0, 1"]).with_drift(
+        lambda x: jnp.array([x[1], -9.81 * jnp.sin(x[0])])
+    )
+    x = np.zeros((1, 2))
+    for angle in (1, 2, -1, 0, 0.5, 0.5):
+        result = steer(fields, x, [[angle, 0]], key=0, starts=2, horizon=2)
+        end = by_scipy(lambda x, u: [x[1], u[0] - 9.81 * np.sin(x[0])], result.control, x[0])
+        assert result.ok and np.abs(end - [angle, 0]).max() < 1e-7
+        x = result.predict(x)
+
+
+@slow
 @pytest.mark.parametrize(
     ("x", "y"),
     [

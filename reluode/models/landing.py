@@ -24,6 +24,8 @@ SHARE = 1e-7
 TRAINED_SHARE = 1e-2
 # `predict` rounds in each of some hundreds of steps, which adds up to some tens of roundings.
 ROUNDING = 32 * EPS
+# The solver of `predict` holds each step to 1e-10, and so a coordinate to this share of its path.
+SOLVED_SHARE = 1e-9
 # A coordinate that is 0 all the way has no unit. It must stay 0, as nearly as a proof can show.
 AT_ZERO = 1e-50
 
@@ -37,10 +39,12 @@ class Way(NamedTuple):
 
 
 class Landing(NamedTuple):
-    """Each coordinate's largest miss, and the miss that it is allowed."""
+    """Each coordinate's largest miss, and the miss that it is allowed. Where `predict` needs a
+    solver, that may err by the `leeway` besides, which is no fault of the control."""
 
     misses: Lengths
     allowed: Lengths
+    leeway: Lengths | float = 0.0
 
     @property
     def landed(self) -> bool:

@@ -50,7 +50,8 @@ class Steering(Approximation):
     Attributes:
         method: The method that found the control.
         predict_error: The largest miss of `predict`, which rounds to float64 in every layer.
-        predict_lands: Whether `predict` is within the tolerance in every coordinate.
+        predict_lands: Whether `predict` is within the tolerance in every coordinate. A default
+            tolerance is widened for this by 1e-9 of the path, where `predict` needs a solver.
         stretch: The largest norm of the flow's Jacobian at a source, which says how much a small
             error there can grow.
         seconds: The time that the work took.
@@ -353,7 +354,7 @@ class _Job:
             method=method,
             error=float(landing.misses.max()),
             predict_error=float(rounded.max()),
-            predict_lands=Landing(rounded, landing.allowed).landed,
+            predict_lands=Landing(rounded, landing.allowed + landing.leeway).landed,
             seconds=time.monotonic() - self.started,
             stretch=figures["stretch"],
             optimality=figures.get("optimality"),

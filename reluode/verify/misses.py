@@ -16,6 +16,7 @@ from reluode.fields.systems import VectorFields
 from reluode.flows import flow
 from reluode.models.landing import (
     SHARE,
+    SOLVED_SHARE,
     Landing,
     Lengths,
     Tolerance,
@@ -106,7 +107,10 @@ def tracked_landing(
     else:
         misses = np.abs(model.gain * ends.offsets(x) - y) + abs(model.gain) * ends.doubt
     allowed = _allowed(model, x, y, tolerance, lambda: ends.way, SHARE)
-    return Landing(np.where(np.isnan(misses), np.inf, misses).max(0), allowed)
+    # A tolerance that the caller gave is a demand on `predict` too.
+    share = SOLVED_SHARE * abs(model.gain or 1) if tolerance is None else 0
+    misses = np.where(np.isnan(misses), np.inf, misses).max(0)
+    return Landing(misses, allowed, share * ends.way.distance)
 
 
 def tolerance_of(
