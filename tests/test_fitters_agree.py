@@ -10,6 +10,7 @@ import warnings
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import classified, cli, replay
@@ -322,6 +323,42 @@ def test_far_points_get_the_label_of_their_greatest_score_or_a_refusal(d, classe
             with pytest.raises(ReluodeError, match="so far from the fitted rows"):
                 model.predict(x)
     assert answered[:2] == [True, True]
+
+
+def test_far_points_stay_refused_after_calibrating_and_saving(tmp_path):
+    model = classify(*blobs(0, 400)).calibrate(*blobs(1, 6))
+    reluode.save(tmp_path / "c.npz", model)
+    with pytest.raises(ReluodeError, match="so far from the fitted rows"):
+        reluode.load(tmp_path / "c.npz").predict(1e12 * blobs(2, 5)[0])
+
+
+@slow
+def test_given_validation_rows_are_judged_with_the_table_and_scored_as_they_are():
+    x, y = flagged(0, 600, 0.03)
+    new, truth = flagged(1, 40, 0.01)
+    assert regress(x, y, key=0, validation=(new, truth)).validation_loss < 1e-3
+    truth = spoiled(truth, 9, 1e6)
+    model = regress(x, y, key=0, validation=(new, truth))
+    assert model.r2 == pytest.approx(model.score(new, truth)) and model.train_r2 > 0.99
+
+
+@slow
+def test_a_far_target_of_a_map_of_points_is_met():
+    x = np.r_[rng(0).uniform(-1, 1, (11, 2)), [[1.5, 0]]]
+    y = spoiled(x, (11, 0), 50)
+    assert_allclose(train(x, y, loss="squared", key=0).predict(x), y, atol=0.1)
+
+
+def test_a_table_of_arrow_is_read():
+    x, y = blobs(0, 30)
+    table = pyarrow.table(dict(zip("abcde", x.T, strict=True)))
+    assert classify(table, y, "shortest").accuracy(x, y) == 1
+
+
+def test_a_density_at_the_edge_of_float64_and_one_with_a_filled_cell():
+    x = rng(0).standard_cauchy((200, 2))
+    assert np.isfinite(fit_density(1e295 * x, refine=False).held_out)
+    assert fit_density(spoiled(rng(0).normal(size=200), 0, 1e6)).resolution == (0,)
 
 
 def test_zeros_and_ones_keep_their_step_beside_a_wild_value():

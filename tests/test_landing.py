@@ -199,6 +199,15 @@ def test_a_coordinate_is_judged_by_itself_alone(seed):
         assert certify(control, x, y).proved == lands
 
 
+@pytest.mark.parametrize("origin", [0, 1.7e9, 1e12])
+def test_the_origin_of_other_coordinates_excuses_no_miss(origin):
+    fields = polynomial_fields(["0, 0, 0, 1"], drift="0, 0, x1 - x2, 0")
+    control = Control.affine(fields, [[0.01]], 100.0)
+    x = [[origin, origin, 0, 0]]
+    assert certify(control, x, [[origin, origin, 0, 1]]).proved
+    assert certify(control, x, [[origin, origin, 1, 1]]).wrong == (0,)
+
+
 @pytest.mark.parametrize(("detour", "miss"), [(1e3, 2e-7), (1e6, 2e-7), (1e9, 1e-4), (1e12, 0.1)])
 def test_a_wild_path_excuses_only_its_own_rounding(detour, miss):
     fields, x = polynomial_fields(["1, 0", "0, 1"]), np.zeros((1, 2))

@@ -534,6 +534,12 @@ def test_float32_constants_hold_the_rounding_of_float32(m):
         assert (rank.verdict, rank.proved) == ("accessible", True)
 
 
+def test_a_float32_residue_with_few_bits_is_no_direction():
+    c = np.float32(1) - np.float32(1 - 6e-8)
+    fields = [lambda x: jnp.array([c * x[1], x[1]]), lambda x: jnp.array([0 * x[1], x[1]])]
+    assert hormander_rank(fields, [[0, 1]], max_length=3).verdict == "undecided"
+
+
 def test_large_units_do_not_blur_a_computed_constant():
     mu, spin, mass = 6.6743e-11 * 5.9722e24, 2 * np.pi / 86164, 1234.0
 

@@ -57,6 +57,13 @@ def test_small_values_of_a_wide_column_are_not_rounding(signed):
     assert without_rounding(table) is table
 
 
+@pytest.mark.parametrize("share", [0.15, 0.6])
+@pytest.mark.parametrize("code", [1e15, -(2.0**63), 1e20, 9.97e36])
+def test_real_values_are_not_the_rounding_of_a_code(code, share):
+    x = np.where(rng(0).random((500, 1)) < share, code, rng(1).normal(size=(500, 1)) * [1, 1e3])
+    assert without_rounding(x) is x
+
+
 def originals(x, y=None, labelled=False):
     return copies.originals(x, x[:, :0] if y is None else y, labelled)
 
@@ -69,6 +76,7 @@ SOURCES = {
     "counts": lambda draw: 1.0 * draw.poisson(3, (200, 2)),
     "skewed": lambda draw: 1.0 * (draw.random((200, 6)) < 0.1),
     "one-hot": lambda draw: np.eye(4)[draw.integers(4, size=(200, 2))].reshape(200, 8),
+    "strays": lambda draw: np.r_[draw.poisson(30, (199, 1)), [[30.01]]],
     "levels": lambda draw: 1.0 * draw.integers(3, size=(200, 5)),
 }
 
@@ -101,6 +109,18 @@ def test_rows_drawn_from_a_short_list_are_no_copies():
     x, y = np.split(rng(1).normal(size=(40, 5))[shop], [4], 1)
     assert len(np.unique(originals(x, y + rng(2).normal(size=y.shape)))) == 300
     assert len(np.unique(originals(x, y > 0, labelled=True))) == 300
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_answers_to_related_questions_are_no_copies(seed):
+    x = np.clip(rng(seed).normal(size=(500, 1)) + 0.3 * rng(9).normal(size=(500, 3)), -2, 2).round()
+    assert len(np.unique(originals(x, x.prod(1, keepdims=True)))) == 500
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_rows_that_are_copied_unevenly_are_found(labelled):
+    x = SOURCES["cloud"](rng(0)).repeat(rng(1).integers(1, 8, 200), 0)
+    assert len(np.unique(originals(x, x[:, :1] > 0, labelled))) == 200
 
 
 def test_an_oversampled_class_and_inexact_copying_are_found():

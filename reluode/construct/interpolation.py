@@ -69,7 +69,7 @@ def interpolate(
     (n, d), rng = x.shape, generator(seed if key is None else key)
     checks.require_size(2 * (n + width) * d, f"a control of width {width}")
     # Until there is a control, the tolerance is that of one which goes nowhere.
-    nowhere = Way(np.zeros(d), np.zeros(d))
+    nowhere = Way(*np.zeros((3, d)))
     least = Landing(np.full(d, np.inf), allowed_misses(x, y, tolerance, lambda: nowhere, SHARE))
     # The second phase magnifies the rounding of long moves, so the sources may need rescaling.
     gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
@@ -97,7 +97,7 @@ def interpolate(
                 error=float(landing.misses.max()),
                 tolerance=tuple(landing.allowed),
             )
-    misses, allowed = least
+    misses, allowed, _ = least
     k = (misses / allowed).argmax()
     raise ReluodeError(
         f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column {k}: "

@@ -28,6 +28,7 @@ FEW_DIMENSIONS, SMOOTH_GAIN = 3, 0.5
 # Beyond the most extreme row, knots lie at these further distances in the normal law.
 TAIL_STEPS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 9])
 LONGEST_TAIL = 40.0  # The logarithm of a tail's reach, in units of that of the rows, ends here.
+LARGEST = 1e300  # Nor does it reach further than this, which leaves room to compute with its knots.
 
 
 def spread_repeats(survey: Survey, rng: np.random.Generator) -> tuple[Points, Vector]:
@@ -37,8 +38,8 @@ def spread_repeats(survey: Survey, rng: np.random.Generator) -> tuple[Points, Ve
     resolution = np.zeros(spread.shape[1])
     for j, column in enumerate(survey.x.T):
         values, place = np.unique(column, return_inverse=True)
-        # Copies of a row say nothing about how its columns were rounded.
-        counts = np.bincount(place[survey.is_original], minlength=len(values))
+        # Copies and filled cells say nothing about how a column was rounded.
+        counts = np.bincount(place[survey.is_original & ~survey.filled], minlength=len(values))
         repeated = counts > 1
         if repeated.any():
             gaps = _own_gaps(values, counts)
@@ -126,7 +127,7 @@ def with_tails(one: Slice, values: Vector) -> Slice:
         beyond = images[end] + side * TAIL_STEPS
         rarity = log_ndtr(-side * images[end]) - log_ndtr(-side * beyond)
         logs = TAIL_VALUES * weight * np.expm1(rarity / TAIL_VALUES)
-        within = logs < LONGEST_TAIL
+        within = logs < min(LONGEST_TAIL, np.log(LARGEST) - np.log(distances[-1]))
         steps = np.diff(TAIL_STEPS[within], prepend=0)
         lengths = np.diff(distances[-1] * np.expm1(logs[within]), prepend=0)
         # A tail is never lighter than the end piece would make it.

@@ -20,14 +20,14 @@ from reluode.fields import State
 from reluode.learn.embedding import Embedding
 from reluode.learn.losses import Logistic, Loss, Squared, as_loss
 from reluode.learn.objective import Batch
-from reluode.learn.rows import Part, Preparation, bands, hold_out
+from reluode.learn.rows import Part, Preparation, Table, bands, beside, hold_out
 from reluode.learn.settings import Settings
 from reluode.learn.units import STRIPS, bridged
 from reluode.models.base import lift
 from reluode.models.regions import Region
 from reluode.tabular.copies import originals
 from reluode.tabular.rounding import precision_of, without_rounding
-from reluode.tabular.survey import Survey
+from reluode.tabular.survey import WildPoints
 
 NOISE = 0.125  # The default noise is this share of the distance between the classes.
 MANY_CLASSES = 20
@@ -115,7 +115,10 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         layout = layout._replace(added_dimensions=layout.added_dimensions + m)
     loss, layout = _loss(y, len(_points(x, layout)), settings, layout)
     squared = isinstance(loss, Squared)
-    given, survey = _read(x, y, loss, layout, settings)
+    table = _read(x, y, loss, layout)
+    wild_points = _wild_points(table, layout, settings)
+    survey = table.survey(wild_points)
+    given = table.rows
     d = given.x.shape[1]
     layout = layout._replace(
         target_shape=np.shape(y)[1:2] and given.y.shape[1:] if squared else None
@@ -123,9 +126,10 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
 
     kept, held = Part.of(given, survey), None
     if isinstance(settings.validation, tuple | list):
-        held = Part.of(*_read(*settings.validation[:2], loss, layout, settings, validating=True))
-        if held.read.x.shape[1] != d or held.read.y.shape[1:] != given.y.shape[1:]:
+        other = _read(settings.validation[0], settings.validation[1], loss, layout).rows
+        if other.x.shape[1] != d or other.y.shape[1:] != given.y.shape[1:]:
             raise ReluodeError("the validation data have another dimension than the training data")
+        held = beside(table, other, wild_points)
     elif settings.validation is not None:
         strata: Numbers = given.y if layout.labels else None
         if settings.regression:
@@ -174,37 +178,38 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     return Dataset(arrays, layout, loss, noise, preparation)
 
 
-def _read(
-    x: Any, y: Any, loss: Loss, layout: Layout, settings: Settings, validating: bool = False
-) -> tuple[Batch, Survey]:
-    """The validated rows of a table, and their survey. No squash is built for a table that is only
-    for `validating`."""
+def _read(x: Any, y: Any, loss: Loss, layout: Layout) -> Table:
+    """The validated rows of a table."""
     x = select(x, layout.columns)
     points: Numbers = _points(x, layout)
     d = points.shape[1]
-    read: dict[str, Any] = {}
-    if layout.labels:
-        classes: Numbers = classes_of(y, len(points), layout.labels)
-        given = Batch(points, loss.checked(classes, d), None)
-        read = {"classes": classes}
-    else:
-        y = select(y, layout.target_columns)
-        targets: Numbers = checks.as_points(y, "the targets")
-        if len(targets) != len(points):
-            raise ReluodeError(
-                f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
-            )
-        # Only a loss of the library's own is known to read its targets as measurements.
-        if isinstance(loss, Squared):
-            read = {"y": targets, "target_precision": precision_of(y)}
-        given = Batch(points, loss.checked(targets if read else as_array(y), d), None)
     precision = np.broadcast_to(precision_of(x), d - layout.added_dimensions)
     precision = np.pad(precision, (0, layout.added_dimensions), "edge")
-    if settings.start is not None:  # It has its own way with far values, and may be exact on them.
-        read["wild_points"] = "kept"
-    elif layout.labels and settings.squashes and not validating:
-        read["wild_points"] = "squashed"
-    return given, Survey.of(points, precision=precision, **read)
+    if layout.labels:
+        classes: Numbers = classes_of(y, len(points), layout.labels)
+        return Table(Batch(points, loss.checked(classes, d), None), "classes", precision)
+    y = select(y, layout.target_columns)
+    targets: Numbers = checks.as_points(y, "the targets")
+    if len(targets) != len(points):
+        raise ReluodeError(
+            f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
+        )
+    if not isinstance(loss, Squared):
+        return Table(Batch(points, loss.checked(as_array(y), d), None), "opaque", precision)
+    rows = Batch(points, loss.checked(targets, d), None)
+    return Table(rows, "numbers", precision, precision_of(y))
+
+
+def _wild_points(table: Table, layout: Layout, settings: Settings) -> WildPoints:
+    """What is to become of far values."""
+    x, y, _ = table.rows
+    if settings.start is not None:  # It has its own way with them, and may be exact on them.
+        return "kept"
+    # Points that are to be taken to points are a specification, and no measurements.
+    to_points = table.kind == "numbers" and y.shape[1] >= x.shape[1] - layout.added_dimensions
+    if to_points and not settings.regression:
+        return "kept"
+    return "squashed" if layout.labels and settings.squashes else "filled"
 
 
 def observations(x: Any, y: Any) -> int:

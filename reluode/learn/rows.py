@@ -1,6 +1,6 @@
 """The rows that training sees and those that it holds out, after the survey of their table."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -10,7 +10,29 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers
 from reluode.learn.objective import Batch
 from reluode.tabular.outliers import Squash, squashed
-from reluode.tabular.survey import Survey
+from reluode.tabular.rounding import DOUBLE, Precision
+from reluode.tabular.survey import Survey, WildPoints
+
+
+class Table(NamedTuple):
+    """A user's rows, with the precision of their columns. Their targets are classes, numbers, or
+    of a `kind` that only the user's own loss can read."""
+
+    rows: Batch
+    kind: Literal["classes", "numbers", "opaque"]
+    precision: Precision
+    target_precision: Precision = DOUBLE
+
+    def survey(self, wild_points: WildPoints) -> Survey:
+        x, y = (np.asarray(part) for part in self.rows[:2])
+        return Survey.of(
+            x,
+            y if self.kind == "numbers" else None,
+            classes=y if self.kind == "classes" else None,
+            precision=self.precision,
+            target_precision=self.target_precision,
+            wild_points=wild_points,
+        )
 
 
 class Part(NamedTuple):
@@ -71,6 +93,20 @@ def hold_out(given: Batch, survey: Survey, share: float, strata: Numbers) -> tup
             "give more rows, or fit them all with no validation"
         )
     return Part.of(given, survey, ~held), Part.of(given, survey, held)
+
+
+def beside(table: Table, validation: Batch, wild_points: WildPoints) -> Part:
+    """Validation rows that the user gave. A few rows do not show what is rare but real, so their
+    cells are judged together with the table's. All of them are scored, as they stand."""
+    x: Numbers = np.concatenate([table.rows.x, validation.x])
+    y: Numbers = np.concatenate([table.rows.y, validation.y])
+    both = table._replace(rows=Batch(x, y, None))
+    # No squash is built for these rows, so a wild cell of theirs can only be filled.
+    survey = both.survey("kept" if wild_points == "kept" else "filled")
+    own = np.arange(len(x)) >= len(table.rows.x)
+    is_original = np.zeros(len(validation.x), bool)
+    is_original[np.unique(survey.original[own], return_index=True)[1]] = True
+    return Part(Part.of(both.rows, survey, own).read, validation, is_original)
 
 
 def bands(targets: Points, share: float) -> Int[np.ndarray, " N"]:

@@ -25,8 +25,9 @@ from reluode.lie.readings import ROUNDINGS, TYPED_DIGITS, as_decimal, digits_of
 
 # A float32 keeps seven digits, so one that needs no more than this many was probably typed.
 TYPED_SINGLE_DIGITS = 4
-# A fraction with a numerator below this, such as 2⁻²⁰ or 3/1024, is no sign of float32.
-SHORT_NUMERATOR = 2**12
+# A fraction with a numerator below this, such as 2⁻¹⁶ or 3/1024, is no sign of float32, unless it is
+# as small as what float32 leaves when numbers of ordinary size cancel.
+SHORT_NUMERATOR, RESIDUE = 2**12, 2.0**-20
 SINGLE_EPS = float(np.finfo(np.float32).eps)
 
 
@@ -48,7 +49,7 @@ def origin(value: np.floating) -> Origin:
     own = max(float(jnp.finfo(value.dtype).eps), EPS)
     with np.errstate(over="ignore"):
         single = np.float32(number)
-    long = abs(number.as_integer_ratio()[0]) >= SHORT_NUMERATOR
+    long = abs(number.as_integer_ratio()[0]) >= SHORT_NUMERATOR or abs(number) < RESIDUE
     widened = float(single) == number and long and digits_of(repr(number)) > TYPED_DIGITS
     if own > EPS or (widened and not (exact and number.is_integer())):
         typed = digits_of(str(single)) <= TYPED_SINGLE_DIGITS

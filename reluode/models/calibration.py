@@ -101,11 +101,14 @@ class Calibration(Module):
     the final state if `layer` is None, and a point starts from their softmax. Without one, it
     starts from certainty of its predicted class. `mixing[k]` then shares the weight of class k
     among the classes that such points prove to have.
+
+    If the flow compares fitted scores, `compared` reads those from the final state.
     """
 
     mixing: Float[Numbers, "M M"]
     readout: Float[Numbers, "M d+1"] | None = None
     layer: int | None = eqx.field(default=None, static=True)
+    compared: Float[Numbers, "M d+1"] | None = None
 
     def probabilities(
         self, predicted: Int[Numbers, "..."], states: Float[Numbers, "... d"]
@@ -150,14 +153,22 @@ class Calibration(Module):
     def describe(self) -> dict[str, Any]:
         """What a saved file holds, as plain numbers and lists."""
         readout = None if self.readout is None else np.asarray(self.readout).tolist()
-        return {"mixing": np.asarray(self.mixing).tolist(), "readout": readout, "layer": self.layer}
+        found = {
+            "mixing": np.asarray(self.mixing).tolist(),
+            "readout": readout,
+            "layer": self.layer,
+        }
+        if self.compared is not None:
+            found["compared"] = np.asarray(self.compared).tolist()
+        return found
 
     @classmethod
     def from_description(cls, described: dict[str, Any]) -> "Calibration":
         try:
             mixing, readout = np.array(described["mixing"], float), described["readout"]
             readout = None if readout is None else np.array(readout, float)
-            return cls(mixing, readout, described["layer"])
+            compared = np.array(described["compared"], float) if "compared" in described else None
+            return cls(mixing, readout, described["layer"], compared)
         except KeyError as error:
             raise ReluodeError(f"the calibration lacks {error}") from error
         except (TypeError, ValueError, OverflowError) as error:
@@ -165,7 +176,7 @@ class Calibration(Module):
 
     def require_sound(self, count: int, layers: int, dimension: int) -> None:
         """Refuse what cannot give probabilities for a model with so many classes and layers."""
-        mixing, readout = np.asarray(self.mixing), self.readout
+        mixing = np.asarray(self.mixing)
         shares = mixing.shape == (count, count) and ((mixing >= 0) & (mixing <= 1)).all()
         if not shares or not np.allclose(mixing.sum(1), 1):
             raise ReluodeError(
@@ -173,8 +184,11 @@ class Calibration(Module):
                 "and each row must add up to 1"
             )
         shape = count, dimension + 1
-        if readout is not None and (readout.shape != shape or not np.isfinite(readout).all()):
-            raise ReluodeError(f"the readout of the calibration must be finite, of shape {shape}")
+        for readout in (v for v in (self.readout, self.compared) if v is not None):
+            if readout.shape != shape or not np.isfinite(readout).all():
+                raise ReluodeError(
+                    f"the readout of the calibration must be finite, of shape {shape}"
+                )
         if self.layer is not None:
             require_count(self.layer, "the layer of the calibration", 0)
             if self.layer > layers:

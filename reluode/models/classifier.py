@@ -1,5 +1,6 @@
 """Models that read a label from the final states."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -93,13 +94,12 @@ class Labeller(Map):
         return found
 
     def _beyond_rounding(self, ends: States) -> Numbers:
-        """Whether rounding would decide which score is greatest. Only a flow that compares more
-        than two scores is at risk, and its final states still hold those."""
+        """Whether rounding would decide which of the flow's scores is greatest."""
         xp, ends = backend(ends)
-        fitted = self.calibration
-        if len(self.labels) <= 2 or not fitted or fitted.layer is None or fitted.readout is None:
+        if self.calibration is None or self.calibration.compared is None:
             return xp.zeros(ends.shape[:-1], bool)
-        return abs(read_scores(fitted.readout, ends)).max(-1) * len(self.labels) > GREATEST_SCORE
+        scores = read_scores(self.calibration.compared, ends)
+        return abs(scores).max(-1) * len(self.labels) > GREATEST_SCORE
 
     def predict(self, x: Any) -> Numbers:
         """The labels of new points, of the type that the training labels had.
@@ -179,7 +179,9 @@ class Labeller(Map):
             table = option.probabilities(predicted, states)
             return np.log(table[np.arange(len(classes)), classes]).sum()
 
-        return self.replace(calibration=max(options, key=likelihood))
+        compared = self.calibration and self.calibration.compared
+        best = dataclasses.replace(max(options, key=likelihood), compared=compared)
+        return self.replace(calibration=best)
 
     def require_sound(self) -> None:
         if self.calibration is not None:

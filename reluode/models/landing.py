@@ -24,6 +24,9 @@ SHARE = 1e-7
 TRAINED_SHARE = 1e-2
 # `predict` rounds in each of some hundreds of steps, which adds up to some tens of roundings.
 ROUNDING = 32 * EPS
+# A velocity is only as good as the stored state that it reads. One rounding of that is the doubt in
+# any solve, and one more is allowed. More would let another coordinate's origin excuse a miss.
+INHERITED = 2 * EPS
 # The solver of `predict` holds each step to 1e-10, and so a coordinate to this share of its path.
 SOLVED_SHARE = 1e-9
 # A coordinate that is 0 all the way has no unit. It must stay 0, as nearly as a proof can show.
@@ -32,10 +35,12 @@ AT_ZERO = 1e-50
 
 class Way(NamedTuple):
     """How far each coordinate goes from its source, and the `traffic` that is rounded meanwhile:
-    the integral of the sizes of the terms in its velocity."""
+    the integral of the sizes of the terms in its velocity. Changing the whole state by a small
+    share would move the coordinate by that share of what is `inherited`."""
 
     distance: Lengths
     traffic: Lengths
+    inherited: Lengths
 
 
 class Landing(NamedTuple):
@@ -87,8 +92,8 @@ def allowed_misses(
     `way`, which may be costly to find."""
     if tolerance is not None:
         return given_tolerance(tolerance, y.shape[1])
-    distance, traffic = way()
-    blur = ROUNDING * traffic
+    distance, traffic, inherited = way()
+    blur = ROUNDING * traffic + INHERITED * inherited
     # A move such as cos(π/2) is lost in the rounding of the way, and so is no move.
     own = own_lengths(x, y, blur)
     allowed = np.maximum(share * np.where(own > 0, own, distance), blur)

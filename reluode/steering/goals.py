@@ -75,5 +75,5 @@ def _shape(points: ArrayLike) -> tuple[int, ...]:
 def _aim(x: Points, y: Points, tolerance: Tolerance) -> Lengths:
     """The tolerance, if a coordinate with no length of its own goes as far as the longest."""
     m = y.shape[1]
-    guess = Way(np.full(m, own_lengths(x, y).max()), np.zeros(m))
+    guess = Way(np.full(m, own_lengths(x, y).max()), np.zeros(m), np.zeros(m))
     return allowed_misses(x, y, tolerance, lambda: guess)

@@ -19,9 +19,11 @@ Counts = Int[np.ndarray, " distinct"]
 DEPENDENCE = 3
 # A column with at most this many values is taken to have no others, however they are spaced.
 FEW_VALUES = 20
-# Measurements are seldom resampled to more than this many copies of each. Labelled rows are seldom
-# resampled at all, except those of a rare class.
-MOST_COPIES = 20
+# Measurements are seldom resampled to more than this many copies of each, and labelled rows are
+# seldom resampled to more than the second number, except those of a rare class.
+MOST_COPIES, MOST_LABELLED_COPIES = 20, 6
+# This share of a column's gaps may be due to stray values, such as an imputed mean.
+STRAYS = 0.05
 # One or two rows that fill this share of a table, in more places than copies would, are values
 # that the source really favours, such as the zeros of an idle machine.
 FAVOURED, MOST_FAVOURED = 0.05, 2
@@ -47,7 +49,7 @@ def originals(x: Points, y: Points, labelled: bool = False) -> Rows:
         # If nearly all possible rows occur, there are no new ones, whether or not it was copied.
         complete = len(distinct) * chance >= NEARLY_ALL
         return alone if complete else _in_bundles(first, _times_copied(distinct))
-    if _look_drawn(distinct) and (labelled or distinct.mean() > MOST_COPIES):
+    if _look_drawn(x, distinct, labelled):
         return _in_bundles(first, _times_copied(distinct))
     favoured = counts > max(MOST_COPIES, FAVOURED * len(x))
     return np.where(favoured[first] & (favoured.sum() <= MOST_FAVOURED), alone, first)
@@ -59,17 +61,23 @@ def _chance_of_agreeing(column: Float[np.ndarray, " N"]) -> float:
     chance = ((counts / len(column)) ** 2).sum()
     if len(values) <= FEW_VALUES:
         return chance
-    # The least gap shows how finely the column is recorded, and so how many values lie between
+    # The least gaps show how finely the column is recorded, and so how many values lie between
     # those that were seen.
     gaps = np.diff(values / 2)
-    return chance * gaps.min() / np.median(gaps)
+    return chance * np.quantile(gaps, STRAYS, method="higher") / np.median(gaps)
 
 
-def _look_drawn(counts: Counts) -> bool:
+def _look_drawn(x: Points, counts: Counts, labelled: bool) -> bool:
     """Whether the rows look drawn again and again from a short list, as the attributes of some
-    shops would be. Nearly all of them then recur, in numbers whose variance is at least their
-    mean. Half of that is asked, since a variance of few numbers is rough."""
-    return (counts > 1).mean() >= NEARLY_ALL and counts.var() >= counts.mean() / 2
+    shops would be, or the answers to related questions."""
+    # Such counts have a variance of at least their mean. Half is asked, as it is known roughly.
+    if counts.var() < counts.mean() / 2 or counts[counts > 1].sum() < NEARLY_ALL * len(x):
+        return False
+    # Different rows of measurements do not share their values, and those of categories do.
+    values = max(len(np.unique(column)) for column in x.T)
+    if values <= min(FEW_VALUES, len(counts) / 2):
+        return True
+    return counts.mean() > (MOST_LABELLED_COPIES if labelled else MOST_COPIES)
 
 
 def _times_copied(counts: Counts) -> int:

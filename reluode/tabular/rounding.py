@@ -21,6 +21,8 @@ CLOSER = 100
 # Values between these shares of a column's size are too large for rounding and too small for
 # chance. They show that the column spans many decades, so that its small values mean something.
 TINY = 1e-13, 1e-9
+# Rounding would vary the large values too, so if there are at most so many, they are codes.
+MOST_CODES = 2
 # What rounding leaves of a cancelled value is seldom a smaller share of the column's size.
 LEAST_RESIDUE = 1e-18
 
@@ -28,7 +30,7 @@ LEAST_RESIDUE = 1e-18
 def precision_of(x: Any) -> Precision:
     """The share of their size within which the values of each column are equal, for an array or a
     data frame. Whole numbers in float32, such as dates, have not come out of arithmetic."""
-    if hasattr(x, "columns"):
+    if hasattr(x, "columns") and hasattr(x, "items"):
         return np.hstack([precision_of(column.to_numpy()) for _, column in x.items()])
     if str(getattr(x, "dtype", None)) != "float32":
         return DOUBLE
@@ -61,6 +63,13 @@ def _merged(column: Column, error: float) -> Column:
     ordered = np.sort(column)
     gaps = np.diff(ordered)
     if not ((gaps > 0) & (gaps <= 2 * error * max(ordered[-1], -ordered[0]))).any():
+        return column
+
+    # A huge code for missing values must not make the real ones look like its rounding.
+    real = np.abs(column) <= TINY[1] * max(ordered[-1], -ordered[0])
+    if real.any() and len(np.unique(column[~real])) <= MOST_CODES:
+        column = column.copy()
+        column[real] = _merged(column[real], error)
         return column
 
     median = ordered[len(ordered) // 2]

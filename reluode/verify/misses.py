@@ -126,7 +126,7 @@ def tolerance_of(
         # So its way is no measure of rounding, and matters only where nothing else gives a length.
         none = np.zeros(states.shape[1])
         needed = not own_lengths(x if model.gain is None else 0 * x, targets).all()
-        return Way(_usual_distance(model.control, states) if needed else none, none)
+        return Way(_usual_distance(model.control, states) if needed else none, none, none)
 
     return _allowed(model, x, targets, tolerance, way, share)
 

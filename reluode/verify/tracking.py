@@ -73,6 +73,7 @@ class _Place(NamedTuple):
     tries: Int[Array, ""]
     distance: Vector
     traffic: Vector
+    inherited: Vector
 
 
 def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None) -> Track:
@@ -87,7 +88,7 @@ def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None)
         np.asarray(count),  # type: ignore[arg-type]
     )
     zeros, none = np.zeros((n, m)), np.zeros(n, int)
-    start = x, zeros, none, np.zeros(n), np.ones(n), none, zeros, zeros
+    start = x, zeros, none, np.zeros(n), np.ones(n), none, zeros, zeros, zeros
     identity = np.tile(np.eye(m), (n, 1, 1))
 
     def advance(place: _Place, to_end: np.ndarray) -> tuple[_Place, np.ndarray, np.ndarray]:
@@ -105,7 +106,8 @@ def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None)
         _, to_end, earlier = advance(place, to_end)
         doubt = doubt + earlier
     arrived = np.isfinite(end.high).all(1, keepdims=True)
-    way = Way(*(np.where(arrived, v, 0).max(0) for v in (end.distance, end.traffic)))
+    parts = end.distance, np.abs(end.traffic - end.inherited), end.inherited
+    way = Way(*(np.where(arrived, v, 0).max(0) for v in parts))
     return Track(np.asarray(end.high), np.asarray(end.low), doubt, way)
 
 
@@ -159,9 +161,9 @@ def _try(
     identity = jnp.eye(len(move))
     # Rounding the state by a share changes each term of the velocity by that share of this size.
     middle = now.high + move / 2
-    terms = _times(jnp.abs(jax.jacfwd(velocity)(middle)), jnp.abs(middle))
-    terms += jnp.abs(u[:, None] * fields.values(middle)).sum(0)
-    traffic = jnp.abs(h) * terms + jnp.abs(move)
+    inherited = jnp.abs(h) * _times(jnp.abs(jax.jacfwd(velocity)(middle)), jnp.abs(middle))
+    own = jnp.abs(h) * jnp.abs(u[:, None] * fields.values(middle)).sum(0) + jnp.abs(move)
+    traffic = inherited + own
 
     lenient = now.tries > PATIENCE
     allowed = RTOL * jnp.abs(move) + EPS * traffic + EPS * jnp.minimum(now.traffic, abs(now.high))
@@ -194,6 +196,7 @@ def _try(
         jnp.where(crossed, 0, now.tries + 1),
         jnp.where(kept, jnp.maximum(now.distance, distance), now.distance),
         now.traffic + jnp.where(kept, traffic, 0),
+        now.inherited + jnp.where(kept, inherited, 0),
     )
     added = jnp.abs(error) + EPS * traffic
     return after, (identity + jnp.where(kept, slopes, 0), jnp.where(kept, added, 0))

@@ -153,7 +153,10 @@ class Trial:
             return None
         calibration = Calibration.of_scores(layer, readout, learner.held_out, self.sample.classes)
         result = job.result().replace(mended=mended)
-        return self.described(result, learner.held_out.argmax(1), calibration)
+        result = self.described(result, learner.held_out.argmax(1), calibration)
+        if self.count == 2 or result.calibration is None:  # One score needs no comparing.
+            return result
+        return result.replace(calibration=replace(result.calibration, compared=readout))
 
     def cross_validate(self, construct: Construct) -> Classes | None:
         """Each row's class under a construction that has not seen it, if all folds can be built."""
