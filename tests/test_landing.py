@@ -202,18 +202,53 @@ def test_a_coordinate_is_judged_by_itself_alone(seed):
 @pytest.mark.parametrize("origin", [0, 1.7e9, 1e12])
 def test_the_origin_of_other_coordinates_excuses_no_miss(origin):
     fields = polynomial_fields(["0, 0, 0, 1"], drift="0, 0, x1 - x2, 0")
-    control = Control.affine(fields, [[0.01]], 100.0)
-    x = [[origin, origin, 0, 0]]
-    assert certify(control, x, [[origin, origin, 0, 1]]).proved
-    assert certify(control, x, [[origin, origin, 1, 1]]).wrong == (0,)
+    control = Control.affine(fields, np.full((10, 1), 0.01), 10.0)
+    x = np.array([[origin, origin, 0, 0.0]])
+    for move in (0, 1):
+        y = x + [0, 0, move, 1]
+        landed = measure_landing(Transport(control), x, y, None).landed
+        assert landed == certify(control, x, y).proved == (move == 0)
 
 
-@pytest.mark.parametrize(("detour", "miss"), [(1e3, 2e-7), (1e6, 2e-7), (1e9, 1e-4), (1e12, 0.1)])
-def test_a_wild_path_excuses_only_its_own_rounding(detour, miss):
+@pytest.mark.parametrize(("detour", "miss"), [(10, 2e-7), (100, 2e-7), (1e4, 2e-5), (1e6, 2e-3)])
+def test_a_wild_path_excuses_only_a_billionth_of_itself(detour, miss):
     fields, x = polynomial_fields(["1, 0", "0, 1"]), np.zeros((1, 2))
     control = Control.affine(fields, [[detour, 1], [1 - detour, 0]], 1.0)
     assert certify(control, x, [[1, 1]]).proved
     assert certify(control, x, [[1 + miss, 1]]).wrong == (0,)
+
+
+@slow
+@pytest.mark.parametrize("speed", [1e-12, 1e-9, 1e-6])
+def test_a_tiny_first_speed_is_no_harder_than_none(speed):
+    fields = polynomial_fields(["0, 1"], drift="x2, x1")
+    assert steer(fields, [0, speed], [1, 0], key=0, starts=1, horizon=5).ok
+
+
+@slow
+@pytest.mark.parametrize("origin", [0, 1])
+def test_an_exact_unstable_balance_is_held_at_any_origin(origin):
+    fields = polynomial_fields(["0, 1"], drift=f"x2, x1 - {origin}")
+    assert steer(fields, [origin, 0], [origin, 0], key=0, starts=1, horizon=8).ok
+
+
+@slow
+@pytest.mark.parametrize("method", ["explicit", "search"])
+@pytest.mark.parametrize("noise", [1e-17, 1e-12, 1e-9])
+def test_noise_in_a_source_does_not_upset_the_five_fields(noise, method):
+    x, y = np.array([[0.5, noise, 0.2]]), [[1, 0, 0.7]]
+    result = steer(five_fields(3), x, y, method=method, key=0)
+    assert result.ok and np.abs(result.predict(x) - y).max() < 1e-7
+
+
+@pytest.mark.parametrize("place", [0.3, 0.4])
+def test_a_narrow_patch_of_friction_is_not_stepped_over(place):
+    fields = polynomial_fields(["0, 1"]).with_drift(
+        lambda x: jnp.array([x[1], -jnp.where(abs(x[0] - place) < 1e-3, 2.0, 0.0)])
+    )
+    ends = track(Control.affine(fields, np.zeros((64, 1)), 1 / 64), np.array([[0.0, 1]]))
+    # The patch takes 2 × 0.002 from the kinetic energy.
+    assert ends.high[0, 1] == pytest.approx(np.sqrt(1 - 0.008), abs=1e-9)
 
 
 @slow

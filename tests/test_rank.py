@@ -540,6 +540,17 @@ def test_a_float32_residue_with_few_bits_is_no_direction():
     assert hormander_rank(fields, [[0, 1]], max_length=3).verdict == "undecided"
 
 
+def test_a_slow_orbit_is_no_rounding_of_its_radius():
+    mu, radius = 1.327e20, 1.496e11
+
+    def orbit(x):
+        return jnp.array([x[2], x[3], x[0] * x[3] ** 2 - mu / x[0] ** 2, -2 * x[2] * x[3] / x[0]])
+
+    planet = reluode.VectorFields([lambda x: jnp.array([0, 0, 0, 1 / x[0]])], 4, drift=orbit)
+    rank = hormander_rank(planet, [[radius, 0, 0, np.sqrt(mu / radius**3)]])
+    assert (rank.verdict, rank.proved) == ("accessible", True)
+
+
 def test_large_units_do_not_blur_a_computed_constant():
     mu, spin, mass = 6.6743e-11 * 5.9722e24, 2 * np.pi / 86164, 1234.0
 

@@ -97,7 +97,7 @@ def interpolate(
                 error=float(landing.misses.max()),
                 tolerance=tuple(landing.allowed),
             )
-    misses, allowed, _ = least
+    misses, allowed = least
     k = (misses / allowed).argmax()
     raise ReluodeError(
         f"float64 cannot interpolate these {n} points to within {allowed[k]:.2g} in column {k}: "

@@ -23,6 +23,9 @@ Reading = Shaped[np.ndarray, "N m"]  # Its entries are Fractions.
 TYPED_DIGITS, KEPT_DIGITS = 10, 15
 # A computed number may hold this many roundings, as an entry of a product of matrices does.
 ROUNDINGS = 8
+# Beside a coordinate of this size, a small one is likelier to be in other units than to be its
+# rounding, as an orbit's angular speed is beside its radius.
+ORDINARY = 1e6
 MIN_EXPONENT = -5000
 
 
@@ -48,6 +51,7 @@ def _residues(entries: list[Any], x: Float[np.ndarray, "N m"]) -> Bool[np.ndarra
     eps = [max(float(np.finfo(v).eps), EPS) if isinstance(v, np.floating) else EPS for v in entries]
     limits = np.reshape(np.multiply(floats, eps), x.shape) * np.abs(x).max(1, keepdims=True)
     residues = (x != 0) & (np.abs(x) <= ROUNDINGS * limits)
+    residues &= np.abs(x).max(1, keepdims=True) < ORDINARY
     residues[residues] = [digits_of(repr(v)) > TYPED_DIGITS for v in x[residues].tolist()]
     return residues
 

@@ -24,11 +24,12 @@ SHARE = 1e-7
 TRAINED_SHARE = 1e-2
 # `predict` rounds in each of some hundreds of steps, which adds up to some tens of roundings.
 ROUNDING = 32 * EPS
-# A velocity is only as good as the stored state that it reads. One rounding of that is the doubt in
-# any solve, and one more is allowed. More would let another coordinate's origin excuse a miss.
+# A velocity is only as good as the stored state that it reads, so a move that so few roundings of
+# the state would make is none. More would let another coordinate's origin excuse a real miss.
 INHERITED = 2 * EPS
-# The solver of `predict` holds each step to 1e-10, and so a coordinate to this share of its path.
-SOLVED_SHARE = 1e-9
+# A move can be as small as the miss of an earlier control, so no tolerance is below this share of
+# the coordinate's path. That is about what the solver of `predict` can hold.
+PATH_SHARE = 1e-9
 # A coordinate that is 0 all the way has no unit. It must stay 0, as nearly as a proof can show.
 AT_ZERO = 1e-50
 
@@ -44,12 +45,10 @@ class Way(NamedTuple):
 
 
 class Landing(NamedTuple):
-    """Each coordinate's largest miss, and the miss that it is allowed. Where `predict` needs a
-    solver, that may err by the `leeway` besides, which is no fault of the control."""
+    """Each coordinate's largest miss, and the miss that it is allowed."""
 
     misses: Lengths
     allowed: Lengths
-    leeway: Lengths | float = 0.0
 
     @property
     def landed(self) -> bool:
@@ -96,6 +95,7 @@ def allowed_misses(
     blur = ROUNDING * traffic + INHERITED * inherited
     # A move such as cos(π/2) is lost in the rounding of the way, and so is no move.
     own = own_lengths(x, y, blur)
-    allowed = np.maximum(share * np.where(own > 0, own, distance), blur)
-    allowed = allowed + ROUNDING * np.abs(y).max(0)
+    moving = np.maximum.reduce([share * own, PATH_SHARE * distance, blur])
+    staying = np.maximum(share * distance, ROUNDING * (traffic + inherited))
+    allowed = np.where(own > 0, moving, staying) + ROUNDING * np.abs(y).max(0)
     return np.where(allowed > 0, allowed, AT_ZERO)

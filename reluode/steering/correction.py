@@ -11,7 +11,7 @@ from reluode.models.landing import Landing
 from reluode.models.transport import Transport
 from reluode.steering.goals import Goal
 from reluode.steering.optimal import Bounds, Optimum
-from reluode.verify.misses import tracked_landing
+from reluode.verify.misses import settled, tracked_landing
 from reluode.verify.tracking import track
 
 STEPS = 6  # Each step gains several digits, so more would not help.
@@ -31,6 +31,8 @@ def corrected(optimum: Optimum, goal: Goal, bounds: Bounds) -> tuple[Control, La
     for _ in range(STEPS + 1):
         ends = track(control, goal.x)
         landing = tracked_landing(Transport(control), goal.x, goal.y, goal.tolerance, ends)
+        if first is None:
+            landing = settled(Transport(control), goal.x, goal.y, landing, ends)
         if landing.landed:
             return control, landing
         first = first or landing

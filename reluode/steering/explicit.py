@@ -52,10 +52,13 @@ NARROWEST = 1e-5  # A coordinate below this share of the widest always gets a un
 MAX_STATE, MAX_DIMENSION = 10_000, 20
 
 
-def _box(x: Points, lengths: Lengths | float = 0.0) -> Units:
+def _box(x: Points, lengths: Lengths | float | None = 0.0) -> Units:
     """A box around the points, as thin in each coordinate as rounding lets a word magnify. Where
-    they have no range, a coordinate has its entry of `lengths`, or else the widest one's."""
+    they have no range, a coordinate has its entry of `lengths`, or else the widest one's. With
+    None for the lengths, a very thin coordinate is taken for noise, and has no unit of its own."""
     centre, half = x.max(0) / 2 + x.min(0) / 2, half_ranges(x)
+    if lengths is None:
+        return Units(centre, np.where(half < units.FLAT * half.max(), half.max(), half))
     least = RESOLVED * np.abs(centre)
     stand_in = np.where(lengths > least, np.minimum(lengths, half.max()), half.max())
     half = np.where(np.ptp(x, axis=0) / 2 > least, half, stand_in)
@@ -82,13 +85,13 @@ class End:
     replay of it strays.
     """
 
-    def __init__(self, points: Points, size: float, lengths: Lengths) -> None:
+    def __init__(self, points: Points, size: float, lengths: Lengths | None) -> None:
         m, route = points.shape[1], dealing.route(points.shape[1])
         self.points, self.size, self.word = points, size, []
         if size != 1:
             reach = np.full(m, np.abs(points).max() or size)
             self.word = units.scaling(size / reach, reach) if reach[0] != size else []
-            lengths = lengths / reach
+            lengths = None if lengths is None else lengths / reach
         self._append(units.normalising(_box(self._replay(), lengths)))
         cloud = _box(self._replay())
         lift = dealing.distance(route, cloud.scale.max()) * route.up
@@ -106,7 +109,7 @@ class End:
 
 
 def controls(
-    fields: VectorFields, x: Points, y: Points, watch: Callable[[], None]
+    fields: VectorFields, x: Points, y: Points, watch: Callable[[], None], own_units: bool = True
 ) -> Iterator[Control]:
     """Controls that take the distinct points x to y in exact arithmetic, the likeliest to survive
     rounding first. They are not yet verified."""
@@ -117,7 +120,7 @@ def controls(
     size = (
         1.0 if fields.radius == math.inf else SHRINK * 2.0 ** math.floor(math.log2(fields.radius))
     )
-    lengths = own_lengths(x, y)
+    lengths = own_lengths(x, y) if own_units else None
     sources, targets = End(x, size, lengths), End(y, size, lengths)
 
     # The turn between the two dealings makes the second height a new one, far from xᵐ.
@@ -176,7 +179,8 @@ def solve(fields: VectorFields, goal: Goal, deadline: float) -> Outcome:
     work = f"the explicit control of {len(x)} points"
     found = []
     try:
-        for control in controls(fields, x, y, watching(deadline, f"{work} was built")):
+        building = watching(deadline, f"{work} was built")
+        for control in controls(fields, x, y, building, goal.own_units):
             # The closed form is quick, so it picks the candidates that are worth verifying first.
             misses = np.abs(np.asarray(flow(_uncut(control), x)) - y).max(0)
             found.append((np.nan_to_num(misses, nan=np.inf, posinf=np.inf), control))

@@ -17,13 +17,15 @@ from reluode.models.transport import distinct_pairs
 class Goal(NamedTuple):
     """Distinct sources and their targets, the caller's `tolerance`, and the `rows` of the caller's
     tables that they came from. A method works towards the misses in `aim`, since the default
-    tolerance is known only once there is a path. No verdict rests on them."""
+    tolerance is known only once there is a path. No verdict rests on them. With `own_units`, the
+    five fields magnify a thin coordinate until it is as wide as the others."""
 
     x: Points
     y: Points
     tolerance: Tolerance
     aim: Lengths
     rows: Int[np.ndarray, " N"]
+    own_units: bool = True
 
 
 def read_goals(

@@ -120,7 +120,7 @@ class Minimisation:
 
     @np.errstate(all="ignore")
     def __post_init__(self) -> None:
-        (x, y, _, allowed, _), q = self.goal, len(self.fields)
+        (x, y, _, allowed, *_), q = self.goal, len(self.fields)
         layers, starts = (64, 12) if x.size <= 8 else (128, 3) if x.size <= 16 else (256, 2)
         self.layers, self.starts = self.settings.layers or layers, self.settings.starts or starts
         require_size(self.layers * x.size * (q + x.shape[1]), "the layers' derivatives", 2e7)

@@ -39,6 +39,7 @@ class Search:
     deadline: float
     rng: np.random.Generator
     report: Report
+    own_units: bool = True
 
     def __post_init__(self) -> None:
         """A continuation leads from the sources after `head` to the targets after `tail`."""
@@ -49,14 +50,16 @@ class Search:
         self.target_units = box(y).scale
         if m >= 2 and len(self.fields) == 5 and self.fields == five_fields(m):
             lengths = own_lengths(x, y) * self.direct
-            targets = own_box(y, lengths)
-            both = own_box(np.vstack([x, y]), lengths)
+            sources, targets, both = (
+                own_box(points, lengths) if self.own_units else box(points)
+                for points in (x, y, np.vstack([x, y]))
+            )
             # A few points say little about their units, so both ends then share one change,
             # unless that would leave the targets too thin to be met.
             shared = (
                 self.direct and n <= 2 * m and (n == 1 or (targets.scale > THIN * both.scale).all())
             )
-            self.head = normalising(both if shared else own_box(x, lengths))
+            self.head = normalising(both if shared else sources)
             self.tail = normalising(targets) if self.direct and not shared else self.head
             self.target_units = targets.scale
 

@@ -22,7 +22,7 @@ from reluode._base.progress import reporting
 from reluode.control import Control
 from reluode.control.bounds import BoundsLike, as_bounds
 from reluode.fields.systems import VectorField, VectorFields, as_fields
-from reluode.models.landing import Landing, Lengths, Tolerance
+from reluode.models.landing import Landing, Lengths, Tolerance, own_lengths
 from reluode.models.transport import Approximation, Transport
 from reluode.steering import explicit, optimal
 from reluode.steering.budget import OutOfTime
@@ -30,6 +30,7 @@ from reluode.steering.correction import corrected
 from reluode.steering.goals import Goal, read_goals
 from reluode.steering.obstacles import obstacle
 from reluode.steering.search import FEW, Outcome, Report, Search
+from reluode.steering.units import FLAT
 
 Method = Literal["auto", "optimal", "explicit", "search"]
 Readout = Literal["identity", "displacement"]
@@ -50,8 +51,7 @@ class Steering(Approximation):
     Attributes:
         method: The method that found the control.
         predict_error: The largest miss of `predict`, which rounds to float64 in every layer.
-        predict_lands: Whether `predict` is within the tolerance in every coordinate. A default
-            tolerance is widened for this by 1e-9 of the path, where `predict` needs a solver.
+        predict_lands: Whether `predict` is within the tolerance in every coordinate.
         stretch: The largest norm of the flow's Jacobian at a source, which says how much a small
             error there can grow.
         seconds: The time that the work took.
@@ -271,10 +271,25 @@ class _Job:
 
     def _search(self, goal: Goal, key: keys.Key | None, report: Report, attempts: int) -> Outcome:
         ends, rng = (goal.x, goal.y, self.direct, goal.tolerance, goal.aim), keys.generator(key)
-        return Search(self.fields, *ends, self.deadline, rng, report).solve(attempts)
+        return Search(self.fields, *ends, self.deadline, rng, report, goal.own_units).solve(
+            attempts
+        )
 
     def _reach(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
         """A control that lands, at whatever energy."""
+        if not (explicit.applies(self.fields) and self.direct and _has_noise(goal)):
+            return self._attempt(goal, method, key, report)
+        # A tiny move may be meant, so it is tried first. But magnifying it can cost more digits
+        # than float64 has, and it is more often the miss of an earlier control.
+        brief = replace(self, attempts=1, deadline=(time.monotonic() + self.deadline) / 2)
+        with contextlib.suppress(ReluodeError):
+            if (result := brief._attempt(goal, method, key, report)).ok:
+                return result
+        return self._attempt(goal._replace(own_units=False), method, key, report)
+
+    def _attempt(
+        self, goal: Goal, method: Method, key: keys.Key | None, report: Report
+    ) -> Steering:
         with using_cpu():
             if method == "search":
                 model, landing, stretch = self._search(goal, key, report, self.attempts)
@@ -354,12 +369,19 @@ class _Job:
             method=method,
             error=float(landing.misses.max()),
             predict_error=float(rounded.max()),
-            predict_lands=Landing(rounded, landing.allowed + landing.leeway).landed,
+            predict_lands=Landing(rounded, landing.allowed).landed,
             seconds=time.monotonic() - self.started,
             stretch=figures["stretch"],
             optimality=figures.get("optimality"),
             confined_optimality=figures.get("confined_optimality"),
         )
+
+
+def _has_noise(goal: Goal) -> bool:
+    """Whether a coordinate's targets are all equal, and its move is tiny beside another's."""
+    lengths = own_lengths(goal.x, goal.y)
+    flat = own_lengths(goal.y, goal.y) == 0
+    return bool((flat & (lengths > 0) & (lengths < FLAT * lengths.max())).any())
 
 
 def _few(goal: Goal) -> bool:

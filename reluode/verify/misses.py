@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reluode._base.checks import Points
+from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode.control import Control
 from reluode.fields.five import FiveFlow
@@ -16,7 +17,6 @@ from reluode.fields.systems import VectorFields
 from reluode.flows import flow
 from reluode.models.landing import (
     SHARE,
-    SOLVED_SHARE,
     Landing,
     Lengths,
     Tolerance,
@@ -107,10 +107,19 @@ def tracked_landing(
     else:
         misses = np.abs(model.gain * ends.offsets(x) - y) + abs(model.gain) * ends.doubt
     allowed = _allowed(model, x, y, tolerance, lambda: ends.way, SHARE)
-    # A tolerance that the caller gave is a demand on `predict` too.
-    share = SOLVED_SHARE * abs(model.gain or 1) if tolerance is None else 0
-    misses = np.where(np.isnan(misses), np.inf, misses).max(0)
-    return Landing(misses, allowed, share * ends.way.distance)
+    return Landing(np.where(np.isnan(misses), np.inf, misses).max(0), allowed)
+
+
+def settled(model: Transport, x: Points, y: Points, landing: Landing, ends: Track) -> Landing:
+    """The tracked landing of a direct readout, or a proved one if only the solve's own doubt stood
+    in its way. That happens at an unstable rest point, where no rounding really occurs."""
+    if landing.landed or not (np.abs(ends.offsets(y)) <= landing.allowed).all():
+        return landing
+    try:
+        proved = bound_misses(model, x, y, landing.allowed, FIRST_BITS).most.max(0)
+    except ReluodeError:  # Only polynomial systems of a moderate size have a proof.
+        return landing
+    return Landing(np.minimum(landing.misses, proved), landing.allowed)
 
 
 def tolerance_of(
@@ -123,10 +132,12 @@ def tolerance_of(
         if _is_tracked(model.control):
             return track(model.control, states).way
         # A closed form can magnify the points and shrink them again, and round no more for that.
-        # So its way is no measure of rounding, and matters only where nothing else gives a length.
+        # So its way is no measure of rounding, and matters only where the targets have no range.
         none = np.zeros(states.shape[1])
-        needed = not own_lengths(x if model.gain is None else 0 * x, targets).all()
-        return Way(_usual_distance(model.control, states) if needed else none, none, none)
+        flat = np.pad(own_lengths(targets, targets) == 0, (0, model.added_dimensions))
+        return Way(
+            _usual_distance(model.control, states) * flat if flat.any() else none, none, none
+        )
 
     return _allowed(model, x, targets, tolerance, way, share)
 

@@ -20,6 +20,7 @@ from reluode._backend.kernels import small_program
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
 from reluode.control import Control
+from reluode.fields.divergence import has_unknown_kinks
 from reluode.fields.systems import VectorFields
 from reluode.flows.derivatives import sided_velocity
 from reluode.models.landing import Way
@@ -39,6 +40,9 @@ PATIENCE = 2**10
 MAX_TRIES = 2**16  # After this many tries in one layer, the point is taken to meet a pole.
 # The next step is a safe share of the longest that the error allows, and changes within limits.
 ORDER, SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 8, 0.9, 0.2, 10.0
+# A branch in a field's formula can hide a narrow patch, which no error estimate sees unless a stage
+# falls in it. So such a field is followed in at least this many steps.
+BRANCHED_STEPS = 1024
 CHUNK = 96  # One call makes this many tries, which is enough for most controls of 64 layers.
 PADDING = 64  # Controls are padded to a power of this many layers, so few programs are compiled.
 
@@ -60,6 +64,7 @@ class _Layers(NamedTuple):
     u: Float[Array, "K q"]
     durations: Float[Array, " K"]
     used: Int[Array, ""]
+    longest: Float[Array, " K"]  # This is the share of each layer that a step may take.
 
 
 class _Place(NamedTuple):
@@ -86,6 +91,7 @@ def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None)
         np.pad(np.asarray(control.u, float), [(0, size - count), (0, 0)]),  # type: ignore[arg-type]
         np.pad(np.asarray(control.durations, float), (0, size - count)),  # type: ignore[arg-type]
         np.asarray(count),  # type: ignore[arg-type]
+        np.pad(_longest_steps(control), (0, size - count)),  # type: ignore[arg-type]
     )
     zeros, none = np.zeros((n, m)), np.zeros(n, int)
     start = x, zeros, none, np.zeros(n), np.ones(n), none, zeros, zeros, zeros
@@ -109,6 +115,19 @@ def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None)
     parts = end.distance, np.abs(end.traffic - end.inherited), end.inherited
     way = Way(*(np.where(arrived, v, 0).max(0) for v in parts))
     return Track(np.asarray(end.high), np.asarray(end.low), doubt, way)
+
+
+def _longest_steps(control: Control) -> Float[np.ndarray, " K"]:
+    durations = np.abs(np.asarray(control.durations, float))
+    if not _has_branches(control.field):
+        return np.ones_like(durations)
+    return 1 / np.ceil(BRANCHED_STEPS * durations / (durations.sum() or 1)).clip(1)
+
+
+@functools.lru_cache(64)
+def _has_branches(fields: VectorFields) -> bool:
+    layer = {"u": jnp.zeros(len(fields))}
+    return has_unknown_kinks(fields, layer, jnp.zeros((fields.m, 1)))
 
 
 @functools.cache
@@ -146,7 +165,7 @@ def _try(
     """One try at a step. It comes with the step's Jacobian, and with the error that it adds."""
     index = jnp.minimum(now.layer, layers.used - 1)
     u = layers.u[index]
-    time = jnp.minimum(now.time + now.step, 1)
+    time = jnp.minimum(now.time + jnp.minimum(now.step, layers.longest[index]), 1)
     share = time - now.time
     h = share * layers.durations[index]
 
