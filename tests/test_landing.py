@@ -199,7 +199,7 @@ def test_a_coordinate_is_judged_by_itself_alone(seed):
         assert certify(control, x, y).proved == lands
 
 
-@pytest.mark.parametrize("origin", [0, 1.7e9, 1e12])
+@pytest.mark.parametrize("origin", [pytest.param(0, marks=slow), 1.7e9, 1e12])
 def test_the_origin_of_other_coordinates_excuses_no_miss(origin):
     fields = polynomial_fields(["0, 0, 0, 1"], drift="0, 0, x1 - x2, 0")
     control = Control.affine(fields, np.full((10, 1), 0.01), 10.0)

@@ -101,7 +101,7 @@ def test_a_fast_or_stiff_drift_is_followed_from_its_rest_point(damping, horizon)
 
 def test_a_large_parameter_does_not_loosen_the_tolerance():
     def way():
-        return Way(np.ones(5), np.ones(5))
+        return Way(*np.ones((3, 5)))
 
     for offsets in ([2e10], [-2e10, 2e10]):
         up, down = (systems.spins(offsets, 1, (0, 0, z)) for z in (1, -1))
