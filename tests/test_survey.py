@@ -136,12 +136,15 @@ def test_coarse_float32_columns_are_not_constant():
     assert not is_constant(x.astype(float), precision_of(x)).any()
 
 
-def test_a_wild_target_is_found_in_a_short_table():
-    for seed in range(20):
+@pytest.mark.parametrize(("value", "least"), [(0, 0), (30, 90), (150, 100)])
+def test_a_wild_target_is_found_in_a_short_table(value, least):
+    found = 0
+    for seed in range(100):
         x = rng(seed).normal(size=(40, 2))
         y = x @ [[1], [2]]
-        y[3] = 150
-        assert Survey.of(x, y).filled[3]
+        y[3] = value
+        found += Survey.of(x, y).filled.sum()
+    assert found >= least if value else found == 0
 
 
 def test_several_codes_are_errors_and_one_of_them_is_held_out():

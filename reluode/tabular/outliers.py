@@ -24,6 +24,8 @@ FEW = 20  # So many values besides the median are no longer few.
 # A heavy tail has wide gaps of its own. Hill's estimator measures its weight from so many values,
 # and one such tail in 30 has a gap whose logarithm exceeds the second number times that weight.
 TAIL_VALUES, TAIL_GAP = 10, 4
+# Of few values, only one in so many belong to the tail. The others would make it look heavy.
+TAIL_PART = 6
 # Missing-value codes fill at most this share of the targets, and each recurs about so often.
 MOST_CODES, RECURRENCES = 0.1, 4
 # Far targets count as signal if chance would tie them so closely to a column with this probability.
@@ -121,7 +123,8 @@ def _cuts(ladder: Column, outer: int, rows: int, few: bool) -> list[int]:
     rare = len(ladder) - places <= max(2, RARE * rows)
     factors = np.where(rare & (not few), NARROW_GAP, WIDE_GAP)
     widths = np.log(ladder[places]) - np.log(ladder[places - 1])
-    natural = TAIL_GAP * np.array([tail_weight(ladder[:place]) for place in places])
+    tails = (ladder[max(place - place // TAIL_PART - 1, 0) : place] for place in places)
+    natural = TAIL_GAP * np.array(list(map(tail_weight, tails)))
     return places[widths > np.maximum(np.log(factors), natural)].tolist()
 
 
