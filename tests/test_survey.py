@@ -179,6 +179,18 @@ def test_the_values_of_a_plain_law_are_seldom_far(law, most):
     assert sum(any(tiers(1.0 * column)) for column in columns) <= most
 
 
+@pytest.mark.parametrize("far", [[99] * 4 + [-999] * 4, [99] * 8 + [-999], [100, 1e4, 1e6]])
+def test_far_values_do_not_hide_each_other(far):
+    found = tiers(np.r_[rng(0).normal(size=300), far])
+    assert {tier.low: tier.count for tier in found} == {value: far.count(value) for value in far}
+
+
+@pytest.mark.parametrize("n", [40, 100, 300])
+def test_values_over_many_decades_are_hardly_ever_replaced(n):
+    tables = 10 ** rng(0).uniform(-25, 25, (100, n, 1))
+    assert np.mean([Survey.of(x).filled.mean() for x in tables]) < 0.01
+
+
 def spoiled_table(seed):
     """Two wild cells, a missing-value code, a flag that explains its far targets, and totals."""
     draw = rng(seed)

@@ -26,6 +26,8 @@ FEW = 20  # So many values besides the median are no longer few.
 TAIL_VALUES, TAIL_GAP = 10, 4
 # Of few values, only one in so many belong to the tail. The others would make it look heavy.
 TAIL_PART = 6
+# With more gaps than this on one side, the values span many decades, and none of them stands alone.
+MOST_TIERS = 3
 # Missing-value codes fill at most this share of the targets, and each recurs about so often.
 MOST_CODES, RECURRENCES = 0.1, 4
 # Far targets count as signal if chance would tie them so closely to a column with this probability.
@@ -105,27 +107,33 @@ def tiers(column: Column) -> Iterator[Tier]:
         distances = np.abs(ordered - median)
     if not len(distances) or not np.isfinite(distances).all():
         return
-    nearer_half = np.sort(distances)[: (len(distances) + 1) // 2]
+    every = np.sort(distances)
+    nearer_half = every[: (len(distances) + 1) // 2]
     for side in (-1, 1):
         beyond = (side * ordered > side * median) & (distances > nearer_half[-1])
         values = ordered[beyond][::side]
         ladder = np.append(nearer_half, distances[beyond][::side])
-        cuts = _cuts(ladder, len(values), len(column), few=len(distances) < FEW)
+        cuts = _cuts(ladder, len(values), every, len(column))
         for begin, end in zip(cuts, [*cuts[1:], len(ladder)], strict=False):
             tier = values[begin - len(nearer_half) : end - len(nearer_half)]
             yield Tier(tier.min(), tier.max(), len(tier), side, median, ladder[cuts[0] - 1])
 
 
-def _cuts(ladder: Column, outer: int, rows: int, few: bool) -> list[int]:
-    """The places of the values that follow a gap, among the `outer` last of rising distances."""
+def _cuts(ladder: Column, outer: int, every: Column, rows: int) -> list[int]:
+    """The places of the values that follow a gap, among the `outer` last of rising distances. The
+    tail is judged by `every` smaller distance, on both sides."""
     places = np.arange(len(ladder) - outer, len(ladder))
     places = places[ladder[places] / NARROW_GAP > ladder[places - 1]]
     rare = len(ladder) - places <= max(2, RARE * rows)
-    factors = np.where(rare & (not few), NARROW_GAP, WIDE_GAP)
+    factors = np.where(rare & (len(every) >= FEW), NARROW_GAP, WIDE_GAP)
     widths = np.log(ladder[places]) - np.log(ladder[places - 1])
-    tails = (ladder[max(place - place // TAIL_PART - 1, 0) : place] for place in places)
-    natural = TAIL_GAP * np.array(list(map(tail_weight, tails)))
-    return places[widths > np.maximum(np.log(factors), natural)].tolist()
+    # Other far values must not make the tail look heavy, so it ends at the first gap of all.
+    half = (len(every) + 1) // 2
+    first_gap = half + np.append(every[half:] / NARROW_GAP > every[half - 1 : -1], True).argmax()
+    ends = np.minimum(np.searchsorted(every, ladder[places]), first_gap)
+    weights = [tail_weight(every[end - end // TAIL_PART - 1 : end]) for end in ends]
+    cuts = places[widths > np.maximum(np.log(factors), TAIL_GAP * np.array(weights))].tolist()
+    return cuts if len(cuts) <= MOST_TIERS else cuts[:1]
 
 
 def are_errors(tier: Tier, target: Column, x: Points) -> bool:
