@@ -91,7 +91,9 @@ def test_flows(name):
 
 @pytest.mark.slow
 def test_log_det_and_trajectory():
-    assert_one_result(lambda c, x: reluode.flow_and_log_det(c, x)[1] + x[:, 0], DIAGONAL, X)
+    # Differences see each point's plain derivative, which is that without the boundary term.
+    plain = functools.partial(reluode.flow_and_log_det, bandwidth=0)
+    assert_one_result(lambda c, x: plain(c, x)[1] + x[:, 0], DIAGONAL, X)
     assert_one_result(functools.partial(flow, trajectory=True), random_control(0), X)
 
 
