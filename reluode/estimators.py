@@ -15,17 +15,17 @@ from jaxtyping import Float
 from reluode._base.checks import Points, first_equal_row
 from reluode._base.errors import ReluodeError
 from reluode._base.labels import Classes
-from reluode.construct.classification import solve
+from reluode.classification import solve
 from reluode.construct.problem import Construction, Problem
 from reluode.fields import ActivationLike
 from reluode.flows import Integrator
-from reluode.learn.losses import Logistic
-from reluode.learn.settings import Optimiser
-from reluode.learn.sweeps import regress, train
-from reluode.learn.training import Fitted
+from reluode.gradients.losses import Logistic
 from reluode.models.calibration import Calibration, favouring
 from reluode.models.classifier import Classifier
+from reluode.sweeps.front import regress, train
+from reluode.sweeps.results import Fitted
 from reluode.tabular.rounding import precision_of, without_rounding
+from reluode.training.settings import Optimiser
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

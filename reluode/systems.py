@@ -1,6 +1,6 @@
 """Ready-made control-affine systems. Equal arguments give equal systems, which save by name."""
 
-from reluode.fields.classical import (
+from reluode.fields.affine.classical import (
     bloch,
     brockett,
     car,

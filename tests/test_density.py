@@ -12,8 +12,8 @@ from scipy import stats
 import reluode
 from reluode import ReluodeError, fit_density, flow, plot, transport_law
 from reluode.datasets import LAWS
-from reluode.density.slices import Slice, control_of
-from reluode.density.smooth import NODES, Smooth
+from reluode.fit.density.slices import Slice, control_of
+from reluode.fit.density.smooth import NODES, Smooth
 
 EIGHT = LAWS["eight Gaussians"]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from reluode._base.checks import first_equal_row
 from reluode._base.floats import accurate_cumsum, accurate_dot, exact_products, round_bits
-from reluode.fields.commutation import orthogonal
+from reluode.fields.neural.commutation import orthogonal
 
 reals = st.floats(1e-30, 1e30) | st.floats(-1e30, -1e-30)
 

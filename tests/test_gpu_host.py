@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reluode import Euler, Exact, datasets, five_fields, steer, sweep
 from reluode._backend import devices, lanes, mosaic, processor
 from reluode.fields.activations import NAMED
-from reluode.learn import batches, execution, fused_training, members
-from reluode.steering.search import Search
+from reluode.steering.search.attempts import Search
+from reluode.sweeps import batches, execution, fused_training, members
 
 X, Y = datasets.cloud()
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 from reluode import Control, Euler, Exact, Objective, adjoint_grad, optimise, sweep, train
 from reluode._backend import fused, mosaic
 from reluode.fields.activations import NAMED
-from reluode.learn import batches, fused_training, members
-from reluode.learn.losses import Logistic, Squared
+from reluode.gradients.losses import Logistic, Squared
+from reluode.sweeps import batches, fused_training, members
 
 pytestmark = [
     pytest.mark.slow,

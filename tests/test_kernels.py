@@ -12,7 +12,7 @@ from oracles import python
 
 from reluode import Control, Euler, Exact, Objective, adjoint_grad, optimise
 from reluode._backend import embedding, kernels
-from reluode.learn import adjoint
+from reluode.gradients import adjoint
 
 cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU fuses")
 

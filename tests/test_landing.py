@@ -25,8 +25,10 @@ from reluode import (
     steer,
     systems,
 )
-from reluode.fields import five
-from reluode.steering import dealing, explicit, optimal
+from reluode.fields.affine import five
+from reluode.steering.explicit import construction as explicit
+from reluode.steering.explicit import dealing
+from reluode.steering.optimal import energy as optimal
 from reluode.verify.misses import measure_landing
 from reluode.verify.tracking import track
 

@@ -17,9 +17,9 @@ from sklearn.preprocessing import StandardScaler
 from reluode import Classifier, certify, classify, datasets
 from reluode._base.scales import Units
 from reluode.construct import Problem
-from reluode.construct.learned.evidence import Sample, pattern_in
-from reluode.construct.learned.realisation import realise
-from reluode.construct.learned.scores import KNOTS, Scores, Shears, summary_size
+from reluode.fit.classifier.evidence import Sample, pattern_in
+from reluode.fit.classifier.realisation import realise
+from reluode.fit.classifier.scores import KNOTS, Scores, Shears, summary_size
 
 
 def best_peer(x, y, new, truth):

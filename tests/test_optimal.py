@@ -14,7 +14,7 @@ from reluode._backend.kernels import fits_one_kernel
 from reluode.control.bounds import as_bounds
 from reluode.models.landing import Way, allowed_misses
 from reluode.models.transport import Transport
-from reluode.steering import ddp
+from reluode.steering.optimal import ddp
 
 K = 64
 slow = pytest.mark.slow

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from reluode import Control, ReluodeError, flow, flow_and_log_det
-from reluode.fields import parallel
+from reluode.fields.neural import parallel
 from reluode.flows.tables import by_tables
 from reluode.models.density import Density
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from oracles import precise, strips
 
 from reluode import certify, classify
-from reluode.construct import search
+from reluode.fit import few_layers as search
 
 X = np.random.default_rng([36, 5]).random((36, 5))
 Y = np.arange(36) % 2

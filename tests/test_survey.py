@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from reluode.construct.learned.repeats import _vote_of_others
+from reluode.fit.classifier.repeats import _vote_of_others
 from reluode.tabular import copies
 from reluode.tabular.outliers import tiers
 from reluode.tabular.rounding import is_constant, precision_of, without_rounding

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from reluode import ReluodeError, datasets, sweep, train
 from reluode._backend import devices, mosaic
-from reluode.learn import execution, training
+from reluode.sweeps import execution
+from reluode.sweeps import results as training
 
 X, Y = datasets.cloud()
 TINY = {"layers": 2, "width": 4}

@@ -28,7 +28,7 @@ from reluode import (
     train,
 )
 from reluode._base.scales import Units
-from reluode.learn.units import unit_layers
+from reluode.training.units import unit_layers
 
 X, Y = datasets.cloud()
 MOONS, SIDES = map(np.asarray, datasets.moons(jax.random.key(0), 300))

@@ -38,7 +38,7 @@ class Family:
         return fields if self.drift is None else fields.with_drift(self.drift)
 
     def _named(self, m: int, encoding: str) -> "reluode.VectorFields":
-        from reluode.fields.classical import NAMED
+        from reluode.fields.affine.classical import NAMED
         from reluode.io.text import read_lines
 
         name, count = self.fields, [self.count] if self.count else []

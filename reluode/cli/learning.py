@@ -13,7 +13,7 @@ from reluode.cli.options import Data, Label, Out, Reading
 from reluode.cli.terminal import Report, attributes
 
 if TYPE_CHECKING:
-    from reluode.learn.training import Fitted
+    from reluode.sweeps.results import Fitted
 
 Activation = Literal["relu", "tanh", "sigmoid", "softplus"]
 IntegratorName = Annotated[

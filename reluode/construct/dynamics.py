@@ -21,7 +21,7 @@ from reluode.construct.shear import Shear
 from reluode.control import Control
 from reluode.control.packing import pack
 from reluode.fields import Momentum, Neurons
-from reluode.fields.commutation import scale_parallel
+from reluode.fields.neural.commutation import scale_parallel
 
 MAX_POINTS = 5000
 MARGIN = 0.3  # A profile of powers aims this far inside each strip.

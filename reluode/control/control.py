@@ -26,7 +26,7 @@ from reluode._base.floats import Numbers, backend, is_traced, safe_norm
 from reluode._base.keys import Key, as_key
 from reluode._base.results import Module
 from reluode.fields import ActivationLike, Field, Momentum, Neurons, Params
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.systems import VectorFields
 
 Scheme = Literal["ode", "euler"]
 

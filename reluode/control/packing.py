@@ -9,8 +9,8 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend
 from reluode.control.control import Control
 from reluode.fields import RELU
-from reluode.fields.commutation import commuting_groups, first_coupled_layer, scale_parallel
-from reluode.fields.ridges import moving_neurons
+from reluode.fields.neural.commutation import commuting_groups, first_coupled_layer, scale_parallel
+from reluode.fields.neural.ridges import moving_neurons
 
 
 def pack(

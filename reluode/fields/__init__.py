@@ -2,8 +2,8 @@
 
 from reluode.fields.activations import Activation, ActivationLike
 from reluode.fields.base import ClosedForm, Field, Params, State
-from reluode.fields.momentum import Momentum
-from reluode.fields.neurons import RELU, Neurons
+from reluode.fields.neural.momentum import Momentum
+from reluode.fields.neural.neurons import RELU, Neurons
 
 __all__ = [
     "RELU",

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS, is_traced
 from reluode.fields import State
-from reluode.fields.systems import VectorField, VectorFields
+from reluode.fields.affine.systems import VectorField, VectorFields
 
 # This step off 0 is far below any unit, and yet the powers in a second derivative do not overflow.
 OFF_ZERO = 1e-60

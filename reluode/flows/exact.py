@@ -12,10 +12,11 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import is_traced
 from reluode._base.special import exprel, exprel_slope
 from reluode.control import Control
-from reluode.fields import RELU, ClosedForm, Field, Params, State, ridges
+from reluode.fields import RELU, ClosedForm, Field, Params, State
 from reluode.fields.base import Pullback, Scalar
-from reluode.fields.power_flow import PowerFlow
-from reluode.fields.relu_flow import rate
+from reluode.fields.neural import ridges
+from reluode.fields.neural.power_flow import PowerFlow
+from reluode.fields.neural.relu_flow import rate
 from reluode.flows import shortcuts, tables
 from reluode.flows.derivatives import refusing
 from reluode.flows.euler import Euler

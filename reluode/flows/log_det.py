@@ -13,7 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import backend, is_traced
 from reluode.control import Control, own_precision, require_control
 from reluode.fields import RELU, Params, State
-from reluode.fields.divergence import (
+from reluode.fields.neural.divergence import (
     LEAST_SAMPLE,
     Liouville,
     active,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from reluode._base.floats import is_traced
 from reluode.control import Control
-from reluode.fields import parallel
+from reluode.fields.neural import parallel
 from reluode.flows.integrator import Points, points_last
 
 # Final states, and the logarithm of the flow's Jacobian determinant at each point.

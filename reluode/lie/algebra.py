@@ -11,8 +11,8 @@ import equinox as eqx
 from reluode._base.checks import require_count, require_positive
 from reluode._base.errors import ReluodeError
 from reluode._base.results import Result
-from reluode.fields.polynomials import PolynomialField
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.polynomials import PolynomialField
+from reluode.fields.affine.systems import VectorFields
 from reluode.lie.brackets import generators
 from reluode.lie.words import Word
 

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 from reluode._base import balls
 from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.floats import EPS
-from reluode.fields.systems import VectorField
+from reluode.fields.affine.systems import VectorField
 from reluode.lie import series
 from reluode.lie.constants import constant_radii
 

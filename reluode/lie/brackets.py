@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from reluode.fields.systems import VectorField, VectorFields
+from reluode.fields.affine.systems import VectorField, VectorFields
 from reluode.lie.words import Bracket
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Shaped
 
-from reluode.fields.polynomials import PolynomialField
+from reluode.fields.affine.polynomials import PolynomialField
 from reluode.lie.algebra import Algebra, Element, Polynomial, residue
 from reluode.lie.echelon import BLOCK, Echelon
 from reluode.lie.readings import Reading

@@ -17,8 +17,8 @@ import numpy as np
 from reluode._base import balls
 from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.errors import ReluodeError
-from reluode.fields.polynomials import MAX_TERMS, PolynomialField
-from reluode.fields.systems import VectorField
+from reluode.fields.affine.polynomials import MAX_TERMS, PolynomialField
+from reluode.fields.affine.systems import VectorField
 from reluode.lie.ball_series import MAX_ENTRIES, RULES
 from reluode.lie.constants import as_floats, origin
 from reluode.lie.readings import as_decimal

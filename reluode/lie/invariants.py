@@ -20,8 +20,8 @@ from jaxtyping import Int
 
 from reluode._base.checks import Points, require_float64
 from reluode._base.errors import ReluodeError
-from reluode.fields.polynomials import Polynomial, PolynomialField
-from reluode.fields.systems import Invariant, VectorField
+from reluode.fields.affine.polynomials import Polynomial, PolynomialField
+from reluode.fields.affine.systems import Invariant, VectorField
 from reluode.lie.ball_series import Enclosure, Table, expand
 from reluode.lie.exact import PRIMES, moving, point_pivots
 from reluode.lie.formulas import Formula, Formulas, formulas, powers

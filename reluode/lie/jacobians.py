@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from reluode._base.checks import Points
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.systems import VectorFields
 from reluode.lie.numerical import SHAKE, shaken
 from reluode.lie.rounding import noise, rounding_size
 from reluode.lie.search import Level, Source, require_finite

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from reluode._base.checks import require_float64, require_size
 from reluode._base.floats import EPS, Numbers, backend
-from reluode.fields.systems import VectorField, VectorFields, as_fields
+from reluode.fields.affine.systems import VectorField, VectorFields, as_fields
 from reluode.lie import series
 from reluode.lie.brackets import generators
 from reluode.lie.rounding import noise, rounding_size

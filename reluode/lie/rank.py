@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Float
 from reluode._base import checks
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
-from reluode.fields.systems import Invariant, VectorField, VectorFields, as_fields
+from reluode.fields.affine.systems import Invariant, VectorField, VectorFields, as_fields
 from reluode.lie import jacobians
 from reluode.lie.ball_series import Enclosure, expand, radii_of
 from reluode.lie.brackets import generators

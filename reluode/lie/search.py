@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from reluode._base.checks import Points
 from reluode._base.errors import RowError
 from reluode._base.floats import EPS
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.systems import VectorFields
 from reluode.lie import numerical, series
 from reluode.lie.ball_series import Enclosure, expand
 from reluode.lie.numerical import SAFETY, SHAKE, Jets, Matrix, Twins, as_columns, balanced

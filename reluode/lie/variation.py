@@ -12,7 +12,7 @@ from reluode._base.checks import require_float64
 from reluode._base.errors import ReluodeError
 from reluode.control import Control
 from reluode.fields import Params
-from reluode.fields.systems import VectorField, VectorFields
+from reluode.fields.affine.systems import VectorField, VectorFields
 from reluode.flows import Diffrax, flow
 from reluode.flows.integrator import as_states, points_last
 from reluode.lie.brackets import lie_bracket

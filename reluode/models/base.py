@@ -16,7 +16,7 @@ from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.results import Module
 from reluode.control import Control
-from reluode.fields import ridges
+from reluode.fields.neural import ridges
 from reluode.flows import Integrator, flow
 from reluode.flows.tables import by_tables
 

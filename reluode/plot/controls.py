@@ -13,7 +13,7 @@ from reluode._base.checks import require_choice, require_count
 from reluode._base.errors import ReluodeError
 from reluode.control import Control, require_control
 from reluode.control.bounds import BoundsLike, as_bounds
-from reluode.fields import ridges
+from reluode.fields.neural import ridges
 from reluode.flows import flow
 from reluode.models.base import Map
 from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer

@@ -13,10 +13,10 @@ from reluode.plot import style
 from reluode.plot.views import MAX_NAMED
 
 if TYPE_CHECKING:
-    from reluode.learn.gradcheck import GradientCheck
-    from reluode.learn.sweeps import Sweep
-    from reluode.learn.training import Fitted
+    from reluode.gradients.gradcheck import GradientCheck
     from reluode.lie.rank import Rank
+    from reluode.sweeps.front import Sweep
+    from reluode.sweeps.results import Fitted
 
 
 def history(result: "Fitted", *, ax: Axes | None = None) -> Axes:

@@ -13,7 +13,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.labels import classes_of, encode
 from reluode._base.scales import spreads
 from reluode.control import Control
-from reluode.fields.commutation import starts_run
+from reluode.fields.neural.commutation import starts_run
 from reluode.flows import flow
 from reluode.models.base import Map, Model
 from reluode.models.classifier import Labeller

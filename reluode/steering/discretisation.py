@@ -18,11 +18,11 @@ from reluode._backend.kernels import small_program
 from reluode._base.checks import Points
 from reluode.control import Control
 from reluode.fields import State
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.systems import VectorFields
 from reluode.flows import flow
 from reluode.flows.derivatives import sided_velocity
-from reluode.steering import words
-from reluode.steering.words import Letter
+from reluode.steering.explicit import words
+from reluode.steering.explicit.words import Letter
 
 OFFSET = 1e-6  # Each point has m neighbours at this distance, whose images give its Jacobian.
 

@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike, Int
 
 from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
-from reluode.fields.systems import VectorField, VectorFields
+from reluode.fields.affine.systems import VectorField, VectorFields
 from reluode.models.landing import Lengths, Tolerance, Way, allowed_misses, own_lengths
 from reluode.models.transport import distinct_pairs
 

@@ -13,11 +13,11 @@ from jaxtyping import Array, Float
 from reluode._base import checks, keys
 from reluode._base.columns import column_names
 from reluode.control import Control
-from reluode.fields.systems import as_fields
+from reluode.fields.affine.systems import as_fields
 from reluode.flows import flow
-from reluode.learn.descent import Descent, Scalar, begin, clipped_adam, descend
 from reluode.models.landing import TRAINED_SHARE, Landing, Tolerance
 from reluode.models.transport import Approximation, Transport, distinct_pairs
+from reluode.training.descent import Descent, Scalar, begin, clipped_adam, descend
 from reluode.verify.misses import tolerance_of
 from reluode.verify.replay import largest_misses
 

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from reluode._base.checks import Points
-from reluode.fields.polynomials import PolynomialField
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.polynomials import PolynomialField
+from reluode.fields.affine.systems import VectorFields
 from reluode.lie.algebra import Algebra
 from reluode.lie.rank import hormander_rank
 

@@ -21,16 +21,17 @@ from reluode._base.errors import ReluodeError, RowError
 from reluode._base.progress import reporting
 from reluode.control import Control
 from reluode.control.bounds import BoundsLike, as_bounds
-from reluode.fields.systems import VectorField, VectorFields, as_fields
+from reluode.fields.affine.systems import VectorField, VectorFields, as_fields
 from reluode.models.landing import Landing, Lengths, Tolerance, own_lengths
 from reluode.models.transport import Approximation, Transport
-from reluode.steering import explicit, optimal
 from reluode.steering.budget import OutOfTime
-from reluode.steering.correction import corrected
+from reluode.steering.explicit import construction as explicit
+from reluode.steering.explicit.units import FLAT
 from reluode.steering.goals import Goal, read_goals
 from reluode.steering.obstacles import obstacle
-from reluode.steering.search import FEW, Outcome, Report, Search
-from reluode.steering.units import FLAT
+from reluode.steering.optimal import energy as optimal
+from reluode.steering.optimal.correction import corrected
+from reluode.steering.search.attempts import FEW, Outcome, Report, Search
 
 Method = Literal["auto", "optimal", "explicit", "search"]
 Readout = Literal["identity", "displacement"]

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
-from reluode.fields import ridges
+from reluode.fields.neural import ridges
 from reluode.models.classifier import Classifier
 from reluode.verify.relaxation import RidgeStep
 

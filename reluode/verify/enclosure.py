@@ -9,7 +9,7 @@ from reluode._base import balls
 from reluode._base.checks import Points, require_size
 from reluode._base.errors import ReluodeError
 from reluode.control import Control, require_control
-from reluode.fields import series_flow
+from reluode.fields.affine import series_flow
 
 # This many operations on balls take about ten minutes.
 MAX_OPERATIONS = 2e9

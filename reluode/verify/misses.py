@@ -12,8 +12,8 @@ from reluode._base.checks import Points
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode.control import Control
-from reluode.fields.five import FiveFlow
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.five import FiveFlow
+from reluode.fields.affine.systems import VectorFields
 from reluode.flows import flow
 from reluode.models.landing import (
     SHARE,

@@ -14,7 +14,8 @@ from jaxtyping import Float, Int
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode.control import Control
-from reluode.fields import Activation, Neurons, ridges
+from reluode.fields import Activation, Neurons
+from reluode.fields.neural import ridges
 
 # A range of heights that holds more knots than this is not bounded, and must be split.
 MOST_KNOTS = 4096

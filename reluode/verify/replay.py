@@ -10,7 +10,7 @@ from jaxtyping import Float
 from reluode._base.checks import Points
 from reluode._base.labels import Classes
 from reluode.control import Control
-from reluode.fields import ridges
+from reluode.fields.neural import ridges
 from reluode.flows import flow
 from reluode.flows.solver import precise_solver
 from reluode.models.classifier import Classifier

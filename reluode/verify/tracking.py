@@ -20,8 +20,8 @@ from reluode._backend.kernels import small_program
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
 from reluode.control import Control
-from reluode.fields.divergence import has_unknown_kinks
-from reluode.fields.systems import VectorFields
+from reluode.fields.affine.systems import VectorFields
+from reluode.fields.neural.divergence import has_unknown_kinks
 from reluode.flows.derivatives import sided_velocity
 from reluode.models.landing import Way
 

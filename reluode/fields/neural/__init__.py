@@ -1,0 +1,1 @@
+"""Layers of neurons, x′ = Σ w σ(a·x + b), and their closed-form flows."""

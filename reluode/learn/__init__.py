@@ -1,1 +1,0 @@
-"""Learning the control: the objective, its adjoint, gradient checks, training and sweeps."""

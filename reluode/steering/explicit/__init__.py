@@ -1,0 +1,1 @@
+"""Steering by an explicit control of the five fields."""

@@ -1,0 +1,1 @@
+"""Steering with the least energy."""

@@ -1,0 +1,1 @@
+"""Steering by continuation, for any fields without a drift."""

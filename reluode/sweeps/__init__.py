@@ -1,0 +1,1 @@
+"""Training many controls at once, over grids of settings and data sets."""

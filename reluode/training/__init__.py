@@ -1,0 +1,1 @@
+"""Training one control by descent, from a user's table to a model."""

@@ -1,0 +1,345 @@
+"""From a user's tables to the arrays, the units and the loss that training works with."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from reluode._base import checks
+from reluode._base.columns import Names, column_names, select
+from reluode._base.errors import ReluodeError
+from reluode._base.floats import Numbers, as_array
+from reluode._base.labels import Label, classes_of, encode
+from reluode._base.scales import Units, spreads
+from reluode.fields import State
+from reluode.gradients.losses import Logistic, Loss, Squared, as_loss
+from reluode.gradients.objective import Batch
+from reluode.models.base import lift
+from reluode.models.regions import Region
+from reluode.tabular.copies import originals
+from reluode.tabular.rounding import precision_of, without_rounding
+from reluode.tabular.survey import WildPoints
+from reluode.training.embedding import Embedding
+from reluode.training.rows import Part, Preparation, Table, bands, beside, hold_out
+from reluode.training.settings import Settings
+from reluode.training.units import STRIPS, bridged
+
+NOISE = 0.125  # The default noise is this share of the distance between the classes.
+MANY_CLASSES = 20
+# Fitting every row is unsafe if the nearest other row misses more than this share of the variance.
+ROUGH = 0.1
+LARGEST_SINGLE = 1e30  # A neuron could take a greater coordinate past the range of float32.
+
+
+class Layout(NamedTuple):
+    """What the coordinates of a model mean. A warm start hands this on to the trained model."""
+
+    labels: tuple[Label, ...] = ()
+    regions: tuple[Region, ...] | None = None
+    columns: Names | None = None
+    target_columns: Names | None = None
+    target_shape: tuple[int, ...] | None = None
+    label_column: str | None = None
+    added_dimensions: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Layout":
+        known = {n: getattr(settings.start, n) for n in cls._fields if hasattr(settings.start, n)}
+        return cls(added_dimensions=settings.added_dimensions)._replace(**known)
+
+
+class Arrays(NamedTuple):
+    """The data in the user's units. A network is trained from `source` to `target` units.
+
+    `observed` is 0 in the added dimensions, and else 1. `spread` is the size of the points, and
+    `tolerance` the distance that matters in each coordinate that the loss reads. A regression
+    also says how many `copies` of each validation row there are, on average.
+    """
+
+    training: Batch
+    validation: Batch | None
+    source: Units
+    target: Units
+    observed: Float[Numbers, " d"]
+    spread: Float[Numbers, " d"]
+    tolerance: Float[Numbers, " m"]
+    copies: Float[Numbers, " 1"] | None = None
+
+
+class Original(NamedTuple):
+    """The rows on which a regression is scored, in the user's units.
+
+    `embedding` takes rows to the units of training, and `like` has the type of the model's numbers.
+    """
+
+    training: Batch
+    validation: Batch | None
+    embedding: Embedding
+    like: Float[np.ndarray, " 0"]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """One data set, ready for all the members of a sweep that use it."""
+
+    arrays: Arrays
+    layout: Layout
+    loss: Loss
+    noise: float
+    preparation: Preparation
+    original: Original | None = None
+
+
+@dataclass(frozen=True)
+class RegionLoss(Loss):
+    """The logistic loss of a state's depth in the region of its class, in units of its size."""
+
+    regions: tuple[Region, ...]
+    sharpness: float
+
+    def values(self, x: State, y: Int[Array, " N"]) -> Float[Array, " N"]:
+        depths = [region.depth(x.T) / float(2 * region.core().radius) for region in self.regions]
+        return jax.nn.softplus(-self.sharpness * jax.lax.select_n(y, *depths))
+
+
+def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
+    known = Layout.of(settings)
+    layout = known._replace(columns=known.columns or column_names(x))
+    if settings.regression:
+        m = checks.as_points(y, "the targets").shape[1]
+        layout = layout._replace(added_dimensions=layout.added_dimensions + m)
+    loss, layout = _loss(y, len(_points(x, layout)), settings, layout)
+    squared = isinstance(loss, Squared)
+    table = _read(x, y, loss, layout)
+    wild_points = _wild_points(table, layout, settings)
+    survey = table.survey(wild_points)
+    given = table.rows
+    d = given.x.shape[1]
+    layout = layout._replace(
+        target_shape=np.shape(y)[1:2] and given.y.shape[1:] if squared else None
+    )
+
+    kept, held = Part.of(given, survey), None
+    if isinstance(settings.validation, tuple | list):
+        other = _read(settings.validation[0], settings.validation[1], loss, layout).rows
+        if other.x.shape[1] != d or other.y.shape[1:] != given.y.shape[1:]:
+            raise ReluodeError("the validation data have another dimension than the training data")
+        held = beside(table, other, wild_points)
+    elif settings.validation is not None:
+        strata: Numbers = given.y if layout.labels else None
+        if settings.regression:
+            strata = bands(np.asarray(given.y), settings.validation)
+        kept, held = hold_out(given, survey, settings.validation, strata)
+    squashes = survey.squashes if settings.squashes else ()
+    training = kept.near(squashes)
+    validation = held and held.near(squashes)
+
+    inputs = Units.of(np.asarray(training.x))
+    outputs = Units.of(np.asarray(training.y)) if squared else STRIPS if layout.labels else inputs
+    if layout.regions:
+        cores = [region.core() for region in layout.regions]
+        size = np.full(d, 2 * min(core.radius for core in cores))
+        outputs = Units(np.abs(np.array([core.centre for core in cores])).max(0), size)
+    given_type = np.asarray(x).dtype if hasattr(x, "__array__") else float
+    single = given_type == np.float32 or not jax.enable_x64.value
+    fits = inputs.fit_float32 and outputs.fit_float32 and np.abs(survey.x).max() < LARGEST_SINGLE
+    dtype = np.float32 if single and fits else np.float64
+    points = np.asarray(kept.read.x, dtype) if squashes else None
+    preparation = Preparation(squashes, points, kept.is_original, np.flatnonzero(survey.filled))
+    if settings.regression:
+        embedding = Embedding.of(
+            np.asarray(training.x),
+            np.asarray(training.y),
+            layout.added_dimensions,
+            int(kept.is_original.sum()),
+        )
+        original = Original(kept.scored, held and held.scored, embedding, np.zeros(0, dtype))
+        copies = 1 / held.is_original.mean() if held else 1.0
+        arrays = _embedded(embedding, training, validation, copies, settings.added_dimensions)
+        return Dataset(arrays, layout, loss, 0.0, preparation, original)
+    if squared and settings.start is None and validation is None:
+        _warn_of_memorising(training, kept.is_original, d - layout.added_dimensions, inputs)
+
+    source = target = Units.identity(d)
+    if settings.standardise and settings.start is None and (squared or layout.labels):
+        source, target = bridged(inputs, outputs)
+    noise = 0.0
+    if layout.labels and settings.start is None:
+        noise = NOISE * _class_distance(training, source)
+
+    observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
+    arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
+    arrays = jax.tree.map(lambda v: v.astype(dtype if v.dtype.kind == "f" else np.int32), arrays)
+    return Dataset(arrays, layout, loss, noise, preparation)
+
+
+def _read(x: Any, y: Any, loss: Loss, layout: Layout) -> Table:
+    """The validated rows of a table."""
+    x = select(x, layout.columns)
+    points: Numbers = _points(x, layout)
+    d = points.shape[1]
+    precision = np.broadcast_to(precision_of(x), d - layout.added_dimensions)
+    precision = np.pad(precision, (0, layout.added_dimensions), "edge")
+    if layout.labels:
+        classes: Numbers = classes_of(y, len(points), layout.labels)
+        return Table(Batch(points, loss.checked(classes, d), None), "classes", precision)
+    y = select(y, layout.target_columns)
+    targets: Numbers = checks.as_points(y, "the targets")
+    if len(targets) != len(points):
+        raise ReluodeError(
+            f"targets of shape {targets.shape} do not fit points of shape {points.shape}"
+        )
+    if not isinstance(loss, Squared):
+        return Table(Batch(points, loss.checked(as_array(y), d), None), "opaque", precision)
+    rows = Batch(points, loss.checked(targets, d), None)
+    return Table(rows, "numbers", precision, precision_of(y))
+
+
+def _wild_points(table: Table, layout: Layout, settings: Settings) -> WildPoints:
+    """What is to become of far values."""
+    x, y, _ = table.rows
+    if settings.start is not None:  # It has its own way with them, and may be exact on them.
+        return "kept"
+    # Points that are to be taken to points are a specification, and no measurements.
+    to_points = table.kind == "numbers" and y.shape[1] >= x.shape[1] - layout.added_dimensions
+    if to_points and not settings.regression:
+        return "kept"
+    return "squashed" if layout.labels and settings.squashes else "filled"
+
+
+def observations(x: Any, y: Any) -> int:
+    """The number of rows of a regression, not counting copies."""
+    points = without_rounding(checks.as_points(x), precision_of(x))
+    targets = without_rounding(checks.as_points(y, "the targets"), precision_of(y))
+    if len(targets) != len(points):
+        return len(points)  # Reading the table will refuse it.
+    return int((originals(points, targets) == np.arange(len(points))).sum())
+
+
+def _embedded(
+    embedding: Embedding,
+    training: Batch,
+    validation: Batch | None,
+    copies: float,
+    added_dimensions: int,
+) -> Arrays:
+    """A regression's data as they are trained. Standard units need no more than float32, which is
+    faster, and whose rounding hides that of the user's units."""
+
+    def embed(rows: Batch) -> Batch:
+        pair: tuple[Numbers, Numbers] = embedding.standard(*map(np.asarray, rows[:2]))
+        return Batch(*pair, None)
+
+    training = embed(training)
+    validation = validation and embed(validation)
+    d, m = training.x.shape[1], training.y.shape[1]
+    same, observed = Units.identity(d), np.isin(np.arange(d), range(m, d - added_dimensions))
+    arrays = Arrays(training, validation, same, same, observed, same.scale, np.ones(m))
+    arrays = arrays._replace(copies=np.array([copies]))
+    return jax.tree.map(lambda v: np.asarray(v, np.float32), arrays)
+
+
+def _warn_of_memorising(data: Batch, is_original: np.ndarray, features: int, units: Units) -> None:
+    """Warn if the targets are measurements, and too noisy or sparse to be fitted one by one."""
+    data = Batch(data.x[is_original], data.y[is_original], None)
+    y = np.asarray(data.y)
+    if y.shape[1] >= max(features, 2) or len(y) < 30:  # These are points to be taken to points.
+        return
+    rows, nearest = _neighbours(data, units, 256)
+    if (((y[rows] - y[nearest]) / spreads(y)) ** 2).mean() > ROUGH:
+        warnings.warn(
+            'loss="squared" fits each given row, and these targets differ much between nearby '
+            "rows, so new rows may be predicted badly. To predict them, use reluode.regress",
+            stacklevel=7,
+        )
+
+
+def _points(x: Any, layout: Layout) -> Float[np.ndarray, "N d"]:
+    return lift(checks.as_points(select(x, layout.columns)), layout.added_dimensions)
+
+
+def _loss(y: Any, count: int, settings: Settings, layout: Layout) -> tuple[Loss, Layout]:
+    """The loss, and the layout with either the labels or the names of the targets."""
+    loss = settings.loss
+    if isinstance(loss, str):
+        checks.require_choice(loss, "a named loss", ("logistic", "squared", "regression"))
+        loss = Logistic() if loss == "logistic" else Squared()
+    loss = as_loss(loss)
+    if loss.classes is not None:
+        labels = layout.labels or encode(y, count)[1]
+        if not layout.labels and loss.classes != len(labels):
+            _require_discrete(labels, count)
+        layout = layout._replace(labels=labels, target_columns=None)
+        if not isinstance(loss, Logistic):
+            return loss, layout._replace(regions=None)  # Such a loss reads the strips.
+        if layout.regions:
+            return RegionLoss(layout.regions, loss.sharpness), layout
+        return dataclasses.replace(loss, classes=len(labels)), layout
+    if settings.target_accuracy is not None:
+        raise ReluodeError("target_accuracy needs labels, and so the logistic loss")
+    names = layout.target_columns or column_names(y)
+    if settings.regression:
+        name = getattr(y, "name", None)  # A series has one name, where a data frame has columns.
+        names = names or ((name,) if isinstance(name, str) else None)
+    elif names and layout.columns and set(names) <= set(layout.columns):
+        names = tuple(name for name in layout.columns if name in names)
+    return loss, layout._replace(labels=(), regions=None, target_columns=names)
+
+
+def _require_discrete(labels: Sequence[Label], count: int) -> None:
+    """Refuse labels that show two of the three signs of measurements."""
+    try:
+        fractional = bool((np.array(labels, float) % 1).any())
+    except ValueError:
+        return
+    if fractional + (len(labels) > MANY_CLASSES) + (len(labels) > max(count / 2, 2)) >= 2:
+        raise ReluodeError(
+            f"y takes {len(labels)} values in {count} rows, so it looks continuous. For regression "
+            f'pass loss="squared" to fit these rows, or use regress to predict new ones; if these '
+            f"are classes, pass loss=Logistic({len(labels)})"
+        )
+
+
+def _distances(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A sample of rows, and the squared distances from the first `count` of them to them all."""
+    rows = np.random.default_rng(0).permutation(len(data.x))[:4096]
+    z = units.standard(np.asarray(data.x)[rows])
+    z -= z.mean(0)
+    lengths = (z**2).sum(1)
+    return rows, lengths[:count, None] + lengths - 2 * z[:count] @ z.T
+
+
+def _neighbours(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` rows, and the nearest other row to each."""
+    rows, squares = _distances(data, units, count)
+    np.fill_diagonal(squares, np.inf)
+    return rows[: len(squares)], rows[squares.argmin(1)]
+
+
+def _class_distance(data: Batch, units: Units) -> float:
+    """The median distance from a point to the nearest of another class, on a sample."""
+    rows, squares = _distances(data, units, 128)
+    classes = data.y[rows]
+    nearest = np.where(classes[:128, None] != classes, squares, np.inf).min(1)
+    return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
+
+
+def calibration_rows(data: Arrays, is_original: np.ndarray) -> Batch:
+    """Points and classes to fit probabilities to: the validation rows, if there are any.
+
+    A network can memorise the label of a training row, which then says nothing about new rows. So
+    without validation rows, each label is paired with the nearest other point in its own stead.
+    """
+    if data.validation is not None:
+        x, y, _ = data.validation
+        rows = np.random.default_rng(0).permutation(len(x))[:4096]
+        return Batch(x[rows], y[rows], None)
+    x = data.training.x[is_original]
+    y = data.training.y[is_original]
+    rows, nearest = _neighbours(Batch(x, y, None), Units(0 * data.spread, data.spread), 1024)
+    return Batch(x[nearest], y[rows], None)
