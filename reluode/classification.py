@@ -49,8 +49,7 @@ def classify(
     added_dimensions: int = 0,
     budget: float = BUDGET,
     generations: int | None = None,
-    key: Key | None = None,
-    seed: int = 0,
+    key: Key = 0,
 ) -> Classification:
     """A control whose true flow takes each row of x into the strip of its label in y.
 
@@ -79,7 +78,6 @@ def classify(
         generations: A bound on the work of "search" that does not depend on the machine's speed.
             It replaces the budget.
         key: A JAX key or an integer, for all random choices.
-        seed: The integer to use if there is no key. So the same call always gives the same control.
 
     Returns:
         The verified classifier, with `predict`, `control` and the figures of the construction.
@@ -88,7 +86,7 @@ def classify(
     checks.require_positive(budget, "the time budget")
     checks.require_count(1 if generations is None else generations, "generations")
     deadline = time.monotonic() + budget
-    problem = Problem.of(x, y, seed if key is None else key, width, horizon, added_dimensions)
+    problem = Problem.of(x, y, key, width, horizon, added_dimensions)
     problem = replace(problem, direction=_given_direction(angle, direction, problem))
     return solve(problem, method, knots, targets, deadline, generations)
 
@@ -104,7 +102,8 @@ def solve(
     """`classify`, for a problem that is already checked."""
     deadline = deadline or time.monotonic() + BUDGET
     job = Job(problem)
-    on_line, landing = problem.x.shape[1] == 1, targets is not None or knots != "previous"
+    on_line = problem.x.shape[1] == 1
+    landing = targets is not None or knots != "previous"
     if landing and (method not in ("auto", "shortest", "shear") or on_line):
         raise ReluodeError("knots and targets belong to the method shear, in dimension 2 or more")
     if isinstance(method, Construction):
@@ -150,7 +149,9 @@ class Standardised:
         return self.inner.name
 
     def propose(self, problem: Problem) -> Iterator[Candidate]:
-        x, given, half = problem.x, problem.direction, problem.horizon / 2
+        x = problem.x
+        given = problem.direction
+        half = problem.horizon / 2
         first = np.arange(x.shape[1]) == 0
         gains = np.where(first, 1 / spreads(x), 1)
         opening = rescaling(x, gains, np.where(first, 1, x.mean(0)), problem.width, half)

@@ -92,7 +92,8 @@ def spheres(key: Key, n: int, dimension: int = 2, noise: float = 0.0) -> Sample:
     Returns:
         The points, of shape [n, dimension], and their labels.
     """
-    y, (turn, reach) = jnp.arange(n) % 2, jax.random.split(jax.random.fold_in(as_key(key), 0))
+    y = jnp.arange(n) % 2
+    turn, reach = jax.random.split(jax.random.fold_in(as_key(key), 0))
     directions = jax.random.normal(turn, (n, dimension))
     radii = y + jax.random.uniform(reach, (n,)) / 2
     return _noisy(
@@ -111,7 +112,8 @@ def moons(key: Key, n: int, noise: float = 0.1) -> Sample:
     Returns:
         The points, of shape [n, 2], and their labels, which are 0 or 1.
     """
-    y, t = jnp.arange(n) % 2, jnp.pi * jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
+    y = jnp.arange(n) % 2
+    t = jnp.pi * jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     arc = jnp.stack([jnp.cos(t), jnp.sin(t)], 1)
     return _noisy(key, jnp.where(y[:, None], jnp.array([1, 0.5]) - arc, arc), noise), y
 
@@ -129,7 +131,8 @@ def spirals(key: Key, n: int, turns: float = 2.0, noise: float = 0.0, classes: i
     Returns:
         The points, of shape [n, 2], and their labels, which count from 0.
     """
-    y, t = jnp.arange(n) % classes, jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
+    y = jnp.arange(n) % classes
+    t = jax.random.uniform(jax.random.fold_in(as_key(key), 0), (n,))
     angle = 2 * jnp.pi * (turns * t + y / classes)
     return _noisy(
         key, (0.1 + 0.9 * t)[:, None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1), noise
@@ -175,7 +178,8 @@ def _checkerboard_log_prob(x: Array) -> Array:
 
 
 _TURNS = np.arange(8) * np.pi / 4
-_CENTRES, _DEVIATION = 8**0.5 * np.c_[np.cos(_TURNS), np.sin(_TURNS)], 8**-0.5
+_CENTRES = 8**0.5 * np.c_[np.cos(_TURNS), np.sin(_TURNS)]
+_DEVIATION = 8**-0.5
 
 
 def _eight_points(key: Key, n: int) -> Array:

@@ -177,8 +177,11 @@ class ConstructedClassifier(_Classifier):
         added_dimensions: int | None = None,
         random_state: RandomState = 0,
     ) -> None:
-        self.method, self.width, self.horizon = method, width, horizon
-        self.added_dimensions, self.random_state = added_dimensions, random_state
+        self.method = method
+        self.width = width
+        self.horizon = horizon
+        self.added_dimensions = added_dimensions
+        self.random_state = random_state
 
     def _taught(self, x: Points, classes: Classes) -> Classes:
         first = first_equal_row(_in_float64(x))
@@ -248,12 +251,23 @@ class TrainedClassifier(_Classifier):
         patience: int | None = None,
         random_state: RandomState = 0,
     ) -> None:
-        self.layers, self.width, self.horizon = layers, width, horizon
-        self.activation, self.integrator = activation, integrator
-        self.added_dimensions, self.standardise = added_dimensions, standardise
-        self.running, self.l2, self.l1, self.noise = running, l2, l1, noise
-        self.optimiser, self.learning_rate, self.steps = optimiser, learning_rate, steps
-        self.batch_size, self.validation, self.patience = batch_size, validation, patience
+        self.layers = layers
+        self.width = width
+        self.horizon = horizon
+        self.activation = activation
+        self.integrator = integrator
+        self.added_dimensions = added_dimensions
+        self.standardise = standardise
+        self.running = running
+        self.l2 = l2
+        self.l1 = l1
+        self.noise = noise
+        self.optimiser = optimiser
+        self.learning_rate = learning_rate
+        self.steps = steps
+        self.batch_size = batch_size
+        self.validation = validation
+        self.patience = patience
         self.random_state = random_state
 
     def _classify(self, x: Points, taught: Labels, y: Labels, key: int, added: int) -> Classifier:
@@ -304,11 +318,21 @@ class TrainedRegressor(RegressorMixin, Estimator):
         patience: int | None = None,
         random_state: RandomState = 0,
     ) -> None:
-        self.layers, self.width, self.horizon = layers, width, horizon
-        self.activation, self.integrator, self.l2, self.l1 = activation, integrator, l2, l1
-        self.optimiser, self.learning_rate, self.steps = optimiser, learning_rate, steps
-        self.batch_size, self.early_stopping = batch_size, early_stopping
-        self.validation, self.patience, self.random_state = validation, patience, random_state
+        self.layers = layers
+        self.width = width
+        self.horizon = horizon
+        self.activation = activation
+        self.integrator = integrator
+        self.l2 = l2
+        self.l1 = l1
+        self.optimiser = optimiser
+        self.learning_rate = learning_rate
+        self.steps = steps
+        self.batch_size = batch_size
+        self.early_stopping = early_stopping
+        self.validation = validation
+        self.patience = patience
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

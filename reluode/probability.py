@@ -76,7 +76,8 @@ def changes_law_exact(n: int, d: int = 1) -> list[Fraction]:
     """
     _validate(n, d)
     require_size(n * n * d, "these fractions", 10**8)
-    tail, tails = 0, [0]
+    tail = 0
+    tails = [0]
     for k in range(2 * n - 1, 0, -1):
         tail += 2 * math.comb(n - 1, k // 2) * math.comb(n - 1, (k - 1) // 2)
         tails.append(tail**d)
@@ -100,7 +101,8 @@ def changes_law(n: int, d: int = 1) -> np.ndarray:
     one = np.exp(logs - logs.max())
     one /= one.sum()
     # P(k) = Sᵈ(1 − (1 − p/S)ᵈ) with S = P(at least k), summed from whichever end is smaller.
-    below, tail = np.append(0, np.cumsum(one)[:-1]), np.cumsum(one[::-1])[::-1]
+    below = np.append(0, np.cumsum(one)[:-1])
+    tail = np.cumsum(one[::-1])[::-1]
     with np.errstate(divide="ignore", invalid="ignore"):
         log_tail = np.where(below < 0.5, np.log1p(-below), np.log(tail))
         law = np.exp(float(d) * log_tail) * -np.expm1(

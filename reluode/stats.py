@@ -79,7 +79,8 @@ class Estimate(NamedTuple):
             predicted: The class that each row was given, as an array of numbers from 0.
             classes: The true class of each row, in the same form.
         """
-        right, rows = int((predicted == classes).sum()), len(classes)
+        right = int((predicted == classes).sum())
+        rows = len(classes)
         return cls(right / rows, *wilson(right, rows), int(np.bincount(classes).max()) / rows, rows)
 
 
@@ -118,7 +119,8 @@ def evaluate(truth: Any, predicted: Any, confidence: float = 0.95) -> Evaluation
         The counts, the rate and its interval.
     """
     truth, wrong = _wrong(truth, predicted)
-    errors, (labels, classes) = int(wrong.sum()), np.unique(truth, return_inverse=True)
+    errors = int(wrong.sum())
+    labels, classes = np.unique(truth, return_inverse=True)
     interval = wilson(errors, len(truth), confidence)
     rates = np.bincount(classes, wrong) / np.bincount(classes)
     return Evaluation(
@@ -143,6 +145,7 @@ def discordance(truth: Any, a: Any, b: Any) -> Discordance:
     """
     from scipy.special import bdtr
 
-    a_wrong, b_wrong = _wrong(truth, a)[1], _wrong(truth, b)[1]
+    a_wrong = _wrong(truth, a)[1]
+    b_wrong = _wrong(truth, b)[1]
     counts = int((~a_wrong & b_wrong).sum()), int((a_wrong & ~b_wrong).sum())
     return Discordance(*counts, min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))))

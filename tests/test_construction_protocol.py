@@ -91,7 +91,7 @@ CALLS = {
 def test_results_take_a_key_and_are_pytrees_that_pickle(name):
     result = CALLS[name](key=jax.random.key(3))
     copies = (
-        CALLS[name](seed=3),
+        CALLS[name](key=3),
         pickle.loads(pickle.dumps(result)),
         jax.jit(lambda model: model)(result),
     )

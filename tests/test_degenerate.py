@@ -78,7 +78,7 @@ def test_reversing_four_points_in_mixed_units():
 def test_moving_the_unit_square_at_every_seed():
     x = SHAPES["square"]
     for seed in range(25):
-        result = interpolate(x, x + 1, seed=seed)
+        result = interpolate(x, x + 1, key=seed)
         assert result.layers <= 8 and misses(result, x, x + 1).max() <= result.error <= 5e-7
 
 
@@ -93,7 +93,7 @@ def test_a_smooth_profile_on_a_grid(price):
 def test_interpolating_permutations_and_translations(seed):
     for x, units, rng in tables(seed):
         for y in (x, x[::-1], rng.permutation(x), x + units, x + 1e3 * units):
-            result, half = interpolate(x, y, seed=seed), np.ptp(y, axis=0) / 2
+            result, half = interpolate(x, y, key=seed), np.ptp(y, axis=0) / 2
             missed = misses(result, x, y)
             assert result.layers <= 2 * len(x) and missed.max() <= result.error
             assert (missed <= 1e-6 * half)[half > 0].all()
@@ -116,7 +116,7 @@ def test_classifying_into_regions(seed):
     for x, y in labelled(seed):
         e1, ones = np.eye(x.shape[1])[0], np.ones(x.shape[1])
         regions = {0: Ball(0 * ones, 1), 1: Box(2 * ones, 3 * ones), 2: HalfSpace(-e1, 5)}
-        ends = precise(classify_into(x, y, regions, seed=seed).control, x).astype(float)
+        ends = precise(classify_into(x, y, regions, key=seed).control, x).astype(float)
         inside = [(ends**2).sum(1) < 1, (abs(ends - 2.5) < 0.5).all(1), ends[:, 0] < -5]
         assert np.choose(y, inside).all()
 
@@ -138,7 +138,7 @@ def in_strips(construction, x, y, **options):
 @pytest.mark.parametrize(("seed", "shapes"), [(0, PLANE), slow(1, SHAPES), slow(2, SHAPES)])
 def test_classifying_into_strips(name, seed, shapes):
     for x, y in labelled(seed, shapes):
-        in_strips(IN_STRIPS[name], x, y, seed=seed)
+        in_strips(IN_STRIPS[name], x, y, key=seed)
 
 
 @pytest.mark.parametrize("name", IN_STRIPS)

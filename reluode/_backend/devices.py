@@ -15,7 +15,8 @@ from reluode._backend.kernels import at_top_level
 from reluode._backend.processor import on_cpu
 
 AXIS = "shards"
-SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+SPLIT = PartitionSpec(AXIS)
+WHOLE = PartitionSpec()
 _SETTINGS: PyTree = jax.enable_x64, jax.default_device, jax.debug_nans, jax.numpy_rank_promotion
 
 

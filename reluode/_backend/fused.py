@@ -118,10 +118,12 @@ def gradient(
     the points. The rows of `table` are their coordinates, then their targets, then their weights.
     `running` multiplies the running cost."""
     table = _padded(table, lanes).reshape(len(table), -1, lanes)
-    blocks, layers = table.shape[1], shape.depth * shape.groups
+    blocks = table.shape[1]
+    layers = shape.depth * shape.groups
 
     def body(block: Array, inputs: PyTree, outputs: PyTree) -> None:
-        (theta, durations, table, running), (costs, sums, tape) = inputs, outputs
+        theta, durations, table, running = inputs
+        costs, sums, tape = outputs
 
         def emit(index: Array, to_theta: Entries, to_h: Array) -> None:
             for row, part in enumerate([*to_theta, to_h]):
@@ -233,8 +235,10 @@ def _passes(
     shape: Shape, network: Network, access: _Access, columns: list[Array], running: Array
 ) -> Float[Array, " lanes"]:
     """Forwards through the layers and then backwards. It returns the cost of each point."""
-    d, weights = shape.dimension, columns[-1]
-    y, lanes = entries(columns[d:-1]), len(weights)
+    d = shape.dimension
+    weights = columns[-1]
+    y = entries(columns[d:-1])
+    lanes = len(weights)
 
     def through(k: Array, move: Callable[[Array, Entries], Entries], start: list) -> list[Array]:
         def moved(index: Array) -> list[Array]:
@@ -254,8 +258,10 @@ def _passes(
         return through(k, lambda _, theta: on_lanes(network.forward, theta, h, entries(x)), x)
 
     def retreat(done: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        k, (cost, p) = shape.depth - 1 - done, carry
-        h, x = access.durations[k], entries([access.tape[k, i] for i in range(d)])
+        k = shape.depth - 1 - done
+        cost, p = carry
+        h = access.durations[k]
+        x = entries([access.tape[k, i] for i in range(d)])
         if network.running:
             own_cost, push, own_to_h = on_lanes(network.running, h, x, y, running * weights)
 
@@ -295,5 +301,6 @@ def _round_up(count: int, unit: int) -> int:
 def _padded(table: Float[Array, "... columns N"], lanes: int) -> Float[Array, "... columns M"]:
     """Padding repeats the last point, whose flow is as finite as the data's, with weight 0."""
     widths = [(0, 0)] * (table.ndim - 1) + [(0, -table.shape[-1] % lanes)]
-    points, weights = table[..., :-1, :], table[..., -1:, :]
+    points = table[..., :-1, :]
+    weights = table[..., -1:, :]
     return jnp.concatenate([jnp.pad(points, widths, "edge"), jnp.pad(weights, widths)], -2)

@@ -37,7 +37,8 @@ NARROW = 64
 SHALLOW = 20
 # On a CPU that is worth while once a layer's product takes this many multiplications. Training
 # needs more, since it must win the time back within its own steps.
-LAYER_WORK, TRAINING_WORK = 2**15, 2**21
+LAYER_WORK = 2**15
+TRAINING_WORK = 2**21
 
 # Sorts, scatters, factorisations, callbacks and collectives are what this leaves out.
 _PRIMITIVES = """

@@ -95,7 +95,8 @@ def _evaluate(traced: ClosedJaxpr, args: Sequence[Entries], joined: bool) -> lis
     known = {v: constant(c, v.aval) for v, c in zip(jaxpr.constvars, traced.consts, strict=True)}
     known.update(zip(jaxpr.invars[-len(args) :] if args else (), args, strict=True))
     for equation in jaxpr.eqns:
-        name, operands = equation.primitive.name, [read(atom) for atom in equation.invars]
+        name = equation.primitive.name
+        operands = [read(atom) for atom in equation.invars]
         if name in _CALLS:
             results = _evaluate(equation.params[_CALLS[name]], operands, joined)
         else:
@@ -106,7 +107,8 @@ def _evaluate(traced: ClosedJaxpr, args: Sequence[Entries], joined: bool) -> lis
 
 
 def _apply(equation: JaxprEqn, operands: list[Entries], joined: bool) -> PyTree:
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     shape = getattr(equation.outvars[0].aval, "shape", ())
     if name in ELEMENTWISE:
         function = functools.partial(_REWRITTEN.get(name, equation.primitive.bind), **params)

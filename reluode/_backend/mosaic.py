@@ -13,7 +13,8 @@ from reluode._backend.kernels import LOG
 Function = Callable[..., PyTree]
 
 # A vector has a multiple of LANES numbers, and a matrix that is summed by rows has TILE rows.
-LANES, TILE = 128, 64
+LANES = 128
+TILE = 64
 # A vector in shared memory has failed to compile when its length was no multiple of this.
 ALIGNMENT = 256
 # An H100 gives a program 227 KB of shared memory, and the compiler needs a little of that.

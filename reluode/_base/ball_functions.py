@@ -128,7 +128,9 @@ def _run(closed: core.ClosedJaxpr, args: Sequence[Any], arithmetic: Arithmetic) 
 
 
 def _apply(equation: core.JaxprEqn, args: list[Any], arithmetic: Arithmetic) -> list[Any]:
-    primitive, params, lifted = equation.primitive, equation.params, arithmetic.lifted
+    primitive = equation.primitive
+    params = equation.params
+    lifted = arithmetic.lifted
     real = list(map(_is_real, equation.invars))
 
     def bind(*values: Any) -> list[Any]:
@@ -157,7 +159,8 @@ def _apply(equation: core.JaxprEqn, args: list[Any], arithmetic: Arithmetic) -> 
     if primitive.name in arithmetic.rules:
         result = balls.each(arithmetic.rules[primitive.name], *values)
     elif primitive.name == "integer_pow":
-        one, n = lifted(1.0).item(), params["y"]
+        one = lifted(1.0).item()
+        n = params["y"]
         power = balls.each(lambda x: math.prod([x] * abs(n), start=one), values[0])
         result = power if n >= 0 else balls.each(lambda x: one / x, power)
     elif primitive.name == "reduce_sum":
@@ -179,7 +182,8 @@ def _rearranged(
     lifted: Callable[[Any], Balls],
 ) -> list[Balls]:
     """An operation that only moves entries about is run on their numbers in a list of them all."""
-    entries, numbered = [lifted(0.0).ravel()], list(args)
+    entries = [lifted(0.0).ravel()]
+    numbered = list(args)
     for i in (i for i, arg in enumerate(args) if real[i] or _is_balls(arg)):
         first = sum(map(len, entries))
         entries.append(lifted(args[i]).ravel())
@@ -191,7 +195,9 @@ def _rearranged(
         if any(map(np.any, bind(*blank))):
             raise ReluodeError("reading outside an array has no counterpart on balls")
         return [np.asarray(take(np.asarray(out).astype(int)), object) for out in bind(*numbered)]
-    zeros, indices, updates = 0 * numbered[0], args[1], numbered[2]
+    zeros = 0 * numbered[0]
+    indices = args[1]
+    updates = numbered[2]
     if np.max(bind(zeros, indices, np.ones_like(updates))[0]) > 1:
         raise ReluodeError("adding twice to one entry in one operation has no counterpart on balls")
     return [lifted(args[0]) + take(np.asarray(bind(zeros, indices, updates)[0]).astype(int))]

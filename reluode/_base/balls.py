@@ -54,6 +54,8 @@ def multiplier(matrix: ArrayLike) -> BallMap:
 
 def bounds(x: Balls) -> tuple[np.ndarray, np.ndarray]:
     """Floats below and above each ball. A ball that is not a number could be anywhere."""
-    lower, upper = each(lambda v: float(v.lower()), x), each(lambda v: float(v.upper()), x)
-    lower, upper = np.fmax(lower.astype(float), -np.inf), np.fmin(upper.astype(float), np.inf)
+    lower = each(lambda v: float(v.lower()), x)
+    upper = each(lambda v: float(v.upper()), x)
+    lower = np.fmax(lower.astype(float), -np.inf)
+    upper = np.fmin(upper.astype(float), np.inf)
     return np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)

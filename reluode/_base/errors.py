@@ -15,7 +15,8 @@ class AboutRows(Exception):
     """A message about particular rows of the data, which `rows` counts from 0."""
 
     def __init__(self, rows: Iterable[SupportsInt], cause: str) -> None:
-        self.rows, self.cause = tuple(int(row) for row in rows), cause
+        self.rows = tuple(int(row) for row in rows)
+        self.cause = cause
         super().__init__(self.rows, cause)
 
     def naming(self, unit: str, numbers: Sequence[int]) -> str:

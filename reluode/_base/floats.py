@@ -72,7 +72,8 @@ def exact_products(x: Numbers, y: Numbers) -> list[Numbers]:
     """Four arrays whose sum is exactly x·y: half-length factors multiply without rounding."""
     xp, x, y = backend(x, y)
     half = (xp.finfo(x.dtype).nmant + 1) // 2
-    x_high, y_high = round_bits(x, half), round_bits(y, half)
+    x_high = round_bits(x, half)
+    y_high = round_bits(y, half)
     return [p * q for p in (x_high, x - x_high) for q in (y_high, y - y_high)]
 
 
@@ -91,7 +92,8 @@ def accurate_dot(x: Numbers, y: Numbers) -> tuple[Numbers, Numbers]:
     total = 0.0
     for _ in range(3):  # Three grids hold all the bits of a product of two floats.
         part = snap(rest, xp.abs(rest).sum(-1, keepdims=True))
-        total, rest = total + part.sum(-1), rest - part
+        total = total + part.sum(-1)
+        rest = rest - part
     return total + rest.sum(-1), (total == 0) & (rest == 0).all(-1)
 
 

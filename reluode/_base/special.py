@@ -18,7 +18,8 @@ def _patched(
 ) -> Numbers:
     xp, z = backend(z)
     near = xp.abs(z) < radius
-    small, series = xp.where(near, z, 0), xp.zeros_like(z)
+    small = xp.where(near, z, 0)
+    series = xp.zeros_like(z)
     for n in range(19, -1, -1):
         series = series * small + coefficient(n)
     return xp.where(near, series, formula(xp, xp.where(near, -1, z)))

@@ -38,9 +38,11 @@ def classify(
 ) -> Report:
     """Construct and verify a control that classifies a table."""
     files.require_control_output(out, data)
+    keywords = dict(vars(settings))
+    key = keywords.pop("seed")
     with reading.open(data, label) as given:
         x, y, names = given.labelled()
-        result = reluode.classify(x, y, **vars(settings))
+        result = reluode.classify(x, y, key=key, **keywords)
     reluode.save(out, result.replace(**names))
     sizes = {"points": len(x), "dimension": x.shape[1], "classes": len(result.labels)}
     figures = sizes | attributes(result, "method layers switches margin sup_cost l1_cost")
@@ -70,7 +72,8 @@ def predict(
         points = given.points_for(model)
         predicted = model.predict(points)
         chances = model.predict_proba(points).tolist() if probabilities else [[]] * len(points)
-    lines, results = given.table.lines.tolist(), predicted.reshape(len(predicted), -1).tolist()
+    lines = given.table.lines.tolist()
+    results = predicted.reshape(len(predicted), -1).tolist()
     key = "labels" if predicted.ndim == 1 else "points"
     key = "log_prob" if isinstance(model, reluode.Density) else key
     regression = isinstance(model, reluode.Regressor)

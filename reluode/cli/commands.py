@@ -43,7 +43,8 @@ def command(function: Callable[..., Report]) -> Callable[..., None]:
 
     flat = [option for name in own for option in members.get(name, {name: own[name]}).values()]
     flat.append(inspect.signature(run).parameters["as_json"])
-    run.__name__, run.__doc__ = function.__name__, function.__doc__
+    run.__name__ = function.__name__
+    run.__doc__ = function.__doc__
     run.__annotations__ = {option.name: option.annotation for option in flat}
     signature = inspect.Signature([option.replace(kind=option.KEYWORD_ONLY) for option in flat])
     run.__signature__ = signature  # type: ignore[attr-defined]

@@ -13,7 +13,8 @@ def demo(
     out: Annotated[Path, typer.Option(help="Where to save the figure.")] = Path("reluode-demo.png"),
 ) -> Report:
     """Classify two spirals, prove the result and draw it."""
-    plot, datasets = reluode.plot, reluode.datasets
+    plot = reluode.plot
+    datasets = reluode.datasets
     x, y = datasets.spirals(0, 400, turns=1.5, noise=0.02)
     fresh = datasets.spirals(1, 4000, turns=1.5, noise=0.02)
     result = reluode.classify(x, y)

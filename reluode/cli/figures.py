@@ -57,7 +57,8 @@ def plot(
     files.require_output(out, control, *filter(None, (data, targets)))
     model: Any = files.load_map(control)
     draw = reluode.plot
-    labelled, moves = bool(getattr(model, "labels", ())), hasattr(model, "control")
+    labelled = bool(getattr(model, "labels", ()))
+    moves = hasattr(model, "control")
     regression = isinstance(model, reluode.Regressor)
     suits = {
         "trajectories": moves,

@@ -41,7 +41,8 @@ class Family:
         from reluode.fields.affine.classical import NAMED
         from reluode.io.text import read_lines
 
-        name, count = self.fields, [self.count] if self.count else []
+        name = self.fields
+        count = [self.count] if self.count else []
         if name in ("polynomial", "neural", "tanh"):
             return getattr(reluode, f"random_{name}_fields")(self.seed, m, *count)
         if count:
@@ -75,7 +76,7 @@ def interpolate(
     with reading.open(sources) as given:
         x, y, names = given.paired(reading.read(targets))
         result = reluode.interpolate(
-            x, y, width=width, horizon=horizon, tolerance=options.tolerance_of(tolerance), seed=seed
+            x, y, width=width, horizon=horizon, tolerance=options.tolerance_of(tolerance), key=seed
         )
     reluode.save(out, result.replace(columns=names))
     return Report({"points": len(x)} | attributes(result, "layers switches error"))

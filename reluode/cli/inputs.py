@@ -33,10 +33,12 @@ class Input:
 
     def coordinates(self, *labels: int) -> list[int]:
         """The coordinate columns of new data: those listed, or all but the labels or targets."""
-        table, positions = self.table, self._listed(*labels)
+        table = self.table
+        positions = self._listed(*labels)
         fix = "choose the coordinates with --columns"
         for j in positions if self.columns is None and len(positions) > 1 else ():
-            cells, column = table.cells[j], f"{table.source}: {table.describe(j)}"
+            cells = table.cells[j]
+            column = f"{table.source}: {table.describe(j)}"
             name = table.names[j] if table.names else ""
             if IDENTIFIER.fullmatch(name) and len(set(cells)) == len(cells):
                 raise ReluodeError(f"{column} identifies the rows; {fix}")
@@ -58,7 +60,8 @@ class Input:
             if found is None:
                 raise ReluodeError(f"{table.source} lacks the column of labels; name it by --label")
             j = found
-        x, y = table.points(positions), table.labels(j)
+        x = table.points(positions)
+        y = table.labels(j)
         count = len(np.unique(y))
         if model is None and self.label is None and (count == 1 or count > max(5, len(y) / 2)):
             note(
@@ -72,12 +75,14 @@ class Input:
         """These columns, as a data frame if they have names, so that refusals can use those."""
         import pandas as pd
 
-        points, names = self.table.points(positions), self._names(positions)
+        points = self.table.points(positions)
+        names = self._names(positions)
         return pd.DataFrame(points, columns=list(names)) if names else points
 
     def measured(self, model: Regressor | None = None) -> tuple[Points, np.ndarray, dict[str, Any]]:
         """`labelled` for a regression, whose targets are numbers. One target gives a vector."""
-        table, targets = self.table, self.target_positions(model)
+        table = self.table
+        targets = self.target_positions(model)
         if not targets:
             raise ReluodeError(f"{table.source} lacks the targets' columns; name them by --label")
         positions = self.coordinates(*targets) if model is None else self._matched(model, *targets)
@@ -136,7 +141,8 @@ class Input:
         """The points in the model's coordinates, without any labels beside them."""
         if isinstance(model, Regressor):
             return self.table.points(self._matched(model, *self.target_positions(model)))
-        last, labels = len(self.table.cells) - 1, getattr(model, "labels", ())
+        last = len(self.table.cells) - 1
+        labels = getattr(model, "labels", ())
         label = last if labels and self._has_one_more(model) else None
         if self.label is not None:
             label = self.table.position(self.label)
@@ -176,7 +182,8 @@ class Input:
 
     def _by_name(self, model: Map) -> bool:
         """Whether both sides name their columns. Names 0, 1, … count only if the other has them."""
-        ours, theirs = self.table.names, model.columns
+        ours = self.table.names
+        theirs = model.columns
         if self.columns is not None or not ours or not theirs:
             return False
         return bool(set(ours) & set(theirs)) or not (numbered(ours) or numbered(theirs))
@@ -187,7 +194,8 @@ class Input:
         return by_position and len(self.table.cells) == model.features + 1
 
     def _matched(self, model: Map, *labels: int | None) -> list[int]:
-        table, names = self.table, model.columns or ()
+        table = self.table
+        names = model.columns or ()
         if not self._by_name(model):
             positions = self._listed(*labels)
         elif missing := [name for name in names if table.find(name) is None]:
@@ -212,7 +220,8 @@ class Input:
 
     def _last_as_label(self) -> int:
         """The last column, unless it is only the last of a one-hot group."""
-        width, ones = len(self.table.cells), np.zeros(len(self.table.lines))
+        width = len(self.table.cells)
+        ones = np.zeros(len(self.table.lines))
         for j in range(width - 1, 0, -1):
             if not np.isin(values := self.table.values(j), (0, 1)).all():
                 break

@@ -121,12 +121,14 @@ def gradcheck(
         model = reluode.Classifier(neurons, (0, 1))
     else:
         model = files.load_classifier(control)
-    x, y = rng.normal(size=(40, model.features)), rng.integers(len(model.labels), size=40)
+    x = rng.normal(size=(40, model.features))
+    y = rng.integers(len(model.labels), size=40)
     lines = np.arange(1, 41)
     if data is not None:
         with reading.open(data, label) as given:
             x, labels, _ = given.labelled(model)
-            y, lines = classes_of(labels, len(x), model.labels), given.table.lines
+            y = classes_of(labels, len(x), model.labels)
+            lines = given.table.lines
     objective = reluode.Objective(reluode.Logistic(len(model.labels)), running or None, l2 or None)
     check = reluode.check_gradient(
         model.control, model.states(x), y, objective, _integrator(integrator)

@@ -14,7 +14,8 @@ from reluode.cli.terminal import Report, attributes, note
 
 # Unless they are asked for, radii are found only up to the second amount of `radius_work`, and
 # balls are split only up to the first. Each takes some seconds.
-SPLIT_WORK, MOST_WORK = 3e7, 4e8
+SPLIT_WORK = 3e7
+MOST_WORK = 4e8
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def certify(
 ) -> Report:
     """Prove that a control classifies a table, and how robustly, or takes it to its targets."""
     model: Any = files.load_map(control)
-    labelled, regression = bool(getattr(model, "labels", ())), isinstance(model, reluode.Regressor)
+    labelled = bool(getattr(model, "labels", ()))
+    regression = isinstance(model, reluode.Regressor)
     if (labelled or regression) == (targets is not None):
         raise ReluodeError(
             f"{control} holds a "

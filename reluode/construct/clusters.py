@@ -19,7 +19,8 @@ from reluode.construct.problem import Candidate, Problem
 from reluode.control import Control
 from reluode.control.packing import pack
 
-QUICK_WORK, MAX_WORK = 1.5e9, 2e11
+QUICK_WORK = 1.5e9
+MAX_WORK = 2e11
 ON_PLANE = 1e-11  # A point of a group's class joins it for free when this near, in standard units.
 CANDIDATES = 32  # A group's last point, which sets how near others lie, is the best of this many.
 # The points fill this share of an inner strip. Squeezed harder, they would need steeper shears, and
@@ -44,9 +45,11 @@ class Clusters:
 
     def propose(self, problem: Problem) -> Iterator[Candidate]:
         require_plane(problem.x)
-        (n, d), rng = problem.x.shape, generator(problem.key)
+        n, d = problem.x.shape
+        rng = generator(problem.key)
         groups = np.ceil(np.sort(np.bincount(problem.classes))[:-1] / d).sum()
-        work, directed = groups * n * d * (min(d, n) + 30), problem.direction is not None
+        work = groups * n * d * (min(d, n) + 30)
+        directed = problem.direction is not None
         too_long = 1 + groups * math.ceil(3 / problem.width) >= problem.fewest
         if too_long or (self.optional and (directed or work > QUICK_WORK)):
             return
@@ -66,11 +69,15 @@ class Clusters:
 
 
 def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Control | None:
-    x, classes, binary = problem.x.copy(), problem.classes, len(problem.labels) <= 2
-    base, e1 = int(np.bincount(classes).argmax()), np.eye(1, x.shape[1])[0]
+    x = problem.x.copy()
+    classes = problem.classes
+    binary = len(problem.labels) <= 2
+    base = int(np.bincount(classes).argmax())
+    e1 = np.eye(1, x.shape[1])[0]
     neurons = []  # Each is (v, bits, u, a, b), where w·duration is v·u, and v may have `bits` bits.
     if not binary:  # An inner strip is narrow, so x¹ is first squeezed to fit.
-        low, gain = x[:, 0].min(), FILL / max(np.ptp(x[:, 0]), 2 * FILL)
+        low = x[:, 0].min()
+        gain = FILL / max(np.ptp(x[:, 0]), 2 * FILL)
         neurons.append((np.log(gain), 53, e1, e1, -low))
         x[:, 0] = low + gain * (x[:, 0] - low)
         shift = base + 0.5 - (low + x[:, 0].max()) / 2
@@ -78,7 +85,8 @@ def _build(problem: Problem, rng: np.random.Generator, clearance: float) -> Cont
         shift = base + 0.5 - (x[:, 0].min() if base else x[:, 0].max())
     neurons.append((shift, 53, e1, 0 * e1, 1.0))
     x[:, 0] += shift
-    centre, scale = x.mean(0), spreads(x)
+    centre = x.mean(0)
+    scale = spreads(x)
     waiting = classes != base
     while waiting.any():
         k = classes[waiting.argmax()]
@@ -117,7 +125,8 @@ def _group(
     order = rng.permutation(np.flatnonzero(free))
     rest = z - z[order[0]]  # This is each point's offset from the hull.
     squares = (rest**2).sum(1)
-    members, along = squares == 0, 0.0  # `along` is the squared part of e₁ within the hull.
+    members = squares == 0
+    along = 0.0  # `along` is the squared part of e₁ within the hull.
     for room in range(d - 1, 0, -1):
         # The last point is the best of several; before that the first that serves will do.
         trials = order[~members[order]][: CANDIDATES if room == 1 else 4]
@@ -139,7 +148,8 @@ def _group(
         if gaps[best] > clearance * (1e-3 if (free & ~members).sum() <= 4 else 1):
             # This rank-one update is most of the work, so it is done in place.
             rest = dger(-1.0, axes[best], rest @ axes[best], a=rest.T, overwrite_a=True).T
-            squares, members = np.einsum("ij,ij->i", rest, rest), joining[:, best]
+            squares = np.einsum("ij,ij->i", rest, rest)
+            members = joining[:, best]
             along += axes[best, 0] ** 2
     hull = z[members] - z[members][0]
     _, sizes, directions = np.linalg.svd(hull, full_matrices=len(hull) < d)

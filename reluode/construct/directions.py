@@ -40,13 +40,15 @@ def project(x: Points, keys: Classes, direction: Vector) -> Projection:
     """Sort along a direction. Neighbours with different keys are a change, and need a gap."""
     h = x @ direction
     order = np.argsort(h)
-    h, keys = h[order], keys[order]
+    h = h[order]
+    keys = keys[order]
     changes = np.flatnonzero(keys[1:] != keys[:-1])
     gaps = h[changes + 1] - h[changes]
     runs = (h[changes] + gaps / 2, np.append(keys[changes], keys[-1]))
     if not len(changes):
         return Projection(direction, 0, 1.0, (0, 0), *runs)
-    i, size = changes[gaps.argmin()], (np.abs(x) @ np.abs(direction)).max()
+    i = changes[gaps.argmin()]
+    size = (np.abs(x) @ np.abs(direction)).max()
     condition = size / gaps.min() if gaps.min() > RESOLVED * size else np.inf
     return Projection(direction, len(changes), condition, tuple(sorted(order[i : i + 2])), *runs)
 
@@ -55,7 +57,9 @@ class _Gaussians:
     """The classes of standardised points as Gaussians with one covariance."""
 
     def __init__(self, z: Points, classes: Classes, count: int) -> None:
-        self.z, self.classes, self.counts = z, classes, np.bincount(classes, minlength=count)
+        self.z = z
+        self.classes = classes
+        self.counts = np.bincount(classes, minlength=count)
         sums = np.stack([np.bincount(classes, column, count) for column in z.T], 1)
         self.means = sums / np.maximum(self.counts, 1)[:, None]
         self.within = z - self.means[classes]
@@ -66,7 +70,8 @@ class _Gaussians:
     def accuracy(self, v: Vector, cuts: Float[np.ndarray, " changes"], classes: Classes) -> float:
         """The chance that a fresh point falls, along the unit v, in a run of its own class."""
         deviation = np.sqrt((1 - self.share) * np.mean((self.within @ v) ** 2) + self.sphere)
-        centres, edges = (self.means @ v)[classes], np.concatenate([[-np.inf], cuts, [np.inf]])
+        centres = (self.means @ v)[classes]
+        edges = np.concatenate([[-np.inf], cuts, [np.inf]])
         mass = ndtr((edges[1:] - centres) / deviation) - ndtr((edges[:-1] - centres) / deviation)
         return self.counts[classes] @ mass / self.counts.sum()
 
@@ -78,7 +83,8 @@ def fewest_changes(x: Points, classes: Classes, rng: np.random.Generator) -> lis
     the classes uses every point and the count only a few.
     """
     n, d = x.shape
-    scale, centre = spreads(x), x.mean(0)
+    scale = spreads(x)
+    centre = x.mean(0)
     affordable = max(int(FIT_BUDGET / d**2), 500)
     rows = rng.permutation(n)[:affordable] if n > affordable else slice(None)
     model = _Gaussians((x[rows] - centre) / scale, classes[rows], classes.max() + 1)
@@ -119,7 +125,8 @@ def discriminant(x: Points, classes: Classes, rng: np.random.Generator) -> Vecto
 
 def widest_gaps(x: Points, keys: Classes, rng: np.random.Generator) -> list[Projection]:
     """Directions that leave x¹ out, and so need no lift, if any will do; best resolved first."""
-    (n, d), scale = x.shape, spreads(x)
+    n, d = x.shape
+    scale = spreads(x)
     count = min(max(SEARCH_BUDGET // (8 * n), 1), 8)
     across = np.eye(1, d, d - 1) if d <= 2 else rng.normal(size=(count, d)) * (np.arange(d) > 0)
     found = [project(x, keys, v / scale) for v in across]
@@ -170,7 +177,8 @@ def _linear_fits(model: _Gaussians, rng: np.random.Generator) -> Iterator[Vector
 
 def _ordinal_path(z: Points, rank: Classes, count: int) -> Iterator[Vector]:
     """Newton's method on Σ (1 − margin)₊² + λ|w|², for parallel cuts between ranks, as λ falls."""
-    above, below = rank > 0, rank < count - 1
+    above = rank > 0
+    below = rank < count - 1
     cut = np.eye(count - 1)
     rows = np.block([[z[above], -cut[rank[above] - 1]], [-z[below], cut[rank[below]]]])
     theta = np.zeros(rows.shape[1])
@@ -182,7 +190,8 @@ def _ordinal_path(z: Points, rank: Classes, count: int) -> Iterator[Vector]:
         penalty = ridge * np.where(np.arange(len(theta)) < z.shape[1], 1, 1e-3)
         before = theta
         for _ in range(30):
-            active, value = rows[rows @ theta < 1], loss(theta)
+            active = rows[rows @ theta < 1]
+            value = loss(theta)
             step = np.linalg.solve(active.T @ active + np.diag(penalty), active.sum(0)) - theta
             length = next((t for t in 0.5 ** np.arange(20) if loss(theta + t * step) < value), 0)
             theta = theta + length * step

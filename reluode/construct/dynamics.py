@@ -29,7 +29,7 @@ HARMLESS = 1e10  # Terms up to this size cancel to about six decimal places.
 
 
 def classify_momentum(
-    x: Any, y: Any, *, width: int = 1, horizon: float = 1.0, key: Key | None = None, seed: int = 0
+    x: Any, y: Any, *, width: int = 1, horizon: float = 1.0, key: Key = 0
 ) -> Classification:
     """A control of x″ = Σ w σ(a·x + b) that classifies points released from rest.
 
@@ -41,13 +41,12 @@ def classify_momentum(
         y: One label for each point: numbers, strings or booleans.
         width: The number of neurons in a layer. A greater width needs fewer layers.
         horizon: The total time of the control. A shorter one needs greater speeds.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A classifier that is verified on these rows.
     """
-    return _solved(Problem.of(x, y, seed if key is None else key, width, horizon), _FromRest())
+    return _solved(Problem.of(x, y, key, width, horizon), _FromRest())
 
 
 def classify_power(
@@ -57,8 +56,7 @@ def classify_power(
     *,
     width: int = 1,
     horizon: float = 1.0,
-    key: Key | None = None,
-    seed: int = 0,
+    key: Key = 0,
 ) -> Classification:
     """A control of x′ = Σ w σ(a·x + b)ᵏ that classifies the points.
 
@@ -71,14 +69,13 @@ def classify_power(
         power: The exponent k of the ReLU, from 1 to 9.
         width: The number of neurons in a layer. A greater width needs fewer layers.
         horizon: The total time of the control. A shorter one needs greater speeds.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A classifier that is verified on these rows.
     """
     checks.require_count(power, "the power")
-    return _solved(Problem.of(x, y, seed if key is None else key, width, horizon), _Steps(power))
+    return _solved(Problem.of(x, y, key, width, horizon), _Steps(power))
 
 
 def _solved(problem: Problem, construction: Construction) -> Classification:
@@ -120,30 +117,41 @@ class _Steps:
 
 def _steps(problem: Problem, axes: Frame, k: int) -> tuple[float, Control] | None:
     """The size of the largest terms that must cancel, and the layers."""
-    x, lifted = problem.x, axes.lift is not None
+    x = problem.x
+    lifted = axes.lift is not None
     if axes.lift is not None:
         # Far from its pivot a power is nearly linear, so one neuron still lifts the frame.
         far = 1e3 * (np.ptp(x[:, 0]) or max(abs(x[0, 0]), 1))
-        gain, offset = axes.lift * far / k, 1 - x[:, 0].min() / far
+        gain = axes.lift * far / k
+        offset = 1 - x[:, 0].min() / far
         x = x + gain * (x[:, :1] / far + offset) ** k
     order = np.argsort(x @ axes.a)
-    h, x1 = (x @ axes.a)[order], x[order, 0]
+    h = (x @ axes.a)[order]
+    x1 = x[order, 0]
     lower, upper = strip_bounds(problem.classes[order], len(problem.labels))
-    lower, upper = lower + MARGIN - x1, upper - MARGIN - x1
+    lower = lower + MARGIN - x1
+    upper = upper - MARGIN - x1
 
     # Hold each level of displacement for as many points as it serves.
-    starts, levels, low, high = [0], [], -np.inf, np.inf
+    starts = [0]
+    levels = []
+    low = -np.inf
+    high = np.inf
     for i in range(len(h)):
         if max(low, lower[i]) > min(high, upper[i]):
             starts.append(i)
             levels.append(np.clip(0, low, high))
-            low, high = -np.inf, np.inf
-        low, high = max(low, lower[i]), min(high, upper[i])
+            low = -np.inf
+            high = np.inf
+        low = max(low, lower[i])
+        high = min(high, upper[i])
     rises = np.diff([0, *levels, np.clip(0, low, high)])
     below = np.append(h[0] - (np.ptp(h) or max(abs(h[0]), 1)), h[:-1])[starts]
-    gaps, size = h[starts] - below, 4 * max(np.abs(below).max(), np.abs(h).max())
+    gaps = h[starts] - below
+    size = 4 * max(np.abs(below).max(), np.abs(h).max())
     # With knots on a grid and a common short factor, the k + 1 powers cancel exactly past the step.
-    first, spacing = snap(below + 0.02 * gaps, size), snap(0.96 * gaps / k, size)
+    first = snap(below + 0.02 * gaps, size)
+    spacing = snap(0.96 * gaps / k, size)
     duration = problem.horizon / (math.ceil(len(gaps) * (k + 1) / problem.width) + lifted)
     with np.errstate(all="ignore"):
         v = rises / (math.factorial(k) * spacing**k * duration)

@@ -64,17 +64,24 @@ def frame(direction: ArrayLike, spread: Vector | float = 1.0, *, lifted: bool = 
             "heights along x¹ alone (φ = 90°) leave no orthogonal motion that changes x¹; "
             "choose another direction"
         )
-    j, a, u = 1 + weight[1:].argmax(), unit(direction), np.eye(1, len(direction))[0]
+    j = 1 + weight[1:].argmax()
+    a = unit(direction)
+    u = np.eye(1, len(direction))[0]
     if a[0] == 0:
         return Frame(a, u, 53)
     if lifted:
         lift = np.zeros_like(a)
-        lift[j], a[0] = a[0] / a[j], 0
+        lift[j] = a[0] / a[j]
+        a[0] = 0
         return Frame(a, u, 53, lift)
     mantissa, exponent = math.frexp(a[0] / a[j])
     ratio = Fraction(mantissa).limit_denominator(2**RATIO_BITS)
-    p, q = math.ldexp(ratio.numerator, exponent), ratio.denominator
+    p = math.ldexp(ratio.numerator, exponent)
+    q = ratio.denominator
     bits = 53 - (max(abs(ratio.numerator), q) - 1).bit_length()
     scale = round_bits(a[j] / q, bits)
-    a[0], a[j], u[0], u[j] = scale * p, scale * q, q, -p
+    a[0] = scale * p
+    a[j] = scale * q
+    u[0] = q
+    u[j] = -p
     return Frame(a, u, bits)

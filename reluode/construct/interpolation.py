@@ -37,8 +37,7 @@ def interpolate(
     width: int = 1,
     horizon: float = 1.0,
     tolerance: Tolerance = None,
-    key: Key | None = None,
-    seed: int = 0,
+    key: Key = 0,
 ) -> Approximation:
     """A ReLU control that takes each source to its target.
 
@@ -55,8 +54,7 @@ def interpolate(
             coordinate. A coordinate's default is 1e-6 of its targets' half range, or else of its
             move, plus some roundings of its size. If float64 cannot meet it, the refusal gives the
             error that was reached.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A `Transport` whose `error` bounds the true flow's largest miss in any coordinate.
@@ -66,7 +64,8 @@ def interpolate(
     checks.require_positive(horizon, "the horizon")
     x, y, _ = distinct_pairs(sources, targets)
     require_plane(x)
-    (n, d), rng = x.shape, generator(seed if key is None else key)
+    n, d = x.shape
+    rng = generator(key)
     checks.require_size(2 * (n + width) * d, f"a control of width {width}")
     # Until there is a control, the tolerance is that of one which goes nowhere.
     nowhere = Way(*np.zeros((3, d)))
@@ -74,7 +73,8 @@ def interpolate(
     # The second phase magnifies the rounding of long moves, so the sources may need rescaling.
     gains = np.where(np.ptp(x, axis=0) > 0, _lengths(y, x) / _lengths(x, y), 1)
     for rescaled in (False, True):
-        time, found = horizon / (1 + rescaled), []
+        time = horizon / (1 + rescaled)
+        found = []
         opening = [profiles.rescaling(x, gains, y.mean(0), width, time)] if rescaled else []
         start = profiles.moved(x, *opening)
         for phases in filter(None, (_build(start, p, width, time) for p in _plans(start, y, rng))):
@@ -150,8 +150,10 @@ def _widest(
 
 def _plans(x: Points, y: Points, rng: np.random.Generator) -> Iterator[list[Phase]]:
     n, d = x.shape
-    before, after = _lengths(x, y), _lengths(y, x)
-    source_axes, target_axes = np.diag(1 / before), np.diag(1 / after)
+    before = _lengths(x, y)
+    after = _lengths(y, x)
+    source_axes = np.diag(1 / before)
+    target_axes = np.diag(1 / after)
     still = (x == y).all(0)
     if still.any():
         yield [Phase(_widest(x, source_axes[still], rng), y)]
@@ -178,11 +180,13 @@ def _plans(x: Points, y: Points, rng: np.random.Generator) -> Iterator[list[Phas
 
 def _build(x: Points, plan: list[Phase], width: int, horizon: float) -> list[Control]:
     """The layers of each phase, or nothing if heights tie or speeds overflow."""
-    duration, parts = horizon / (len(plan) * math.ceil(len(x) / width)), []
+    duration = horizon / (len(plan) * math.ceil(len(x) / width))
+    parts = []
     lengths = _lengths(plan[-1].goal, x)
     for a, goal, lattice in plan:
         order = np.argsort(x @ a)
-        h, moves = (x @ a)[order], (goal - x)[order]
+        h = (x @ a)[order]
+        moves = (goal - x)[order]
         if not (np.diff(h) > 0).all():
             return []
         if lattice is None:

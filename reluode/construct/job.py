@@ -68,7 +68,9 @@ class Job:
 
     def __init__(self, problem: Problem) -> None:
         require_float64("A construction")
-        self.problem, self.width, self.horizon = problem, problem.width, problem.horizon
+        self.problem = problem
+        self.width = problem.width
+        self.horizon = problem.horizon
         self.seed = int(generator(problem.key).integers(2**32))
         self.best: Classification | None = None
         self.failure: Failure | None = None

@@ -58,7 +58,8 @@ class Lattice(NamedTuple):
         w = w / self.units
         exponents = np.frexp(np.abs(w).max(1, keepdims=True))[1] - 51
         whole = np.round(np.ldexp(w, -exponents)).astype(np.int64).astype(object)
-        basis, correction = self.reduced[:-1], np.outer(whole @ self.integers, self.reduced[-1])
+        basis = self.reduced[:-1]
+        correction = np.outer(whole @ self.integers, self.reduced[-1])
         # Babai's rounding shortens the correction without changing its product with the normal.
         gram, products = (fmpz_mat((basis @ rows.T).tolist()) for rows in (basis, correction))
         numerators, denominator = gram.solve(products).numer_denom()

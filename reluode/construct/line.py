@@ -16,7 +16,8 @@ class Monotone:
 
     def propose(self, problem: Problem) -> Iterator[Candidate]:
         order = np.argsort(problem.x[:, 0])
-        x, classes = problem.x[order, 0], problem.classes[order]
+        x = problem.x[order, 0]
+        classes = problem.classes[order]
         if (descents := np.flatnonzero(np.diff(classes) < 0)).size:
             pair = descents[0] + np.arange(2)
             left, right = (problem.labels[k] for k in classes[pair])
@@ -31,10 +32,12 @@ class Monotone:
         ends = np.stack([changes, changes + 1], 1).ravel() if len(changes) else np.array([-1])
         goals = classes[ends] + np.resize([0.75, 0.25], len(ends))
         distinct = np.diff(x[ends], prepend=-np.inf) > 0
-        nodes, goals = x[ends][distinct], goals[distinct]
+        nodes = x[ends][distinct]
+        goals = goals[distinct]
 
         far = min(x[0], goals[0]) - 2 * max(np.ptp(x), abs(nodes[0] - goals[0]), 1)
-        pivots, duration = np.append(far, goals[:-1]), problem.horizon / len(nodes)
+        pivots = np.append(far, goals[:-1])
+        duration = problem.horizon / len(nodes)
         slopes = (goals - pivots) / np.diff(nodes, prepend=far)
         # Each neuron scales all that lies to its right, so the slopes multiply.
         rates = np.diff(np.log(slopes), prepend=0) / duration

@@ -28,9 +28,7 @@ class NarrowClassification(NarrowNetwork, Result):
         return self.margin > 0
 
 
-def classify_narrow(
-    x: Any, y: Any, *, exact: bool = False, key: Key | None = None, seed: int = 0
-) -> NarrowClassification:
+def classify_narrow(x: Any, y: Any, *, exact: bool = False, key: Key = 0) -> NarrowClassification:
     """A network of width 2 and depth at most N + 1 that classifies points of any dimension.
 
     Its layers are x ↦ ReLU(Ax + b), without the residual term. One channel carries the points'
@@ -42,15 +40,16 @@ def classify_narrow(
         y: One label for each point: numbers, strings or booleans.
         exact: Whether every point of class k must land on k + ½. By default, a point that is
             already well inside its strip takes no layer.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A verified `NarrowNetwork`, whose `margin` is a lower bound on its outputs' depth in their
         strips.
     """
-    problem = Problem.of(x, y, seed if key is None else key)
-    (n, d), classes, rng = problem.x.shape, problem.classes, generator(problem.key)
+    problem = Problem.of(x, y, key)
+    n, d = problem.x.shape
+    classes = problem.classes
+    rng = generator(problem.key)
     checks.require_size(n, "this network", MAX_POINTS, "points")
     search = directions.widest_gaps if exact or d == 1 else directions.fewest_changes
     for p in search(problem.x, np.arange(n) if exact else classes, rng):
@@ -68,18 +67,23 @@ def _layers(
     """The first matrix, the later ones, and all the offsets."""
     h = problem.x @ direction
     length = np.ptp(h) or max(abs(h[0]), 1)
-    first, offsets = np.outer([1, 0], direction / length), [np.array([2 - h.min() / length, 0])]
+    first = np.outer([1, 0], direction / length)
+    offsets = [np.array([2 - h.min() / length, 0])]
     state = relu_layer(first, offsets[0], problem.x)
     order = np.argsort(state[:, 0])
-    state, classes, matrices = state[order], problem.classes[order], []
-    goals, t = classes + 0.5, state[:, 0].copy()
+    state = state[order]
+    classes = problem.classes[order]
+    matrices = []
+    goals = classes + 0.5
+    t = state[:, 0].copy()
     g = np.array([0, 0, goals[0]])  # These make g an affine function of the two channels.
     latest = np.full(len(problem.labels), -np.inf)  # Each class was last seen at this height.
     for i, (k, goal) in enumerate(zip(classes, goals, strict=True)):
         value = state[0] @ g[:2] + g[2]
         if abs(value - goal) > 1e-12 if exact else margins(value, k, len(latest)) < 0.25:
             # Take the gentlest line through this point that stays beyond all earlier goals.
-            sign, behind = np.sign(goal - value), latest < t[i]
+            sign = np.sign(goal - value)
+            behind = latest < t[i]
             slope = sign * np.max(
                 sign * (k - np.flatnonzero(behind)) / (t[i] - latest[behind]), initial=0
             )
@@ -88,8 +92,10 @@ def _layers(
             row = sign * (g - line)
             matrices.append(np.array([[1, 0], row[:2]]))
             offsets.append(np.array([0, row[2]]))
-            state, g = relu_layer(matrices[-1], offsets[-1], state), line + [0, sign, 0]
-        state, latest[k] = state[1:], t[i]
+            state = relu_layer(matrices[-1], offsets[-1], state)
+            g = line + [0, sign, 0]
+        state = state[1:]
+        latest[k] = t[i]
     matrices.append(np.array([g[:2], [0, 0]]))
     offsets.append(np.array([g[2], 0]))
     return first, np.array(matrices), np.array(offsets)

@@ -138,7 +138,8 @@ class Problem:
         read = np.where(constant, plain, points) if plain is not points else points
         first = checks.first_equal_row(read)
         if (clashes := np.flatnonzero(classes != classes[first])).size:
-            i, j = first[clashes[0]], clashes[0]
+            i = first[clashes[0]]
+            j = clashes[0]
             rounded = ", up to rounding," * bool((points[i] != points[j]).any())
             raise RowError(
                 [i, j],
@@ -175,7 +176,8 @@ class Problem:
                 possible.
         """
         require_plane(self.x)
-        rng, start = generator(self.key), self.direction
+        rng = generator(self.key)
+        start = self.direction
         keys = self.classes if by_class else np.arange(len(self.x))
         if start is None:
             search = directions.fewest_changes if by_class else directions.widest_gaps

@@ -51,9 +51,11 @@ def extent(values: Values) -> Float[Array, ""]:
 def open_with(x: Table, frame: Frame, squeeze: float = 0) -> tuple[Control | None, Values, Values]:
     """The layer of unit duration, if one is needed, that lifts the frame and squeezes x¹ to that
     range. With it come the points' heights and first coordinates after that layer."""
-    x, opening = jnp.asarray(x, float), None
+    x = jnp.asarray(x, float)
+    opening = None
     if frame.lift is not None or squeeze:
-        length, e1 = extent(x[:, 0]), np.eye(1, x.shape[1])
+        length = extent(x[:, 0])
+        e1 = np.eye(1, x.shape[1])
         pivot = x[:, 0].min() - REACH * length
         exponent = jnp.minimum(jnp.log(squeeze / length), -1) if squeeze else jnp.zeros(())
         gain = jnp.expm1(exponent) * e1 + (0 if frame.lift is None else frame.lift[None])
@@ -88,7 +90,8 @@ def solve_profile(
     """
 
     def substitute(carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
-        (value, slope, tail), (step, height, knot, goal, live) = carry, row
+        value, slope, tail = carry
+        step, height, knot, goal, live = row
         value = value + (slope + tail) * step
         v = jnp.where(live, (goal - value) / jnp.where(live, height - knot, 1), 0)
         short = (bits < 53) & (v != 0)
@@ -123,7 +126,8 @@ def translation(shift: Vector, duration: float) -> Control:
 
 def rescaling(x: Points, gains: Vector, centre: Vector, width: int, horizon: float) -> Control:
     """Layers that scale each coordinate by its gain, and then move the points' mean to `centre`."""
-    low, axes = x.min(0), np.eye(x.shape[1])[gains != 1]
+    low = x.min(0)
+    axes = np.eye(x.shape[1])[gains != 1]
     duration = horizon / (-(-len(axes) // width) + 1)
     scaling = pack(axes * np.log(gains) / duration, axes, -axes @ low, width, duration)
     return scaling.concatenate(translation(centre - low - gains * (x.mean(0) - low), duration))

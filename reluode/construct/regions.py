@@ -23,8 +23,7 @@ def classify_into(
     *,
     width: int = 1,
     horizon: float = 1.0,
-    key: Key | None = None,
-    seed: int = 0,
+    key: Key = 0,
 ) -> Classification:
     """A control that takes each point into the region of its label.
 
@@ -37,20 +36,22 @@ def classify_into(
             coordinates are in the order of the columns of x.
         width: The number of neurons in a layer. A greater width needs fewer layers.
         horizon: The total time of the control. A shorter one needs greater speeds.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A classifier that labels a point by the region in which its final state lies deepest.
     """
-    problem = Problem.of(x, y, seed if key is None else key, width, horizon)
+    problem = Problem.of(x, y, key, width, horizon)
     if missing := [label for label in problem.labels if label not in regions]:
         raise ReluodeError(f"there is no region for the labels {missing}")
     owned = tuple(regions[label] for label in problem.labels)
-    cores, d, rng = [region.core() for region in owned], problem.x.shape[1], generator(problem.key)
+    cores = [region.core() for region in owned]
+    d = problem.x.shape[1]
+    rng = generator(problem.key)
     if any(len(core.centre) != d for core in cores):
         raise ReluodeError(f"every region must have the points' dimension, {d}")
-    goals, tolerance = np.empty_like(problem.x), np.inf
+    goals = np.empty_like(problem.x)
+    tolerance = np.inf
     for k, core in enumerate(cores):
         # Evenly spaced along a diagonal, the targets have the widest gaps in every coordinate.
         rows = np.flatnonzero(problem.classes == k)

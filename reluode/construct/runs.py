@@ -72,8 +72,10 @@ def triangle_kernel(
     # The lowest run is the frozen one, so turn the heights over if only the highest is in place.
     run = jnp.cumsum(jnp.diff(side, prepend=side[:1]) != 0)
     low, high = (jnp.where(run == end, depth, jnp.inf).min() >= SETTLED for end in (0, run[-1]))
-    turn, settled = high & ~low, high | low
-    h, side = jnp.where(turn, -h[::-1], h), jnp.where(turn, side[::-1], side)
+    turn = high & ~low
+    settled = high | low
+    h = jnp.where(turn, -h[::-1], h)
+    side = jnp.where(turn, side[::-1], side)
 
     # An unsettled run gets a crossing of its own, far below the data.
     length = profiles.extent(h)
@@ -121,8 +123,10 @@ def staircase_kernel(
     opening, h, x1 = profiles.open_with(x, frame, SQUEEZED)
     centre = (x1.min() + x1.max()) / 2
     h, level = jax.lax.sort((h, classes + 0.5), num_keys=1)
-    gap, change = jnp.diff(h), jnp.diff(level) != 0
-    begins, ends = jnp.append(True, change), jnp.append(change, True)
+    gap = jnp.diff(h)
+    change = jnp.diff(level) != 0
+    begins = jnp.append(True, change)
+    ends = jnp.append(change, True)
     bottom = jax.lax.cummax(jnp.where(begins, h, -jnp.inf))
     single = bottom == jax.lax.cummin(jnp.where(ends, h, jnp.inf), reverse=True)
     length = profiles.extent(h)

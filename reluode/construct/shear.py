@@ -53,7 +53,8 @@ class Shear:
         if targets.shape != classes.shape or not np.isfinite(targets).all():
             raise ReluodeError(f"targets must be {len(classes)} finite numbers, one for each class")
         if (outside := np.flatnonzero(margins(targets, classes, len(classes)) <= 0)).size:
-            target, label = targets[outside[0]], problem.labels[outside[0]]
+            target = targets[outside[0]]
+            label = problem.labels[outside[0]]
             raise ReluodeError(f"the target {target} lies outside the strip of label {label!r}")
         x, goals = profiles.padded(problem.x, targets[problem.classes])
         for axes, direction in problem.frames(by_class=False, lifted=lifted):

@@ -65,8 +65,7 @@ def classify_smoothly(
     margin: float = 0.25,
     width: int = 1,
     horizon: float = 1.0,
-    key: Key | None = None,
-    seed: int = 0,
+    key: Key = 0,
 ) -> SmoothClassification:
     """Shears along one direction that minimise ∫|w| + price·(mean shortfall from the margin).
 
@@ -83,8 +82,7 @@ def classify_smoothly(
         margin: How deep in its strip each point should end. It is above 0 and at most 0.5.
         width: The number of neurons in a layer. A greater width needs fewer layers.
         horizon: The total time of the control. A shorter one needs greater speeds.
-        key: A JAX key or an integer, for all random choices. By default `seed` is used.
-        seed: The integer to use if there is no key, so that a call always gives the same result.
+        key: A JAX key or an integer, for all random choices.
 
     Returns:
         A classifier with its `price`, its `train_accuracy`, the `direction` of its heights, and the
@@ -95,14 +93,17 @@ def classify_smoothly(
     checks.require_positive(horizon, "the horizon")
     if not 0 < margin <= 0.5 or not (price is None or price > 0):
         raise ReluodeError(f"need 0 < margin ≤ 0.5 and a positive price, not {margin} and {price}")
-    points, columns, key = checks.as_points(x), column_names(x), seed if key is None else key
+    points = checks.as_points(x)
+    columns = column_names(x)
     checks.require_size(len(points), "this linear program", MAX_POINTS, "points")
     require_plane(points)
-    (classes, labels), rng = encode(y, len(points)), generator(key)
+    classes, labels = encode(y, len(points))
+    rng = generator(key)
     errors: dict[float, float] = {}
     if price == np.inf:
         exact = Job(Problem.of(x, y, key, width, horizon)).attempt(_WithoutSlack(margin)).result()
-        control, direction = exact.control, exact.direction
+        control = exact.control
+        direction = exact.direction
     else:
         direction = unit(directions.discriminant(points, classes, rng))
         program = _Program.along(direction, points, classes, len(labels), margin)
@@ -133,7 +134,8 @@ class _WithoutSlack:
     name = "smooth"
 
     def propose(self, problem: Problem) -> Iterator[Candidate]:
-        x, count = problem.x, len(problem.labels)
+        x = problem.x
+        count = len(problem.labels)
         # Points of one height move together, so they need a strip with room for their range.
         found = problem.projections(by_class=count <= 2 or 2 * self.margin + SQUEEZED < 1)
         for p in itertools.islice((p for p in found if p.condition < np.inf), 3):
@@ -201,20 +203,25 @@ class _Program:
 
     def solve(self, price: float) -> tuple[Float[np.ndarray, " k"], Float[np.ndarray, " k"]]:
         """The knots of the best profile, and the changes of its slope there."""
-        h, slack = self.x @ self.axes.a, price < np.inf
+        h = self.x @ self.axes.a
+        slack = price < np.inf
         length = spreads(h[:, None])[0]
-        z, order = (h - h.min()) / length, np.argsort(h)
+        z = (h - h.min()) / length
+        order = np.argsort(h)
         if slack:
             order = order[np.linspace(0, len(z) - 1, KNOTS).round().astype(int)]
         # Near-equal knots are one, unless they must part two classes.
         least = np.where(slack | (np.diff(self.classes[order]) == 0), SAME_KNOT, 0)
         nodes = z[order][np.append(np.diff(z[order]) > least, True)]
         nodes = np.append(-profiles.REACH * max(nodes[-1], 1), nodes)  # The profile starts from 0.
-        k, n, lengths = len(nodes) - 1, len(z), np.diff(nodes)
+        k = len(nodes) - 1
+        n = len(z)
+        lengths = np.diff(nodes)
         difference = sparse.eye_array(k) - sparse.eye_array(k, k=-1)
         bends = difference @ sparse.diags_array(1 / lengths) @ difference
         piece = np.searchsorted(nodes, z) - 1
-        share, rows = (z - nodes[piece]) / lengths[piece], np.tile(np.arange(n), 2)
+        share = (z - nodes[piece]) / lengths[piece]
+        rows = np.tile(np.arange(n), 2)
         reading = sparse.csr_array(
             (np.append(1 - share, share), (rows, np.append(piece, piece + 1))), (n, k + 1)
         )[:, 1:]

@@ -140,7 +140,9 @@ class Control(Module):
         """
         w, a, b = (backend(array)[1] for array in (w, a, b))
         if w.ndim == a.ndim == 2 and b.ndim == 1:
-            w, a, b = w[:, None], a[:, None], b[:, None]
+            w = w[:, None]
+            a = a[:, None]
+            b = b[:, None]
         field = Momentum(Neurons(activation)) if momentum else Neurons(activation)
         return cls.of(field, {"w": w, "a": a, "b": b}, durations, scheme=scheme)
 
@@ -200,8 +202,11 @@ class Control(Module):
             require_count(count, name)
         require_size(layers * width * dimension, "the control")
         draws = jax.random.normal(as_key(key), (layers, width, 2 * dimension + 1), dtype)
-        w, a, b = draws[..., :dimension], draws[..., dimension:-1], draws[..., -1]
-        w, a = 0.1 * w / math.sqrt(width), a / math.sqrt(dimension)
+        w = draws[..., :dimension]
+        a = draws[..., dimension:-1]
+        b = draws[..., -1]
+        w = 0.1 * w / math.sqrt(width)
+        a = a / math.sqrt(dimension)
         control = cls.neurons(w, a, b, horizon / layers, activation=activation, scheme=scheme)
         if is_traced(horizon):
             return control
@@ -215,7 +220,8 @@ class Control(Module):
             return self.free  # type: ignore[return-value]
         if not hasattr(self.amplitudes, "shape"):
             raise ReluodeError("held durations are no leaf; use control.replace(durations=)")
-        shape, values = self.amplitudes.shape, np.array(self.held.values, self.amplitudes.dtype)
+        shape = self.amplitudes.shape
+        values = np.array(self.held.values, self.amplitudes.dtype)
         return np.broadcast_to(values, shape[: len(shape) - self.held.rank + 1])  # type: ignore[return-value]
 
     def hold_durations(self) -> "Control":
@@ -288,7 +294,8 @@ class Control(Module):
         xp, durations, amplitudes, *params = backend(
             self.durations, self.amplitudes, *self.params.values()
         )
-        order, on = xp.argsort(durations == 0, stable=True), xp.ones((len(durations), 1, 1), bool)
+        order = xp.argsort(durations == 0, stable=True)
+        on = xp.ones((len(durations), 1, 1), bool)
         if self.field.sigma is not None:  # A neuron with w = 0 is off, whatever its hyperplane.
             on = (amplitudes != 0).any(-1, keepdims=True)
         signs = xp.sign(durations)[order]
@@ -447,7 +454,8 @@ class Control(Module):
             A control of the same map, which can be stacked with others of that shape.
         """
         shape = (len(self.durations), self.width)
-        layers, width = shape[0] if layers is None else layers, shape[1] if width is None else width
+        layers = shape[0] if layers is None else layers
+        width = shape[1] if width is None else width
         require_count(layers, "the padded number of layers", shape[0])
         require_count(width, "the padded width", shape[1])
         if width != self.width and self.field.sigma is None:

@@ -50,7 +50,8 @@ def regroup(control: Control, width: int) -> Control:
     w, a, b, times = moving_neurons(control.params, control.durations)
     starts = commuting_groups(w, a, width) if len(w) else np.zeros(1, int)
     require_size(len(starts) * width * control.dimension, "the regrouped control")
-    duration, index = w.dtype.type(control.horizon / len(starts)), np.arange(len(w))
+    duration = w.dtype.type(control.horizon / len(starts))
+    index = np.arange(len(w))
     group = np.searchsorted(starts, index, side="right") - 1
 
     def spaced(values: Numbers) -> np.ndarray:

@@ -42,7 +42,9 @@ def search(job: Job, deadline: float, generations: int | None = None) -> None:
     """Replace the job's control by ever shorter certified ones, until the deadline. With a number
     of `generations` there is no deadline, and the result depends on the job alone."""
     job.result()  # This raises unless there is a construction to improve on.
-    problem, threads, found = job.problem, min(idle_cores(None), 8), [job.best]
+    problem = job.problem
+    threads = min(idle_cores(None), 8)
+    found = [job.best]
     n, d = problem.x.shape
     if n > 2 * MAX_DEPTH * d or n * d > 50 * WORK:
         return  # So few layers cannot sort so many points.
@@ -68,15 +70,18 @@ class _Population:
     """Chains of one depth, in standard units, with their own stream of random numbers."""
 
     def __init__(self, job: Job, stream: int) -> None:
-        self.job, self.rng = job, np.random.default_rng([job.seed, stream])
-        x, count = job.problem.x, len(job.problem.labels)
+        self.job = job
+        self.rng = np.random.default_rng([job.seed, stream])
+        x = job.problem.x
+        count = len(job.problem.labels)
         self.source, self.target = _units(x, count)
         self.z = self.source.standard(x)
         bounds = strip_bounds(job.problem.classes, count)
         self.bounds = [np.clip(v, -1e30, 1e30).astype(np.float32)[:, None] for v in bounds]
         self.overhead = self.control_of(self.fresh(1)).layers - 1
         self.shape = self.most_layers  # Every depth is padded to this one, and shares a program.
-        self.depth, self.stale = max(round(0.8 * len(x) / x.shape[1]), 2), 0
+        self.depth = max(round(0.8 * len(x) / x.shape[1]), 2)
+        self.stale = 0
         self.size = int(np.clip(WORK // x.size // 8 * 8, 8, 32))
         self.chains = [self.fresh(0)] * self.size
 
@@ -87,7 +92,8 @@ class _Population:
 
     def fresh(self, depth: int) -> Chain:
         """Layers that move little, with hyperplanes through points of the data."""
-        (n, d), rng = self.z.shape, self.rng
+        n, d = self.z.shape
+        rng = self.rng
         a = rng.normal(size=(depth, d)) / np.sqrt(d)
         b = -(a * self.z[rng.integers(n, size=depth)]).sum(1)
         return np.c_[0.05 * rng.normal(size=a.shape), a, b]
@@ -138,8 +144,10 @@ def _units(x: Float[np.ndarray, "N d"], classes: int) -> tuple[Units, Units]:
         return bridged(source, STRIPS)
     # Two strips meet only at x¹ = 1, so any scale about that point keeps them. The points need
     # one layer to shift them there, and only if they lie far from it.
-    centre, scale = source.centre.copy(), source.scale
-    far, centre[0] = abs(centre[0] - 1) > 3 * scale[0], 1
+    centre = source.centre.copy()
+    scale = source.scale
+    far = abs(centre[0] - 1) > 3 * scale[0]
+    centre[0] = 1
     target = Units(centre - scale[0] * np.eye(1, len(scale))[0], scale)
     return Units(target.centre + source.centre - centre, scale) if far else target, target
 
@@ -148,7 +156,8 @@ def _forward(chains: Chains, x: States, depth: Array) -> tuple[States, Array]:
     """The final states, and the states before each layer."""
 
     def layer(k: Array, carry: tuple[States, Array]) -> tuple[States, Array]:
-        (x, tape), (g, a, b) = carry, _parts(chains[k])
+        x, tape = carry
+        g, a, b = _parts(chains[k])
         return x + g * jax.nn.relu((a * x).sum(0, keepdims=True) + b), tape.at[k].set(x)
 
     return jax.lax.fori_loop(0, depth, layer, (x, jnp.zeros((len(chains), *x.shape), x.dtype)))
@@ -163,15 +172,18 @@ def _generation(
     chains: Chains, z: Array, rates: Array, lower: Array, upper: Array, depth: Array
 ) -> tuple[Chains, Array, Array]:
     """Train every chain at its own rate, and return them with their losses and least margins."""
-    start, d = jnp.broadcast_to(z.T[:, :, None], (*z.T.shape, len(rates))), z.shape[1]
+    start = jnp.broadcast_to(z.T[:, :, None], (*z.T.shape, len(rates)))
+    d = z.shape[1]
 
     def losses(x1: Array) -> Array:
         return (jax.nn.softplus(4 * (lower - x1)) + jax.nn.softplus(4 * (x1 - upper))).mean(0)
 
     def value_and_grad(chains: Chains, _: Array) -> tuple[Scalar, Chains]:
         def retreat(j: Array, carry: tuple[States, Chains]) -> tuple[States, Chains]:
-            (p, gradient), k = carry, depth - 1 - j
-            (g, a, b), x = _parts(chains[k]), tape[k]
+            p, gradient = carry
+            k = depth - 1 - j
+            g, a, b = _parts(chains[k])
+            x = tape[k]
             s = jax.nn.relu((a * x).sum(0, keepdims=True) + b)
             q = jnp.where(s > 0, (g * p).sum(0, keepdims=True), 0)
             return p + a * q, gradient.at[k].set(jnp.concatenate([p * s, x * q, q]).sum(1))

@@ -87,7 +87,8 @@ class ExactOrSolved(Diffrax):
     """The closed form if the control's values allow it, and else the default solver."""
 
     def flow(self, control: Control, x: Points, trajectory: bool = False) -> Points:
-        form, valid = control.field.closed_form, holds(control)
+        form = control.field.closed_form
+        valid = holds(control)
         assert form is not None
         if not is_traced(control):
             return (closed_flow if valid else _solved)(trajectory, control, x)

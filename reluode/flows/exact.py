@@ -177,7 +177,8 @@ def blow_up_time(control: Control, x: Any) -> Float[Array, "..."]:
     Returns:
         One time for each point, which is ∞ if the point stays finite to the end of the control.
     """
-    x, form = as_states(control, x), control.field.closed_form
+    x = as_states(control, x)
+    form = control.field.closed_form
     if not isinstance(form, PowerFlow) or control.scheme == "euler":
         raise ReluodeError('only the ODE of an activation such as "relu^2" has a blow-up time')
     control, valid = vetted(control)

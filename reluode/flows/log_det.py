@@ -120,7 +120,8 @@ def _route(
         return where_valid(valid, ends), where_valid(valid, log_det)
     if not isinstance(integrator, ExactOrSolved):
         return _solved((integrator, bandwidth), control, x)
-    setting, valid = (Diffrax(), bandwidth), holds(control)
+    setting = (Diffrax(), bandwidth)
+    valid = holds(control)
     if not is_traced(control):
         return (_closed if valid else _solved)(setting, control, x)
     route = shortcuts.Shortcut(_closed, _solved, ("w", "a"), setting)
@@ -136,17 +137,16 @@ def _closed(setting: Setting, control: Control, x: Points) -> WithLogDet:
     if setting[1] == 0 or not is_traced(x):
         return search(x)
     # The boundary term needs each neuron's heights, which the tables skip.
-    fast, layers = (
-        jax.custom_jvp(lambda x: search(x)),
-        functools.partial(_by_layers, setting, control),
-    )
+    fast = jax.custom_jvp(lambda x: search(x))
+    layers = functools.partial(_by_layers, setting, control)
     fast.defjvp(lambda primals, tangents: (fast(*primals), jax.jvp(layers, primals, tangents)[1]))
     return fast(x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _by_layers(setting: Setting, control: Control, x: Points) -> WithLogDet:
-    (control, start), bandwidth = points_last(control, x), setting[1]
+    control, start = points_last(control, x)
+    bandwidth = setting[1]
 
     def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
         state, total = carry
@@ -160,7 +160,8 @@ def _by_layers(setting: Setting, control: Control, x: Points) -> WithLogDet:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _solved(setting: Setting, control: Control, x: Points) -> WithLogDet:
-    (control, start), (solver, bandwidth) = points_last(control, x), setting
+    control, start = points_last(control, x)
+    solver, bandwidth = setting
 
     def advance(carry: tuple[State, Array], layer: Params) -> tuple[tuple[State, Array], None]:
         state, total = carry

@@ -92,7 +92,9 @@ class Diffrax(Integrator):
         # Each layer is its own problem, so no step straddles a switch. It runs on unit time,
         # which makes the duration an argument that every adjoint can differentiate, even at 0.
         def velocity(state: tuple[Array, ...], args: tuple[Params, Array]) -> PyTree:
-            point, (layer, target), h = state[0][:, None], args, args[0]["duration"]
+            point = state[0][:, None]
+            layer, target = args
+            h = args[0]["duration"]
             rate = cost and jnp.abs(h) * cost(point, target[..., None])[0]
             return (
                 h * field(layer, point)[:, 0],
@@ -158,7 +160,8 @@ class Diffrax(Integrator):
         import diffrax
 
         def rates(state: PyTree, args: PyTree) -> PyTree:
-            (y, probe, _), (given, _, constants) = state, args
+            y, probe, _ = state
+            given, _, constants = args
             at, direction, (same, varied, known) = jax.lax.stop_gradient((y, probe, args))
             linearised = jax.jvp(lambda y: velocity(y, same, *known), (at,), (direction,))[1]
             return velocity(y, given, *constants), linearised, velocity(at, varied, *known)
@@ -175,8 +178,10 @@ class Diffrax(Integrator):
 
         from reluode.flows.step_control import RelativeControl
 
-        leaves, solver = jax.tree.leaves(start), self.solver or diffrax.Tsit5()
-        term, dtype = diffrax.ODETerm(lambda _, y, args: velocity(y, args)), leaves[0].dtype
+        leaves = jax.tree.leaves(start)
+        solver = self.solver or diffrax.Tsit5()
+        term = diffrax.ODETerm(lambda _, y, args: velocity(y, args))
+        dtype = leaves[0].dtype
         controller: Any = diffrax.ConstantStepSize()
         if self.steps is None:
             affordable = 3000.0 ** -float(solver.error_order(term) or 1)
@@ -219,7 +224,8 @@ def precise_solver() -> Diffrax:
 
 def _each_point(one: Callable[..., PyTree], x: State, y: Array | None) -> PyTree:
     """`one(point, target)` for all the points, whose axis is the last in every array."""
-    n, together = x.shape[1], jax.vmap(one, -1, -1)
+    n = x.shape[1]
+    together = jax.vmap(one, -1, -1)
     if n <= 2 * CHUNK or not on_cpu():
         return together(x, y)
     # The last point fills up the last chunk.

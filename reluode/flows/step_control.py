@@ -16,10 +16,12 @@ Memory = tuple[Int[Array, ""], Int[Array, ""], PyTree]
 
 # Some velocities are mostly rounding, as exp(x) − 1 is near 0, and no step meets the tolerance.
 # After this many rejections, steps this short need only meet the tolerance's square root.
-PATIENCE, SHORT = 256, 2.0**-10
+PATIENCE = 256
+SHORT = 2.0**-10
 # Rounding can also hold the steps short without any rejection, as that of sin(x) does near π.
 # After this many steps, the rest of the layer may err by so many roundings of the whole state.
-CRAWL, ROUNDINGS = 4096, 64
+CRAWL = 4096
+ROUNDINGS = 64
 
 
 def _largest(tree: PyTree) -> Scalar:
@@ -62,7 +64,9 @@ class RelativeControl(diffrax.AbstractAdaptiveStepSizeController):
         memory: Memory,
     ) -> tuple[Bool[Array, ""], Scalar, Scalar, bool, Memory, diffrax.RESULTS]:
         t0, t1, y0, y1, error = jax.lax.stop_gradient((t0, t1, y0, y1, error))
-        (steps, rejections, start), h, info = memory, t1 - t0, jnp.finfo(t0.dtype)
+        steps, rejections, start = memory
+        h = t1 - t0
+        info = jnp.finfo(t0.dtype)
         lenient = (rejections > PATIENCE) & (h <= SHORT)
         rtol = jnp.where(lenient, self.rtol**0.5, self.rtol).astype(h.dtype)
         roundings = lenient + (steps > CRAWL) * h * ROUNDINGS

@@ -72,7 +72,9 @@ def adjoint_grad(
 def _adjoint_grad(
     integrator: Integrator, mesh: Mesh | None, control: Control, batch: Batch, objective: Objective
 ) -> Gradient:
-    (n, d), amplitudes, top = batch.x.shape, control.amplitudes, at_top_level()
+    n, d = batch.x.shape
+    amplitudes = control.amplitudes
+    top = at_top_level()
     depth, width = amplitudes.shape[:2]
     parts = parallel_parts(n, depth * width, d, amplitudes.dtype.itemsize) if top else 1
     parts = parts if objective.pointwise else 1
@@ -107,7 +109,8 @@ def _part(
     k: Array,
 ) -> Gradient:
     """The k-th of equal parts. The last overlaps its neighbour, with weight 0 where it does."""
-    n, size = len(batch.x), -(-len(batch.x) // parts)
+    n = len(batch.x)
+    size = -(-len(batch.x) // parts)
     start = jnp.minimum(k * size, n - size)
     x, y = (jax.lax.dynamic_slice_in_dim(v, start, size) for v in (batch.x, batch.y))
     weights = jnp.where(start + jnp.arange(size) >= k * size, parts / n, 0)
@@ -150,7 +153,8 @@ def value_and_grad(
     if fuse and mesh is None and depth is None:
         of_chunk = functools.partial(fused_gradient.fastest, stepper, of_chunk)
     value, gradient = over_chunks(of_chunk, steps, batch, objective, mesh, one_core)
-    to_params, to_h = gradient.params, gradient.durations
+    to_params = gradient.params
+    to_h = gradient.durations
     if pieces > 1:
         to_params, to_h = jax.tree.map(
             lambda g: g.reshape(-1, pieces, *g.shape[1:]).sum(1), (to_params, to_h / pieces)
@@ -175,7 +179,9 @@ def over_chunks(
     one_core: bool = False,
 ) -> PyTree:
     """The sum of a function over chunks of the points, which each device takes one at a time."""
-    n, shards, dtype = len(batch.x), 1 if mesh is None else mesh.size, control.durations.dtype
+    n = len(batch.x)
+    shards = 1 if mesh is None else mesh.size
+    dtype = control.durations.dtype
     size = points_in_a_pass(control, -(-n // shards), one_core)
     extra = -n % (size * shards)
 
@@ -223,9 +229,12 @@ def _by_hand(
     objective: Objective,
 ) -> Gradient:
     """Forwards through the layers, keeping a tape; then the costate p backwards along it."""
-    y, weights, along = jnp.moveaxis(batch.y, 0, -1), batch.weights, objective.running_loss
+    y = jnp.moveaxis(batch.y, 0, -1)
+    weights = batch.weights
+    along = objective.running_loss
     layers = control.params, control.durations
-    unroll, deferred = form.unroll, form.deferred and depth is None
+    unroll = form.unroll
+    deferred = form.deferred and depth is None
     # In a loop a layer's results are one row, since small kernels cost more than their work.
     looped = not deferred and (depth is not None or unroll < len(control.durations))
     packed = (lambda *parts: ravel_pytree(parts)[0]) if looped else (lambda *parts: parts)
@@ -243,7 +252,8 @@ def _by_hand(
         if objective.running is None:
             return p, packed(to_params, to_h, jnp.zeros_like(h))
         cost = objective.running * (weights * losses_of(along, x, y)).sum()
-        cost, length = jnp.where(h < 0, -cost, cost), jnp.abs(h)
+        cost = jnp.where(h < 0, -cost, cost)
+        length = jnp.abs(h)
         p += length * objective.running * weights[None] * along.gradients(x, y)
         return p, packed(to_params, to_h + cost, h * cost)
 

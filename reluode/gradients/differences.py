@@ -36,7 +36,8 @@ def _central(f: Function, theta: Vector, i: int, step: float) -> Difference:
     points = theta[i] + step * np.array([1, 1.9319, -1, -1.9319])
     values = np.array([f(np.where(np.arange(len(theta)) == i, p, theta)) for p in points])
     near, far = (values[:2] - values[2:]) / (points[:2] - points[2:])
-    truncation, rounding = 3 * abs(near - far), 30 * EPS * np.abs(values).max() / step
+    truncation = 3 * abs(near - far)
+    rounding = 30 * EPS * np.abs(values).max() / step
     return Difference(near, truncation + rounding + TINY, truncation <= rounding)
 
 
@@ -46,10 +47,12 @@ def gradient(
     """The partial derivatives at the places in `groups` (NaN elsewhere), their noise, and `steps`
     as shortened where f varies faster. No effort is spent on one that comes out as its `hint`,
     and a step that has grown by the factor `growth` grows no further."""
-    (values, noise), steps = np.full((2, len(theta)), np.nan), steps.copy()
+    values, noise = np.full((2, len(theta)), np.nan)
+    steps = steps.copy()
     found = {i: _central(f, theta, i, steps[i]) for group in groups for i in group}
     for i, trial in found.items():
-        step, shortest = steps[i], max(EPS * abs(theta[i]), 1e-30 * steps[i])
+        step = steps[i]
+        shortest = max(EPS * abs(theta[i]), 1e-30 * steps[i])
         while not (trial.rounded or trial.resolved) and step > shortest:
             trial = _central(f, theta, i, step := step / 16)
         if trial.resolved and not trial.rounded:
@@ -61,7 +64,8 @@ def gradient(
     # A large constant in f swamps short steps, so they grow until curvature takes over.
     goals = RESOLUTION * scales(np.abs(values) - noise, groups, steps, 0)
     for i, best in found.items():
-        step, longest = steps[i], min(max(abs(theta[i]), 1), growth * steps[i])
+        step = steps[i]
+        longest = min(max(abs(theta[i]), 1), growth * steps[i])
         while best.rounded and best.noise > goals[i] and best.value != hint[i] and step < longest:
             if not (trial := _central(f, theta, i, step := 4 * step)).noise < best.noise:
                 break
@@ -75,7 +79,8 @@ def scales(sizes: Vector, groups: Groups, steps: Vector, floor: float) -> Vector
     the largest of all. A parameter in tiny units has a huge derivative, which must not excuse
     errors in the others, so the sizes are also compared in the units that their `steps` show."""
     sizes = np.where(np.isfinite(sizes), np.maximum(sizes, 0), 0)
-    largest, least = np.zeros_like(sizes), floor * sizes.max()
+    largest = np.zeros_like(sizes)
+    least = floor * sizes.max()
     for group in groups:
         largest[group] = sizes[group].max(initial=least)
     return np.maximum(np.minimum(largest, (sizes * steps).max() / steps), TINY)
@@ -83,7 +88,8 @@ def scales(sizes: Vector, groups: Groups, steps: Vector, floor: float) -> Vector
 
 def taylor(f: Function, theta: Vector, claimed: Vector, direction: Vector) -> tuple[float, Vector]:
     """The remainders |f(θ + εv) − f(θ) − ε g·v|, and their slope at the least ε above rounding."""
-    v, value = direction / max(np.linalg.norm(direction), 1), f(theta)
+    v = direction / max(np.linalg.norm(direction), 1)
+    value = f(theta)
     remainders = np.abs([f(theta + e * v) - value - e * (claimed @ v) for e in TAYLOR_STEPS])
     rounding = 1e3 * EPS * (abs(value) + np.abs(claimed) @ np.abs(theta))
     clear = remainders[np.logical_and.accumulate(remainders > rounding) & np.isfinite(remainders)]

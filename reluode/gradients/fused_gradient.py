@@ -23,7 +23,8 @@ OfChunk = Callable[[Control, Batch, Objective], tuple[Array, Control]]
 
 def shape_of(integrator: Integrator, control: Control, objective: Objective) -> Shape | None:
     """The shape of the network, if the kernels cover it, its integrator and its losses."""
-    field, losses = control.field, {type(objective.loss), type(objective.running_loss)}
+    field = control.field
+    losses = {type(objective.loss), type(objective.running_loss)}
     neurons = field.driftless and field.sigma in NAMED.values() and set(control.params) == {*"wab"}
     if not (
         mosaic.device() and neurons and integrator.has_adjoint and losses <= {Logistic, Squared}
@@ -39,7 +40,8 @@ def network_of(shape: Shape, integrator: Integrator, field: Field, objective: Ob
 
     def backward(theta: Array, h: Array, x: Array, p: Array) -> tuple[Array, Array, Array]:
         # Computing a layer again is faster than keeping its activations.
-        params, saved = _params(theta, shape.dimension), forward(theta, h, x)[1]
+        params = _params(theta, shape.dimension)
+        saved = forward(theta, h, x)[1]
         before, to_params, to_h = integrator.backward(field, params, h, saved, p[:, None])
         return before[:, 0], _rows(to_params).ravel(), to_h
 
@@ -78,7 +80,8 @@ def ungrouped(shape: Shape, theta: Float[Array, "K groups rows"]) -> Params:
 
 def table_of(batch: Batch) -> Float[Array, "columns N"]:
     """The coordinates, the targets and the weights of the points, each as a row."""
-    n, dtype = len(batch.x), batch.x.dtype
+    n = len(batch.x)
+    dtype = batch.x.dtype
     weights = jnp.full(n, 1 / n, dtype) if batch.weights is None else batch.weights
     return jnp.vstack([batch.x.T, batch.y.reshape(n, -1).T.astype(dtype), weights])
 
@@ -91,11 +94,9 @@ def fastest(
     integrator: Integrator, portable: OfChunk, control: Control, batch: Batch, objective: Objective
 ) -> tuple[Array, Control]:
     """`portable(control, batch, objective)`, by the kernel if that is faster and can be trusted."""
-    args, shape, n = (
-        (control, batch, objective),
-        shape_of(integrator, control, objective),
-        len(batch.x),
-    )
+    args = (control, batch, objective)
+    shape = shape_of(integrator, control, objective)
+    n = len(batch.x)
     # XLA cannot share a kernel out over the devices that hold a sharded array.
     if shape is None or not all(jax.typeof(v).sharding.mesh.empty for v in jax.tree.leaves(args)):
         return portable(*args)
@@ -131,7 +132,9 @@ def _example(
     lanes: int, control: Control, batch: Batch, objective: Objective
 ) -> tuple[Control, Batch, Objective]:
     """Two networks like this one, which move points gently, and points for two programs."""
-    rng, n, dtype = np.random.default_rng(0), lanes + 8, control.w.dtype
+    rng = np.random.default_rng(0)
+    n = lanes + 8
+    dtype = control.w.dtype
 
     def draw(*shape: int) -> PyTree:
         return rng.uniform(-0.5, 0.5, shape).astype(dtype)

@@ -138,7 +138,8 @@ def _check_control(
     gradient: Callable[..., Control] | None = None,
     tolerance: float | None = None,
 ) -> GradientCheck:
-    cost, stepper = as_objective(objective), trainable(control, integrator)
+    cost = as_objective(objective)
+    stepper = trainable(control, integrator)
     control = jax.tree.map(lambda v: v.astype(float), control)
     points, targets, _ = cost.batch(control, np.asarray(x, float), np.asarray(y))
     claimed = gradient or (lambda c, x, y: adjoint_grad(c, x, y, cost, stepper)[1])
@@ -191,7 +192,8 @@ def _at_kinks(
         # A step in an earlier layer moves the states too, and by far more if its w is large.
         motion = np.zeros_like(path[0])
         for states, w, a, b, h in zip(path[:-1], *layers, strict=True):
-            heights, size = states @ a.T + b, 1 + np.abs(states) @ (1 + np.abs(a.T))
+            heights = states @ a.T + b
+            size = 1 + np.abs(states) @ (1 + np.abs(a.T))
             kinked |= ((np.abs(heights) < KINK * (size + motion @ np.abs(a.T))) & w.any(1)).any(1)
             pushes = (size * (heights > 0)).max(1)
             motion = np.maximum(motion, np.outer(pushes, np.abs(h * w).max(0)))
@@ -211,16 +213,22 @@ def _compare(
     """Autodiff judges the `whole` claim, and differences judge its `smooth` part, if it has one.
     Parameters that are not `movable` are near a kink at 0, which no step may cross."""
     require_positive(tolerance, "the tolerance")
-    theta, (leaves, structure) = _flat(params, params), jax.tree.flatten(params)
-    cells, claimed = _cells(params), _flat(whole[1], params)
+    theta = _flat(params, params)
+    leaves, structure = jax.tree.flatten(params)
+    cells = _cells(params)
+    claimed = _flat(whole[1], params)
     places = [cell[2] for cell in cells]
-    unknown, ends = np.full_like(theta, np.nan), np.cumsum([leaf.size for leaf in leaves])[:-1]
+    unknown = np.full_like(theta, np.nan)
+    ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
     try:
         value, gradient = _value_and_grad(whole[0], params)
-        exact, traced = _flat(gradient, params) if np.isfinite(value) else unknown, True
+        exact = _flat(gradient, params) if np.isfinite(value) else unknown
+        traced = True
     except TypeError:  # JAX cannot trace NumPy code, which differences can still check.
-        exact, traced = unknown, False
-    function, smooth_claimed = (smooth or whole)[0], _flat((smooth or whole)[1], params)
+        exact = unknown
+        traced = False
+    function = (smooth or whole)[0]
+    smooth_claimed = _flat((smooth or whole)[1], params)
 
     def f(vector: Vector) -> float:
         pieces = zip(np.split(vector.copy(), ends), leaves, strict=True)
@@ -233,7 +241,8 @@ def _compare(
     # A block whose entries are all small is in small units, and so needs short steps.
     units = [np.full(v.size, min(np.abs(v).max(initial=0), 1) or 1) for v in map(np.array, leaves)]
     steps = STEP * np.maximum(np.abs(theta), np.concatenate(units))
-    rng, share = np.random.default_rng(0), min(1, MAX_ENTRIES / len(theta)) * (smooth is not None)
+    rng = np.random.default_rng(0)
+    share = min(1, MAX_ENTRIES / len(theta)) * (smooth is not None)
     usable = [cell[(movable | (theta != 0))[cell]] for cell in places]
     groups = [rng.permutation(cell)[: int(np.ceil(share * len(cell)))] for cell in usable]
     estimate, noise, steps = differences.gradient(f, theta, steps, groups, exact, growth)
@@ -247,7 +256,8 @@ def _compare(
         estimate[level] = noise[level] = 0
 
     by_autodiff = np.abs(claimed - exact) / scales(np.abs(exact), places, steps, FLOOR)
-    miss, clear = np.abs(smooth_claimed - estimate), np.abs(estimate) - noise
+    miss = np.abs(smooth_claimed - estimate)
+    clear = np.abs(estimate) - noise
     size = scales(clear, groups, steps, FLOOR)
     allowed = max(DIFFERENCES_TOLERANCE, tolerance) * scales(clear, groups, steps, 0) + noise
     wrong = (miss > allowed) | (by_autodiff > tolerance) | ~np.isfinite(claimed)
@@ -289,7 +299,9 @@ def _cells(params: PyTree) -> list[tuple[str, int | None, Int[np.ndarray, " k"]]
     for path, leaf in jax.tree.leaves_with_path(params):
         name = jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("params.")
         name = "durations" if name == "free" and isinstance(params, Control) else name
-        name, places, start = name or "params", start + np.arange(leaf.size), start + leaf.size
+        name = name or "params"
+        places = start + np.arange(leaf.size)
+        start = start + leaf.size
         if leaf.ndim == 0 or (len(leaf) > MAX_ENTRIES and not isinstance(params, Control)):
             cells.append((name, None, places))
         elif leaf.size:

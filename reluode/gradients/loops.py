@@ -20,7 +20,8 @@ def scan_to(
     if stop is None:
         return jax.lax.scan(body, carry, xs, reverse=reverse, unroll=unroll)
     # The body is needed twice below, and `jit` traces it only once.
-    body, length = jax.jit(body, inline=True), len(jax.tree.leaves(xs)[0])
+    body = jax.jit(body, inline=True)
+    length = len(jax.tree.leaves(xs)[0])
 
     def entry(k: PyTree) -> PyTree:
         return jax.tree.map(lambda v: jax.lax.dynamic_index_in_dim(v, k, keepdims=False), xs)

@@ -163,7 +163,9 @@ class Objective:
             control: The control to be judged.
         """
         l2, l1 = (0 if weight is None else weight for weight in (self.l2, self.l1))
-        h, rates, gradient = jnp.abs(control.durations), jnp.zeros_like(control.durations), {}
+        h = jnp.abs(control.durations)
+        rates = jnp.zeros_like(control.durations)
+        gradient = {}
         for name, theta in control.params.items():
             axes = tuple(range(1, theta.ndim))
             sign = jnp.sign(theta)  # θ·sign θ has slope 0 at 0, where `abs` has slope 1.

@@ -38,7 +38,8 @@ def find_table(source: str, rows: Iterator[Row], count: int, header: bool | None
         )
     names = [first[0].removeprefix("# "), *first[1:]] if header else None
     if header:
-        grid, lines = grid[1:], lines[1:]
+        grid = grid[1:]
+        lines = lines[1:]
     if not len(grid):
         raise ReluodeError("the file holds no rows of data")
 
@@ -74,7 +75,8 @@ def _has_names(cells: list[str], numeric: list[int]) -> bool:
 def _below_titles(sample: list[Row], width: int, numeric: list[int]) -> Row:
     """The table's first row. A title is a lone cell, a comment, or any text above a header."""
     for (line, cells), (next_line, below) in itertools.pairwise(sample):
-        filled, comment = set(cells) - {""}, cells[0].startswith("#")
+        filled = set(cells) - {""}
+        comment = cells[0].startswith("#")
         if is_number(cells[0]) and not _has_names(cells, numeric):
             return line, cells
         if _has_names(below, numeric) and not any(map(is_number, below)):
@@ -97,7 +99,10 @@ def _grid(
     rows: Iterable[Row], width: int
 ) -> tuple[Shaped[np.ndarray, "N width"], Int[np.ndarray, " N"], tuple[int, ...]]:
     """The rows that are not blank, their lines, and the lines of the rows of empty cells."""
-    blocks, block, lines, empty = [], [], [], []
+    blocks = []
+    block = []
+    lines = []
+    empty = []
     for line, cells in rows:
         if len(cells) != width or not cells[0].strip():
             if blank(cells):
@@ -121,7 +126,8 @@ def _grid(
 
 def _is_header(grid: Shaped[np.ndarray, "N width"], numeric: list[int]) -> bool | None:
     """Whether the first row names the columns, or None if it could as well be data."""
-    first, rest = grid[0].tolist(), grid[1:]
+    first = grid[0].tolist()
+    rest = grid[1:]
     numbered = [j for j in numeric if is_number(first[j])]
     if not numeric or _has_names(first, numeric):
         return None if numbered else True
@@ -149,8 +155,10 @@ def _stands_apart(grid: Shaped[np.ndarray, "N d"]) -> bool:
     values = parse(np.strings.replace(grid, ",", ".").ravel().tolist(), ".").reshape(grid.shape)
     if not np.isfinite(values).all():
         return False
-    first, rest = values[0], values[1:]
-    low, high = rest.min(0), rest.max(0)
+    first = values[0]
+    rest = values[1:]
+    low = rest.min(0)
+    high = rest.max(0)
     far = (np.maximum(low - first, first - high) > high - low).all()
     whole = all(map(str.isdecimal, grid[0])) and (rest % 1).any(1).all()
     return bool((far or whole) and abs(np.sign(np.diff(first)).sum()) == len(first) - 1)

@@ -108,7 +108,8 @@ def require_sensible(meta: Meta) -> None:
             "'drift', 'density' and 'target_columns'"
         )
     if meta["field"] in ("neural", "tanh"):
-        q, m = len(meta["C"]), np.shape(meta["C"])[-1]
+        q = len(meta["C"])
+        m = np.shape(meta["C"])[-1]
         if [np.shape(meta[key]) for key in ("C", "b", "mix")] != [(q, m, m), (q, m), (q, 3)]:
             raise ReluodeError("the shapes of 'C', 'b' and 'mix' in its meta do not fit")
 

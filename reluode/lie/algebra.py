@@ -57,8 +57,11 @@ class Algebra:
     ) -> None:
         import flint
 
-        self.m, self.prime = len(fields[0].components), prime
-        self.deadline, self.max_degree, self.terms_left = deadline, max_degree, max_terms
+        self.m = len(fields[0].components)
+        self.prime = prime
+        self.deadline = deadline
+        self.max_degree = max_degree
+        self.terms_left = max_terms
         variables = ("x", 2 * self.m)
         if prime is None:
             self.ring = flint.fmpq_mpoly_ctx.get(variables, ordering="deglex")
@@ -103,11 +106,13 @@ class Algebra:
         """The new elements of each length. Brackets [V_i, W] with new W are enough, so the cost
         follows the dimension of the algebra and not the number of words. A length that is cut
         short is not given out."""
-        letters, zero = [self._parts(v) for v in self.generators], self.ring.from_dict({})
+        letters = [self._parts(v) for v in self.generators]
+        zero = self.ring.from_dict({})
         level = [new for i, v in enumerate(self.generators) for new in self._insert((i,), v)]
         while level:
             yield level
-            parents, level = level, []
+            parents = level
+            level = []
             for parent in parents:
                 if time.monotonic() > self.deadline or self.terms_left < 0:
                     self.exhausted = True
@@ -165,8 +170,10 @@ def generates_polynomials(
     polynomials = generators(fields).polynomials if isinstance(fields, VectorFields) else None
     if polynomials is None:
         raise ReluodeError("this check needs polynomial fields: see polynomial_fields")
-    dimension, deadline = fields.m * math.comb(fields.m + degree, degree), time.monotonic() + budget
-    working, found = degree, 0
+    dimension = fields.m * math.comb(fields.m + degree, degree)
+    deadline = time.monotonic() + budget
+    working = degree
+    found = 0
     while True:
         algebra = Algebra(polynomials, None, deadline, working)
         for _ in algebra.levels():

@@ -49,7 +49,8 @@ def rounded(mid: Table, radius: Table, steps: int = 2) -> Enclosure:
 def bilinear(f: Bilinear, bound: Bilinear, a: Enclosure, b: Enclosure, steps: int) -> Enclosure:
     """f(a, b), for a sum of products that each pass through at most `steps` roundings. `bound` is
     the same sum with every sign positive."""
-    size_a, size_b = np.abs(a.mid), np.abs(b.mid)
+    size_a = np.abs(a.mid)
+    size_b = np.abs(b.mid)
     radius = bound(size_a, b.radius + steps * EPS * size_b) + bound(a.radius, size_b + b.radius)
     return rounded(f(a.mid, b.mid), radius, steps + 3)
 
@@ -59,7 +60,8 @@ class BallSeries:
 
     def __init__(self, enclosure: Enclosure, m: int, order: int) -> None:
         self.mid, self.radius = self.enclosure = enclosure
-        self.m, self.order = m, order
+        self.m = m
+        self.order = order
 
     def like(self, mid: Table, radius: Table) -> "BallSeries":
         return BallSeries(rounded(mid, radius), self.m, self.order)
@@ -141,10 +143,12 @@ def _taylor(f: Elementary, mids: Table, radii: Table, order: int) -> Enclosure:
 
     found = np.full((2, order + 1, len(mids)), np.nan)
     with balls.precision(128):
-        cap, ctx.cap = ctx.cap, order + 2
+        cap = ctx.cap
+        ctx.cap = order + 2
         try:
             for i in np.flatnonzero(np.isfinite(mids + radii)):
-                centre, reach = coefficients(arb(mids[i])), arb(0, radii[i])
+                centre = coefficients(arb(mids[i]))
+                reach = arb(0, radii[i])
                 # The mean value theorem is much tighter here than the series over the whole ball.
                 slopes = coefficients(arb(mids[i]) + reach) if radii[i] else centre
                 for k in range(order + 1):
@@ -208,7 +212,8 @@ def expand(
     The fields must depend only on the coordinates that are `used`. These are the variables of the
     series, and their components come first.
     """
-    (n, m), count = points.mid.shape, series.size(len(used), order)
+    n, m = points.mid.shape
+    count = series.size(len(used), order)
     blank = BallSeries(points, len(used), order)
     x = list(map(blank.constant, points.mid.T, points.radius.T))
     for place, j in enumerate(used if order else (), 1):

@@ -27,7 +27,8 @@ from reluode.lie.readings import ROUNDINGS, TYPED_DIGITS, as_decimal, digits_of
 TYPED_SINGLE_DIGITS = 4
 # A fraction with a numerator below this, such as 2⁻¹⁶ or 3/1024, is no sign of float32, unless it
 # is as small as what float32 leaves when numbers of ordinary size cancel.
-SHORT_NUMERATOR, RESIDUE = 2**12, 2.0**-20
+SHORT_NUMERATOR = 2**12
+RESIDUE = 2.0**-20
 SINGLE_EPS = float(np.finfo(np.float32).eps)
 
 

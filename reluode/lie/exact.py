@@ -104,7 +104,8 @@ class _Matrix:
     lists the first independent columns."""
 
     def __init__(self, algebra: Algebra, points: Reading) -> None:
-        self.prime, self.m = algebra.prime, points.shape[1]
+        self.prime = algebra.prime
+        self.m = points.shape[1]
         numbers = [[algebra.number(x) for x in column] for column in points.T]
         self.x = np.array(numbers, np.int64 if self.prime else object)
         self.monomials = {(0,) * self.m: np.ones_like(self.x[0])}

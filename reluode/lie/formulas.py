@@ -31,7 +31,8 @@ class Formula:
     """A polynomial in the variables of a `table`, which numbers each variable by its meaning."""
 
     def __init__(self, terms: Terms, table: dict[Hashable, int]) -> None:
-        self.terms, self.table = {monomial: c for monomial, c in terms.items() if c}, table
+        self.terms = {monomial: c for monomial, c in terms.items() if c}
+        self.table = table
 
     def __add__(self, other: "Formula") -> "Formula":
         sums = {monomial: self.terms.get(monomial, 0) + c for monomial, c in other.terms.items()}

@@ -57,7 +57,9 @@ def limits(
 ) -> Limits:
     """Check the given invariants, and find others from the fields' formulas, `read`."""
     n, m = points.mid.shape
-    given, certain, proved = np.full(n, m), np.full(n, m), True
+    given = np.full(n, m)
+    certain = np.full(n, m)
+    proved = True
     if invariants:
         given, proved = _given(fields, invariants, exact, points)
         certain = given if proved else certain
@@ -94,7 +96,8 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
     """
     import flint
 
-    q, m = len(read.fields), len(read.fields[0])
+    q = len(read.fields)
+    m = len(read.fields[0])
     coefficients = [c for field in read.fields for part in field for c in part.terms.values()]
     work = len(coefficients) * (q + read.variables) / m
     most = MAX_WORK / max(work, 1)
@@ -116,9 +119,11 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
         flint.nmod_mpoly_ctx.get(variables, modulus=PRIMES[0], ordering="lex"),
         flint.fmpq_mpoly_ctx.get(variables, ordering="lex"),
     ):
-        x, velocity = ring.gens()[q : q + m], list(map(ring.from_dict, rates))
+        x = ring.gens()[q : q + m]
+        velocity = list(map(ring.from_dict, rates))
         choices = (itertools.combinations_with_replacement(range(m), d + 1) for d in range(degree))
-        basis, found = {}, []  # type: ignore[var-annotated]
+        basis = {}  # type: ignore[var-annotated]
+        found = []  # type: ignore[var-annotated]
         for monomial in itertools.chain(*choices):
             if time.monotonic() > deadline:
                 return []
@@ -145,7 +150,8 @@ def _given(
     points: Enclosure,
 ) -> tuple[Counts, bool]:
     """The directions that the invariants leave to each point, and whether that is proved."""
-    m, q = points.mid.shape[1], len(fields)
+    m = points.mid.shape[1]
+    q = len(fields)
     gradients = [g for k, each in enumerate(invariants) for g in _gradients(each, k, m)]
     read = formulas([*fields, *(g for _, g in gradients)], m)
     proved = bool(read)

@@ -33,7 +33,8 @@ class NestedJacobians(Source):
         yield max_length
 
     def levels(self, depth: int) -> Iterator[Level]:
-        q, m = len(self.fields), self.fields.m
+        q = len(self.fields)
+        m = self.fields.m
         for length in range(1, depth + 1):
             if length > 1 and q * ((m + 1) * q) ** (length - 1) * self.points.size > MAX_ENTRIES:
                 return
@@ -46,7 +47,8 @@ class NestedJacobians(Source):
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N words m 2"]:
     """The brackets of one length, and those of slightly shaken fields at shaken points."""
-    q, m = len(fields), fields.m
+    q = len(fields)
+    m = fields.m
     reach = jnp.maximum(jnp.abs(points).max(), 1)
 
     def at(point: Array, shake: Array, waves: Array) -> Array:
@@ -69,6 +71,7 @@ def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N 
 
         return brackets(point, length)
 
-    pairs, shakes = jnp.stack([points, shaken(points)], 1), jnp.array([0, SHAKE])
+    pairs = jnp.stack([points, shaken(points)], 1)
+    shakes = jnp.array([0, SHAKE])
     twins = jax.vmap(jax.vmap(at, (0, 0, None), -1), (0, None, 0))
     return twins(pairs, shakes, jnp.asarray(noise((len(points), q, m, m + 1))))

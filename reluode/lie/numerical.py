@@ -72,7 +72,8 @@ def balanced(twins: Twins) -> tuple[Matrix, Matrix]:
     for axis in (0, 1):
         size = (xp.abs(errors) / EPS + xp.abs(values)).max(axis, keepdims=True)
         size = xp.where(size > 0, size, 1)
-        values, errors = values / size, errors / size
+        values = values / size
+        errors = errors / size
     return values, errors
 
 
@@ -93,11 +94,13 @@ def as_columns(jets: Jets) -> Twins:
 def _lyndon_jets(jets: Jets, m: int, length: int) -> list[Jets]:
     """The series of the Lyndon brackets, one array for each length."""
     xp, jets = backend(jets)
-    q, levels = jets.shape[2], [jets]
+    q = jets.shape[2]
+    levels = [jets]
     words = lyndon_words(q, length)
     place = {word: i for i, word in enumerate(words)}
     for n in range(2, length + 1):
-        order, start = length - n, sum(level.shape[2] for level in levels)
+        order = length - n
+        start = sum(level.shape[2] for level in levels)
         known = xp.concatenate([level[: series.size(m, order + 1)] for level in levels], 2)
         halves = [place[half] for word in words[start : start + witt(q, n)] for half in word]  # type: ignore[union-attr]
         left, right = np.array(halves, int).reshape(-1, 2).T
@@ -156,7 +159,9 @@ def rank_kernel(
     """
     require_float64("A numerical rank")
     points = jnp.asarray(points, float)
-    m, columns, ranks = points.shape[1], [], []
+    m = points.shape[1]
+    columns = []
+    ranks = []
     twins = twin_series(generators(as_fields(fields, m)), points, length - 1)
     for level in _lyndon_jets(twins, m, length):
         columns += [as_columns(level)] if level.shape[2] else []

@@ -13,7 +13,8 @@ from reluode.lie.words import Word
 def enclose_words(jets: Enclosure, variables: int, words: Sequence[Word]) -> Enclosure:
     """The matrix [m·N, words] of the brackets, from the series of the fields as `expand` gives
     them. Each column is scaled by some power of two."""
-    jets, longest = _normalised(jets), max(map(len, words))
+    jets = _normalised(jets)
+    longest = max(map(len, words))
     known: dict[Word, Enclosure] = {(i,): _taken(jets, [i]) for i in range(jets.mid.shape[2])}
     for length in range(2, longest + 1):
         tails = sorted({word[-length:] for word in words if len(word) >= length})

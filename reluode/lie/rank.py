@@ -137,7 +137,8 @@ def hormander_rank(
     # A vector is points on the line, unless the fields are known to need it as one point.
     x = x.T if np.shape(points) == (getattr(fields, "m", 1),) else x
     checks.require_size(x.size, "the stacked state", MAX_DIMENSION)
-    system, deadline = as_fields(fields, x.shape[1]), time.monotonic() + budget
+    system = as_fields(fields, x.shape[1])
+    deadline = time.monotonic() + budget
     exact = readings(points, x.shape)
     # For each reading and each row, this is the first row that equals it.
     firsts = np.array([_first_equal_rows(reading) for reading in exact])
@@ -148,7 +149,8 @@ def hormander_rank(
     letters = _near(generators(system), exact)
     if not letters.polynomials or method not in ("auto", "exact"):
         checks.require_float64("A numerical rank")
-    read, balls = formulas(letters.functions, system.m), _enclosed(x, exact)
+    read = formulas(letters.functions, system.m)
+    balls = _enclosed(x, exact)
     given = _listed(system.invariants if invariants is None else invariants)
     bounds = limits(letters.functions, read, given, exact, balls, deadline)
     most = np.minimum(bounds.given, bounds.certain)
@@ -166,19 +168,26 @@ def hormander_rank(
     except RowError as error:
         raise RowError(rows[list(error.rows)], error.cause) from None
 
-    rank, length, certain = found.growth[-1], len(found.growth), int(bounds.certain.sum())
-    greatest, spans = int(most[~coincident].sum()), f"brackets up to length {length} span"
-    verdict, proved = "undecided", False
+    rank = found.growth[-1]
+    length = len(found.growth)
+    certain = int(bounds.certain.sum())
+    greatest = int(most[~coincident].sum())
+    spans = f"brackets up to length {length} span"
+    verdict = "undecided"
+    proved = False
     reason = f"only brackets up to length {length} were tried"
     reason += f"; {found.stopped}" if found.stopped else ", and longer ones may add directions"
     if coincident.any():
-        verdict, proved = "deficient", True
+        verdict = "deficient"
+        proved = True
         reason = "two points coincide, and every control moves them together"
     elif rank == bounds.given.sum():
-        verdict, proved = "full" if system.driftless else "accessible", how != "numerical"
+        verdict = "full" if system.driftless else "accessible"
+        proved = how != "numerical"
         reason = f"{spans} every direction {HOW[how]}"
         if rank < x.size:
-            verdict, proved = f"{verdict} on the level set", proved and bounds.proved
+            verdict = f"{verdict} on the level set"
+            proved = proved and bounds.proved
             reason = f"{spans} every direction that the invariants leave, {HOW[how]}"
             reason += "; the invariants were only checked numerically" * (not bounds.proved)
         reason += "; with a drift that does not imply controllability" * (not system.driftless)
@@ -188,10 +197,12 @@ def hormander_rank(
             "or on a coordinate that may be the rounding of 0; give them as fractions"
         )
     elif found.closed_dimension is not None:
-        verdict, proved = "deficient", True
+        verdict = "deficient"
+        proved = True
         reason = f"the algebra closes at dimension {found.closed_dimension}"
     elif certain < bounds.given.sum():
-        verdict, proved = "deficient", True
+        verdict = "deficient"
+        proved = True
         cause = "invariants" if bounds.certain.all() else "invariants and points at rest"
         reached = (
             f"brackets up to length {length} reach it {HOW[how]}" if rank == certain else reason

@@ -20,7 +20,8 @@ Reading = Shaped[np.ndarray, "N m"]  # Its entries are Fractions.
 
 # Floats that all need more digits than the first of these, and of which some need more than any
 # decimal keeps in a float, came out of a computation and stand for no decimals.
-TYPED_DIGITS, KEPT_DIGITS = 10, 15
+TYPED_DIGITS = 10
+KEPT_DIGITS = 15
 # A computed number may hold this many roundings, as an entry of a product of matrices does.
 ROUNDINGS = 8
 # Beside a coordinate of this size, a small one is likelier to be in other units than to be its

@@ -28,7 +28,9 @@ MAX_PAIRS = 6e6  # The product of two series may have this many terms.
 MAX_ENTRIES = 4e7  # The series of the brackets of one length may hold this many numbers.
 # Unless a length is asked for, the search goes on for this many lengths that add no direction.
 # It goes further, up to `LONGEST`, while that takes fewer multiplications than `CHEAP`.
-PATIENCE, LONGEST, CHEAP = 8, 64, 2e6
+PATIENCE = 8
+LONGEST = 64
+CHEAP = 2e6
 
 OUT_OF_TIME = "the time budget ran out"
 TOO_COSTLY = "longer brackets would cost too much"
@@ -79,7 +81,9 @@ def search(source: Source, greatest: int, max_length: int | None, deadline: floa
 
 
 def _count(levels: Iterator[Level], depth: int, greatest: int, deadline: float) -> Span:
-    blocks, spanning, growth = [], [], [0]
+    blocks = []
+    spanning = []
+    growth = [0]
     chosen: list[int] = []
     stopped: str | None = TOO_COSTLY
     for words, block in levels:
@@ -89,7 +93,8 @@ def _count(levels: Iterator[Level], depth: int, greatest: int, deadline: float) 
             singular, tolerance = numerical.spectrum(columns)
         growth.append(min(max(growth[-1], int((singular > tolerance).sum())), greatest))
         if gain := growth[-1] - len(chosen):
-            values, old = balanced(columns)[0], columns.shape[1] - len(words)
+            values = balanced(columns)[0]
+            old = columns.shape[1] - len(words)
             fresh = _pivots(_beyond(values[:, old:], values[:, chosen]))[0][:gain]
             chosen += (old + fresh).tolist()
             spanning += [words[k] for k in fresh]
@@ -140,7 +145,8 @@ class TaylorSeries(Source):
         return small and self._work(order, words) <= MAX_WORK
 
     def depths(self, greatest: int, max_length: int) -> Iterator[int]:
-        q, depth = len(self.fields), min(2, max_length)
+        q = len(self.fields)
+        depth = min(2, max_length)
 
         def affordable(length: int) -> bool:
             return length <= max_length and self._affordable(length - 2, q * q)
@@ -153,16 +159,19 @@ class TaylorSeries(Source):
         yield depth
         while affordable(depth + 1):
             # Each depth starts afresh, so it is worth several times the work of the last.
-            enough, depth = 4 * self._work(depth, 1), depth + 1
+            enough = 4 * self._work(depth, 1)
+            depth = depth + 1
             while affordable(depth + 1) and self._work(depth, 1) < enough:
                 depth += 1
             yield depth
 
     def levels(self, depth: int) -> Iterator[Level]:
         """Brackets [V_i, W] span the algebra, and only a W whose series is new is needed."""
-        q, level = len(self.fields), self.twins(depth - 1)
+        q = len(self.fields)
+        level = self.twins(depth - 1)
         require_finite(np.isfinite(level).all((0, 1, 2, 4)))
-        letters, earlier = level, level[:, :, :0]
+        letters = level
+        earlier = level[:, :, :0]
         words: list[Word] = [(i,) for i in range(q)]
         for order in range(depth - 2, -1, -1):
             yield words, as_columns(level)
@@ -172,7 +181,8 @@ class TaylorSeries(Source):
             kept = _new(level, earlier)
             if not self._affordable(order, q * len(kept)):
                 return
-            words, level = [(i, *words[k]) for i in range(q) for k in kept], level[:, :, kept]
+            words = [(i, *words[k]) for i in range(q) for k in kept]
+            level = level[:, :, kept]
             if words:
                 earlier = np.concatenate([earlier, level], 2)
                 pairs = ((letters[: len(level), :, [i]], level) for i in range(q))
@@ -225,7 +235,8 @@ def _scaled(jets: Jets) -> Jets:
 
 def _new(level: Jets, earlier: Jets) -> Int[np.ndarray, " kept"]:
     """Brackets whose series, with the earlier ones, span all of this level's to within rounding."""
-    jets, old = np.concatenate([earlier, level], 2), earlier.shape[2]
+    jets = np.concatenate([earlier, level], 2)
+    old = earlier.shape[2]
     twins = np.moveaxis(jets, 2, 3).reshape(-1, jets.shape[2], 2)
     if not len(twins := twins[twins.any((1, 2))]):
         return np.zeros(0, int)
@@ -233,7 +244,8 @@ def _new(level: Jets, earlier: Jets) -> Int[np.ndarray, " kept"]:
     if len(values) > 4 * (rows := values.shape[1] + 16):
         # A random projection keeps the rank, and has far fewer rows.
         sketch = np.random.default_rng(0).random((rows, len(values))) - 0.5
-        values, errors = sketch @ values, sketch @ errors
+        values = sketch @ values
+        errors = sketch @ errors
     floor = SAFETY * np.linalg.norm(errors, axis=0).max()
 
     def clear(matrix: Matrix) -> Int[np.ndarray, " kept"]:

@@ -52,7 +52,8 @@ def _pairs(m: int, order: int) -> tuple[Indices, Indices, Indices]:
     """The coefficients i and j whose product belongs to coefficient k, sorted by k."""
     e = exponents(m, order)
     partners = [size(m, order - degree) for degree in e.sum(1)]
-    i, j = np.repeat(np.arange(len(e)), partners), np.concatenate(list(map(np.arange, partners)))
+    i = np.repeat(np.arange(len(e)), partners)
+    j = np.concatenate(list(map(np.arange, partners)))
     keys = _keys(m, order)
     k = _places(keys[i] + keys[j], m, order)
     by_k = np.argsort(k, kind="stable")
@@ -77,7 +78,8 @@ def product(
 
 def _sparse_product(a: Coefficients, b: Coefficients, m: int, order: int) -> Coefficients:
     """Multiplying by one series is a sparse matrix, which serves all the series that it meets."""
-    n, shape = size(m, order), np.broadcast_shapes(a.shape[1:], b.shape[1:])
+    n = size(m, order)
+    shape = np.broadcast_shapes(a.shape[1:], b.shape[1:])
     used = a[:n].reshape(n, -1).any(1)
     if not used.any() or not b[:n].any():
         return np.zeros((n, *shape))
@@ -91,10 +93,13 @@ def _sparse_product(a: Coefficients, b: Coefficients, m: int, order: int) -> Coe
     axes = [*own, 0, *(axis for axis in range(1, a.ndim) if axis not in own)]
     left = a[:n].transpose(axes).reshape(-1, n)
     right = np.broadcast_to(b[:n], (n, *shape)).transpose(axes)
-    blocks, parts, step = right.reshape(len(left), n, -1), [], max(1, CHUNK // len(i))
+    blocks = right.reshape(len(left), n, -1)
+    parts = []
+    step = max(1, CHUNK // len(i))
     for first in range(0, len(left), step):
         data = left[first : first + step].take(i, 1)
-        offsets, side = np.arange(len(data))[:, None], len(data) * n
+        offsets = np.arange(len(data))[:, None]
+        side = len(data) * n
         rows = np.append(starts + len(i) * offsets, data.size)
         matrix = scipy.sparse.csr_array(
             (data.ravel(), (j + n * offsets).ravel(), rows), (side, side)
@@ -118,7 +123,8 @@ def gradient(a: Coefficients, m: int, order: int) -> Coefficients:
 
 def integrate(value: Numbers, partials: Numbers, m: int, order: int) -> Coefficients:
     """The series with this constant term and this `gradient`."""
-    (places, powers), (xp, value, partials) = _raised(m, order), backend(value, partials)
+    places, powers = _raised(m, order)
+    xp, value, partials = backend(value, partials)
     first = np.unique(places, return_index=True)[1]
     divisors = powers.ravel()[first].reshape(-1, *(1,) * value.ndim).astype(value.dtype)
     return xp.concatenate([value[None], partials.reshape(-1, *value.shape)[first] / divisors])

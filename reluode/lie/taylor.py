@@ -70,7 +70,8 @@ def _interpret(
         return [a.val if isinstance(a, core.Literal) else known[a] for a in atoms]
 
     # Dead equations are dropped, or a derivative rule's unused primal would recurse for nothing.
-    needed, live = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
+    needed = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
+    live = []
     for equation in reversed(jaxpr.eqns):
         if needed.intersection(equation.outvars):
             live.append(equation)
@@ -82,7 +83,8 @@ def _interpret(
 
 
 def _apply(equation: core.JaxprEqn, args: list[Value], m: int, order: int) -> Sequence[Value]:
-    name, moving = equation.primitive.name, [i for i, a in enumerate(args) if isinstance(a, Series)]
+    name = equation.primitive.name
+    moving = [i for i, a in enumerate(args) if isinstance(a, Series)]
     inputs = [a.coefficients for a in args if isinstance(a, Series)]
     smooth = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]  # type: ignore[attr-defined]
 

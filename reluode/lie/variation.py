@@ -110,7 +110,8 @@ def commutator_order(
     Returns:
         The power, and the distance at each time.
     """
-    point, t = jnp.asarray(x, float), np.asarray(times, float)[:, None]
+    point = jnp.asarray(x, float)
+    t = np.asarray(times, float)[:, None]
     ends = np.asarray(jax.vmap(lambda time: commutator(u, v, point, time))(t[:, 0]))
     errors = np.abs(ends - np.asarray(point) - t**2 * np.asarray(lie_bracket(u, v)(point)))
     # Each coordinate is rounded in its own unit, which its size and its travel show.

@@ -186,7 +186,8 @@ class Model(Map):
         Returns:
             One state for each point, which includes any added dimensions.
         """
-        control, states = self.control, self.states(x)
+        control = self.control
+        states = self.states(x)
         if not at_top_level():
             return flow(control, states)
         double = np.result_type(states.dtype, control.amplitudes.dtype) == np.float64

@@ -57,8 +57,10 @@ def favouring(probabilities: Table, classes: Int[Numbers, "..."]) -> Table:
 
 def strip_scores(count: int, dimension: int) -> Float[np.ndarray, "M d+1"]:
     """Affine scores of a final state, of which that of its strip is the greatest."""
-    k, readout = np.arange(count), np.zeros((count, dimension + 1))
-    readout[:, 0], readout[:, -1] = k, -k * (k + 1) / 2
+    k = np.arange(count)
+    readout = np.zeros((count, dimension + 1))
+    readout[:, 0] = k
+    readout[:, -1] = -k * (k + 1) / 2
     return readout
 
 
@@ -89,7 +91,8 @@ def fit_gain(
 
     table = np.array([losses(factor) for factor in gains])
     i, j = np.unravel_index(table.argmin(), table.shape)
-    factor, doubt = gains[i], shares[j, 0]
+    factor = gains[i]
+    doubt = shares[j, 0]
     probabilities = (1 - doubt) * np.exp(log_softmax(factor * scores)) + doubt / count
     return Gain(factor, probabilities, table[i, j], doubt)
 
@@ -130,7 +133,8 @@ class Calibration(Module):
         gains: Float[np.ndarray, " n"] = GAINS,
     ) -> "Calibration":
         """From the scores of held-out rows, and their true classes."""
-        gain, count = fit_gain(scores, classes, gains, DOUBTS), scores.shape[1]
+        gain = fit_gain(scores, classes, gains, DOUBTS)
+        count = scores.shape[1]
         mixing = (1 - gain.doubt) * np.eye(count) + gain.doubt / count
         return cls(mixing, gain.factor * readout, layer)
 
@@ -144,7 +148,8 @@ class Calibration(Module):
         skill = max(np.trace(counts) - chance + 0.5, 0) / (len(classes) - chance + 1)
         prior = skill * np.eye(count) + (1 - skill) / count
         # Its weight is the one under which the other rows best predict each row.
-        weights, cells = PRIOR_ROWS[:, None], (predicted, classes)
+        weights = PRIOR_ROWS[:, None]
+        cells = (predicted, classes)
         others = counts.sum(1)[predicted] - 1
         left_out = (counts[cells] - 1 + weights * prior[cells]) / (others + weights)
         table = counts + PRIOR_ROWS[np.log(left_out).sum(1).argmax()] * prior
@@ -165,7 +170,8 @@ class Calibration(Module):
     @classmethod
     def from_description(cls, described: dict[str, Any]) -> "Calibration":
         try:
-            mixing, readout = np.array(described["mixing"], float), described["readout"]
+            mixing = np.array(described["mixing"], float)
+            readout = described["readout"]
             readout = None if readout is None else np.array(readout, float)
             compared = np.array(described["compared"], float) if "compared" in described else None
             return cls(mixing, readout, described["layer"], compared)

@@ -109,7 +109,8 @@ class Labeller(Map):
         Args:
             x: The points, of shape [..., features], or a data frame.
         """
-        classes, labels = self.classes(x), np.array(self.labels)
+        classes = self.classes(x)
+        labels = np.array(self.labels)
         if not is_traced(classes):
             # One row of a table has one row of labels, whereas a JAX vector is one point.
             return labels[classes if isinstance(x, jax.Array) else np.atleast_1d(classes)]
@@ -144,7 +145,8 @@ class Labeller(Map):
     def _classes_and_states(self, x: Any) -> tuple[Classes, States]:
         """The classes of the points, and the states from which their scores are read."""
         states = self.transform(x)
-        classes, calibration = self._classes_at(states), self.calibration
+        classes = self._classes_at(states)
+        calibration = self.calibration
         if calibration and calibration.readout is not None and calibration.layer is not None:
             states = self._state_after(calibration.layer, x)
         require_finite(states)
@@ -164,12 +166,16 @@ class Labeller(Map):
             The same classifier, with the same predictions and new probabilities.
         """
         predicted, states = self._classes_and_states(x)
-        predicted, states = np.ravel(predicted), states.reshape(-1, states.shape[-1])
-        count, classes = len(self.labels), classes_of(y, len(predicted), self.labels)
+        predicted = np.ravel(predicted)
+        states = states.reshape(-1, states.shape[-1])
+        count = len(self.labels)
+        classes = classes_of(y, len(predicted), self.labels)
         options = [Calibration.of_predictions(predicted, classes, count)]
-        layer, readout = None, None if self.regions else strip_scores(count, states.shape[1])
+        layer = None
+        readout = None if self.regions else strip_scores(count, states.shape[1])
         if self.calibration and self.calibration.readout is not None:
-            layer, readout = self.calibration.layer, np.asarray(self.calibration.readout)
+            layer = self.calibration.layer
+            readout = np.asarray(self.calibration.readout)
         if readout is not None:
             scores = read_scores(readout, states)
             gains = RELATIVE_GAINS / (np.median(np.ptp(scores, axis=1)) or 1)

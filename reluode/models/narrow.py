@@ -94,7 +94,8 @@ class NarrowNetwork(Labeller):
         Args:
             x: The points, of shape [N, d].
         """
-        state, slopes = relu_layer(self.first, self.offsets[0], x), np.abs(self.matrices[:, :, 0])
+        state = relu_layer(self.first, self.offsets[0], x)
+        slopes = np.abs(self.matrices[:, :, 0])
         size = np.abs(x) @ np.abs(self.first[0]) + abs(self.offsets[0, 0])
         radius = (x.shape[1] + 2) * EPS * size * slopes.max(1).sum()
         for matrix, offset in zip(self.matrices, self.offsets[1:], strict=True):

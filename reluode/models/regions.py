@@ -72,7 +72,8 @@ class Box:
     high: Vector
 
     def __post_init__(self) -> None:
-        low, high = _vector(self, "low", False), _vector(self, "high", False)
+        low = _vector(self, "low", False)
+        high = _vector(self, "high", False)
         if low.shape != high.shape or not (low < high).all():
             raise ReluodeError(f"the box from {self.low} to {self.high} is empty")
 
@@ -86,7 +87,8 @@ class Box:
 
     def core(self) -> Ball:
         """A ball inside the region."""
-        low, high = np.array(self.low), np.array(self.high)
+        low = np.array(self.low)
+        high = np.array(self.high)
         side = (high - low).min() if np.isfinite(high - low).any() else 2.0
         low = np.where(np.isfinite(low), low, np.minimum(high - side, -side / 2))
         return Ball((low + np.where(np.isfinite(high), high, low + side)) / 2, side / 2)

@@ -92,7 +92,8 @@ class Regressor(Model):
         return np.array_equal(matrix, np.eye(*matrix.shape)) and not np.any(self.offset)
 
     def require_sound(self) -> None:
-        readout, offset = np.asarray(self.readout), np.asarray(self.offset)
+        readout = np.asarray(self.readout)
+        offset = np.asarray(self.offset)
         if offset.ndim > 1 or readout.shape != (self.control.dimension, *offset.shape):
             raise ReluodeError(
                 f"a readout of shape {readout.shape} and an offset of shape {offset.shape} do not "

@@ -55,7 +55,8 @@ class Transport(Model):
         Returns:
             What `predict` gives for these states.
         """
-        starts, ends = starts[..., : self.features], ends[..., : self.features]
+        starts = starts[..., : self.features]
+        ends = ends[..., : self.features]
         return ends if self.gain is None else self.gain * (ends - starts)
 
 
@@ -88,12 +89,14 @@ def distinct_pairs(
     Named columns are matched by name. A flow is one-to-one, so only a readout can allow the
     `merging` of two sources.
     """
-    sources, targets = as_points(x, "the sources"), as_points(aligned(x, y), "the targets")
+    sources = as_points(x, "the sources")
+    targets = as_points(aligned(x, y), "the targets")
     if sources.shape != targets.shape:
         raise ReluodeError(
             f"the sources have shape {sources.shape}, and the targets {targets.shape}"
         )
-    same_source, same_target = first_equal_row(sources), first_equal_row(targets)
+    same_source = first_equal_row(sources)
+    same_target = first_equal_row(targets)
     if (split := np.flatnonzero(same_target != same_target[same_source])).size:
         raise RowError([same_source[split[0]], split[0]], "equal sources have different targets")
     if not merging and (merged := np.flatnonzero(same_source != same_source[same_target])).size:

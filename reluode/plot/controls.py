@@ -35,7 +35,8 @@ def basic_actions(action: str, *, ax: Axes | None = None) -> Axes:
         The axes that hold the picture.
     """
     require_choice(action, "the action", ACTIONS)
-    control, ticks = Control.neurons([ACTIONS[action]], [[0, 1]], [0]), np.linspace(-1, 1, 9)
+    control = Control.neurons([ACTIONS[action]], [[0, 1]], [0])
+    ticks = np.linspace(-1, 1, 9)
     grid = np.stack(np.meshgrid(ticks, ticks), -1)
     ax = style.axes(ax, "$x^1$", "$x^2$")
     entries = {
@@ -112,16 +113,19 @@ def control_over_time(
     if not isinstance(control, Control):
         raise ReluodeError("this picture needs a control, and a narrow network has none")
     require_control(control)
-    field, durations = control.field, np.asarray(control.durations)
+    field = control.field
+    durations = np.asarray(control.durations)
     values = np.asarray(control.amplitudes).reshape(len(durations), -1)
     limits = as_bounds(bounds, values.shape[1])
     levels = np.unique(limits[np.isfinite(limits)])
     if field.driftless:  # A layer of negative duration then acts as the opposite amplitude does.
         values = values * np.where(durations < 0, -1, 1)[:, None]
     acting = np.flatnonzero(durations) if durations.any() else np.zeros(1, int)
-    values, edges = values[acting], switching_times(control)[np.append(acting, -1)]
+    values = values[acting]
+    edges = switching_times(control)[np.append(acting, -1)]
 
-    name, neurons = field.amplitude, field.sigma is not None
+    name = field.amplitude
+    neurons = field.sigma is not None
     shown = np.flatnonzero(values.any(0)) if neurons else np.arange(values.shape[1])
     names = [*map(style.literal, field.input_names())]
     curves = [(names[j] if names else f"${name}^{{{j + 1}}}$", values[:, j]) for j in shown]
@@ -131,7 +135,9 @@ def control_over_time(
             raise ReluodeError("this control is drawn as its norm, to which bounds do not apply")
         curves = [(f"$|{name}|$", np.linalg.norm(values, axis=1))]
     ax = style.axes(ax, "time", "amplitude" if neurons else "input", title="Control")
-    width, colours, lines = 1.2 if len(values) <= 500 else 0.5, {}, []
+    width = 1.2 if len(values) <= 500 else 0.5
+    colours = {}
+    lines = []
     for j, (label, curve) in zip([*shown, 0], curves, strict=False):
         steps = np.append(curve, curve[-1])
         (line,) = ax.plot(edges, steps, drawstyle="steps-post", label=label, linewidth=width)
@@ -160,7 +166,8 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
         The axes that hold the picture.
     """
     scene = Scene.of(model, x, y, MAX_PATHS)
-    control, states = scene.control, scene.states
+    control = scene.control
+    states = scene.states
     chain = list(ridges.runs(control.params, control.durations)) if control.is_ridge_flow else []
     if not chain or not chain[-1].a.any():
         raise ReluodeError(
@@ -212,11 +219,9 @@ def collapse(
             raise ReluodeError(
                 f"give the network's points, and a layer from 1 to {network.depth - 1}"
             )
-        matrix, offset, points = (
-            network.matrices[layer - 1],
-            network.offsets[layer],
-            network.transform(x, layer),
-        )
+        matrix = network.matrices[layer - 1]
+        offset = network.offsets[layer]
+        points = network.transform(x, layer)
     else:
         matrix, offset = (np.asarray(v, float) for v in network)
         points = (

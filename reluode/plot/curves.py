@@ -29,7 +29,8 @@ def history(result: "Fitted", *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes that hold the picture.
     """
-    ax, record = style.axes(ax, "step", "loss", title="Training"), result.history
+    ax = style.axes(ax, "step", "loss", title="Training")
+    record = result.history
     ax.semilogy(record.objective, linewidth=0.7, label="objective")
     if np.isfinite(record.validation_loss).any():
         ax.semilogy(record.steps, record.validation_loss, label="validation loss")
@@ -53,12 +54,15 @@ def predictions(model: Regressor, x: Any, y: Any, *, ax: Axes | None = None) -> 
     """
     predicted = np.reshape(model.predict(x), (-1, model.offset.size))
     true = model.targets(y, len(predicted))
-    title, names = f"R² = {r_squared(predicted, true):.3f}", model.target_columns
+    title = f"R² = {r_squared(predicted, true):.3f}"
+    names = model.target_columns
     names = names or tuple(f"target {j + 1}" for j in range(true.shape[1]))
     what = style.literal(names[0])
     if len(names) > 1:
-        what, units = "targets, standardised", Units.of(true)
-        true, predicted = units.standard(true), units.standard(predicted)
+        what = "targets, standardised"
+        units = Units.of(true)
+        true = units.standard(true)
+        predicted = units.standard(predicted)
     ax = style.axes(ax, f"true {what}", f"predicted {what}", title=title)
     handles = [
         ax.scatter(*pair, s=10, color=style.colour(j), marker=style.marker(j))
@@ -82,11 +86,14 @@ def sweep_curves(result: "Sweep", by: str | None = None, *, ax: Axes | None = No
     Returns:
         The axes that hold the picture.
     """
-    ax, by = style.axes(ax, "step", "objective", title="Sweep"), by or next(iter(result.points[0]))
+    ax = style.axes(ax, "step", "objective", title="Sweep")
+    by = by or next(iter(result.points[0]))
     values = list(dict.fromkeys(point[by] for point in result.points))
-    handles, tops = {}, [1e-300]
+    handles = {}
+    tops = [1e-300]
     for point, member in zip(result.points, result.results, strict=True):
-        curve, colour = member.history.objective, style.colour(values.index(point[by]))
+        curve = member.history.objective
+        colour = style.colour(values.index(point[by]))
         (handles[point[by]],) = ax.semilogy(curve, color=colour, linewidth=0.9, alpha=0.8)
         if member.status == "diverged":
             ax.plot(len(curve), 0.98, "x", color=colour, transform=ax.get_xaxis_transform())

@@ -47,19 +47,21 @@ def _shade(
         raise ReluodeError("decision regions need a model with labels")
     scene = Scene.of(model, x, y, 3000)
     points = scene.states[:, : model.features]
-    centre, basis, names = (
-        np.zeros(model.features),
-        np.eye(2, model.features),
-        (scene.name(0), scene.name(1) if model.features > 1 else ""),
-    )
+    centre = np.zeros(model.features)
+    basis = np.eye(2, model.features)
+    names = (scene.name(0), scene.name(1) if model.features > 1 else "")
     shown = points @ basis.T
     if sliced := model.features > 2:
-        centre, scale = points.mean(0), spreads(points)
+        centre = points.mean(0)
+        scale = spreads(points)
         z = (points - centre) / scale
         axes = np.linalg.svd(z, full_matrices=len(z) < 2)[2][:2]
-        shown, basis, names = z @ axes.T, axes * scale, ("principal axis 1", "principal axis 2")
+        shown = z @ axes.T
+        basis = axes * scale
+        names = ("principal axis 1", "principal axis 2")
     border = 0.08 * np.where(np.ptp(shown, axis=0) > 0, np.ptp(shown, axis=0), 10)
-    low, high = shown.min(0) - border, shown.max(0) + border
+    low = shown.min(0) - border
+    high = shown.max(0) + border
     side = 400 if model.features <= 2 else 150
     grid = np.stack(np.meshgrid(*np.linspace(low, high, side).T), -1).reshape(-1, 2)
     picture = model.classes(centre + grid @ basis).reshape(side, side)
@@ -111,7 +113,8 @@ def robustness(
     require_count(boxes, "the number of boxes")
     if not isinstance(model, Classifier) or model.features != 2:
         raise ReluodeError("a picture of the proved boxes needs a classifier of two coordinates")
-    lengths, scene = as_scale(model, x, scale), Scene.of(model, x, None, 10 * boxes)
+    lengths = as_scale(model, x, scale)
+    scene = Scene.of(model, x, None, 10 * boxes)
     centres = scene.states[:, :2]
     radii = robust_radius(model, centres, scale=lengths)
     ax, entries, notes = _shade(model, x, y, style.axes(ax, "", "", title="Proved boxes"))

@@ -69,10 +69,12 @@ def density(
         return ax
     if model.features == 2:
         grid = np.stack(np.meshgrid(*middles), -1)[..., np.argsort(shown)]
-        values, title = np.exp(model.log_prob(grid)), "Density"
+        values = np.exp(model.log_prob(grid))
+        title = "Density"
     else:
         counts = np.histogramdd(np.asarray(model.sample(0, MANY))[:, shown], list(edges))[0]
-        values, title = counts.T / MANY / np.diff(edges)[:, 0].prod(), "Marginal density"
+        values = counts.T / MANY / np.diff(edges)[:, 0].prod()
+        title = "Marginal density"
     ax = style.axes(ax, *map(scene.name, shown), title=title)
     extent = (low[0], high[0], low[1], high[1])
     image = ax.imshow(values, origin="lower", extent=extent, aspect="auto", cmap="Blues", vmin=0)

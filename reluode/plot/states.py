@@ -110,7 +110,8 @@ def trajectories(
     if len(shown) == 2 and not whole:
         for axis, values in zip("xy", np.moveaxis(path, -1, 0), strict=True):
             notes += keep_scale(ax, axis, ends_of(values), values)
-    colours, few = scene.colours(), len(scene.states) <= 5
+    colours = scene.colours()
+    few = len(scene.states) <= 5
     lines = (LineCollection if len(shown) == 2 else Line3DCollection)(
         list(path.swapaxes(0, 1)),
         colors=colours,
@@ -159,12 +160,14 @@ def snapshots(
         The list of the axes that hold the pictures.
     """
     scene = Scene.of(model, x, y, 3000)
-    shown, times = scene.indices(axes), switching_times(scene.control)
+    shown = scene.indices(axes)
+    times = switching_times(scene.control)
     depth = len(times) - 1
     if isinstance(ax, Axes):
         raise ReluodeError("snapshots need a list of axes, one for each panel")
     if layers is None:
-        count, stops = min(4, depth + 1) if ax is None else len(ax), scene.run_ends()
+        count = min(4, depth + 1) if ax is None else len(ax)
+        stops = scene.run_ends()
         stops = stops if len(stops) >= count else np.arange(depth + 1)
         layers = stops[np.linspace(len(stops) - 1, 0, count).round().astype(int)[::-1]].tolist()
     if np.ndim(layers) != 1 or not len(layers):
@@ -268,17 +271,20 @@ def animate(
     if follow is None:
         follow = any(close_up(ends_of(v), v) for v in np.moveaxis(path, -1, 0))
     follow = follow and len(view) == 2
-    switches, stops = switching_times(scene.control), scene.run_ends()
+    switches = switching_times(scene.control)
+    stops = scene.run_ends()
     # Inside a run the cloud swings to and fro, which frames that follow it would only blur.
     by_runs = follow and times is None and MANY_RUNS < len(stops) < len(switches)
     if by_runs:
         stops = stops[np.linspace(0, len(stops) - 1, frames).round().astype(int)]
-        times, states = switches[stops], {k: scene.after(k) for k in set(stops)}
+        times = switches[stops]
+        states = {k: scene.after(k) for k in set(stops)}
         clouds = _with_time(np.stack([states[k] for k in stops]), times[:, None])[..., view]
     else:
         wanted = np.linspace(0, known[-1], frames) if times is None else np.asarray(times)
         nearest = np.abs(known - wanted[:, None]).argmin(1)
-        times, clouds = known[nearest], path[nearest]
+        times = known[nearest]
+        clouds = path[nearest]
     if len(view) == 2:
         ax.update_datalim(clouds.reshape(-1, 2))
     goals = _mark_targets(scene, view, ax, targets)

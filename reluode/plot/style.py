@@ -92,7 +92,8 @@ def axes(ax: Axes | None, *labels: str, title: str = "") -> Axes:
     if ax is None:
         (ax,) = shown_panels(1)
     if len(labels) == 3 and ax.name != "3d" and not ax.has_data():
-        flat, ax = ax, ax.figure.add_subplot(ax.get_subplotspec(), projection="3d")
+        flat = ax
+        ax = ax.figure.add_subplot(ax.get_subplotspec(), projection="3d")
         ax.set_title(flat.get_title())
         flat.remove()
         # The layout does not reserve room for the labels of 3-D axes.
@@ -170,7 +171,8 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
 
 def save_animation(figure: Any, frames: Iterable[None], path: str | os.PathLike[str]) -> None:
     """Write a GIF atomically, with a picture of the figure each time that `frames` yields."""
-    canvas, images = FigureCanvasAgg(figure), []
+    canvas = FigureCanvasAgg(figure)
+    images = []
     for _ in frames:
         canvas.draw()
         figure.set_layout_engine("none")  # It is laid out once, so that the axes hold still.

@@ -20,11 +20,13 @@ from reluode.models.classifier import Labeller
 from reluode.models.transport import Transport
 from reluode.plot import style
 
-MAX_PATHS, MAX_TIMES = 400, 1200
+MAX_PATHS = 400
+MAX_TIMES = 1200
 # Layers are cut until no chord strays from its arc by more than this share of the picture,
 CHORD = 5e-4
 # unless the paths would then have more than this many times, or hold this many numbers.
-FINEST, MAX_NUMBERS = 20_000, 2_000_000
+FINEST = 20_000
+MAX_NUMBERS = 2_000_000
 # Curves that range over this many times the size of the data would shrink the data to a dot.
 FAR = 10
 # A legend lists at most this many labels.
@@ -53,7 +55,8 @@ class Scene:
     def of(cls, model: Map | Control, x: Any, y: Any, most: int) -> "Scene":
         """At most `most` of the points, drawn at random but always the same."""
         model = Transport(model) if isinstance(model, Control) else model
-        states, labels = np.atleast_2d(model.states(x)), getattr(model, "labels", ())
+        states = np.atleast_2d(model.states(x))
+        labels = getattr(model, "labels", ())
         if y is not None and labels:
             classes = classes_of(y, len(states), labels)
         elif y is not None:
@@ -97,7 +100,8 @@ class Scene:
         if stride == 1:
             return times, np.asarray(flow(control, self.states, trajectory=True))
         # The layers go in parts, so that memory follows the picture and not the control.
-        states, part = [self.states[None]], 64 * stride
+        states = [self.states[None]]
+        part = 64 * stride
         padded = control.pad(-(-len(control.durations) // part) * part)
         for start in range(0, len(padded.durations), part):
             states.append(
@@ -205,7 +209,8 @@ class Scene:
 
     def scatter(self, ax: Axes, points: np.ndarray, prefix: str = "label ") -> style.Entries:
         """Mark the points by class, and return the classes' entries for a legend."""
-        present, size = np.unique(self.classes), float(np.clip(5000 / len(points), 7, 30))
+        present = np.unique(self.classes)
+        size = float(np.clip(5000 / len(points), 7, 30))
         look: dict[str, Any] = {
             "s": size,
             "edgecolors": "white",
@@ -253,7 +258,8 @@ def ends_of(paths: np.ndarray) -> np.ndarray:
 
 def close_up(data: np.ndarray, curves: np.ndarray) -> tuple[float, float] | None:
     """Limits about the data if the curves range far beyond them, and otherwise None."""
-    data, curves = data[np.isfinite(data)], curves[np.isfinite(curves)]
+    data = data[np.isfinite(data)]
+    curves = curves[np.isfinite(curves)]
     size = np.ptp(data)
     if size == 0 or np.ptp(curves) <= FAR * max(size, np.abs(data).max()):
         return None

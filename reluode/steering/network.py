@@ -85,7 +85,8 @@ def train_network(
         system, keys.generator(key).normal(size=(depth, len(system))), scheme="euler"
     )
     best, history = _descend(start, x, y, learning_rate, steps)
-    control, gain = start.replace(params={"u": best.u}), float(jnp.exp(best.log_gain))
+    control = start.replace(params={"u": best.u})
+    gain = float(jnp.exp(best.log_gain))
     model = Transport(control, gain=gain)
     allowed = tolerance_of(model, x, y, tolerance, TRAINED_SHARE)
     landing = Landing(largest_misses(model, x, y), allowed)

@@ -42,7 +42,8 @@ def obstacle(
         source, target = (p if kind == "linear" else p - p.mean(0) for p in (x, y))
         source_unit = np.maximum(np.abs(source).max(0), 1e-300)
         target_unit = np.maximum(np.abs(target).max(0), allowed / CLEAR)
-        source, target = source / source_unit, target / target_unit
+        source = source / source_unit
+        target = target / target_unit
         slack = 2 * np.sqrt(x.size) * (allowed / target_unit).max()
         if _misfit(kind, source, target) > slack * np.sqrt(fields.m + 1):
             return (
@@ -72,7 +73,8 @@ def _closes(polynomials: tuple[PolynomialField, ...]) -> bool:
 
 def _rank_change(fields: VectorFields, x: Points, y: Points) -> str | None:
     """The rank is constant along every trajectory, and exact where the algebra closes."""
-    before, after = hormander_rank(fields, x), hormander_rank(fields, y)
+    before = hormander_rank(fields, x)
+    after = hormander_rank(fields, y)
     (low, _), (high, points) = sorted([(before, x), (after, y)], key=lambda pair: pair[0].rank)
     if not low.proved or low.rank == high.rank:
         return None
@@ -104,7 +106,8 @@ def _traceless(field: PolynomialField) -> bool:
 
 def _misfit(kind: str, x: Points, y: Points) -> float:
     """The least singular value of the equations y·(c·x + γ) = Ax + b, which is 0 if a map fits."""
-    (n, m), lifted = x.shape, np.c_[x, np.ones(len(x))]
+    n, m = x.shape
+    lifted = np.c_[x, np.ones(len(x))]
     numerator = x if kind == "linear" else lifted
     denominator = lifted if kind == "projective" else lifted[:, -1:]
     equations = np.c_[

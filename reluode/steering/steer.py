@@ -271,7 +271,8 @@ class _Job:
         return self._result(self._idle, method, Landing(unknown, goal.aim), unknown, figures)
 
     def _search(self, goal: Goal, key: keys.Key | None, report: Report, attempts: int) -> Outcome:
-        ends, rng = (goal.x, goal.y, self.direct, goal.tolerance, goal.aim), keys.generator(key)
+        ends = (goal.x, goal.y, self.direct, goal.tolerance, goal.aim)
+        rng = keys.generator(key)
         return Search(self.fields, *ends, self.deadline, rng, report, goal.own_units).solve(
             attempts
         )

@@ -29,7 +29,8 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str] | None, groups: Sequence[Group]) -> None:
         self.path = require_writable(path) if path else None
-        self.written, self.saved = time.monotonic(), {}
+        self.written = time.monotonic()
+        self.saved = {}
         self.mark = _fingerprint(groups) if path else ""
         if self.path and self.path.exists():
             self.saved = read_archive(self.path)

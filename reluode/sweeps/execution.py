@@ -39,12 +39,14 @@ def execute(
 
     A group's members are dealt out to a team of jobs, and all jobs advance side by side.
     """
-    checkpoint, threads = Checkpoint(path, groups), devices.idle_cores(mesh)
+    checkpoint = Checkpoint(path, groups)
+    threads = devices.idle_cores(mesh)
     alone = sum(len(group.members.variant) for group in groups) == 1
     crowded = sum(map(_state_bytes, groups)) > DEVICE_BYTES
     lanes = -(-threads // len(groups)), 1 if alone or mesh is None else mesh.size
     teams = [[_Job(g, slots, mesh, alone, crowded) for slots in _slots(g, *lanes)] for g in groups]
-    jobs, done = [job for team in teams for job in team], 0
+    jobs = [job for team in teams for job in team]
+    done = 0
     queued = not on_cpu() and not (progress or path)
     if not queued:
         # Round 0 runs here, before any thread does, so that the program is compiled only once.
@@ -94,7 +96,9 @@ class _Job:
     def __init__(
         self, group: Group, slots: np.ndarray, mesh: Mesh | None, alone: bool, crowded: bool
     ) -> None:
-        self.slots, self.mesh, self.crowded = slots, mesh, crowded
+        self.slots = slots
+        self.mesh = mesh
+        self.crowded = crowded
         self.spec = devices.WHOLE if alone else devices.SPLIT
         plan = dataclasses.replace(group.plan, mesh=mesh if alone else None)
         self.static = plan, None if alone else mesh
@@ -114,7 +118,8 @@ class _Job:
                 dataclasses.replace(plan, kernel="training" if whole else "gradient"),
                 None,
             )
-        self.running, self.objective = True, np.inf
+        self.running = True
+        self.objective = np.inf
         if crowded:
             self.states = devices.fetch(self.states)
 
@@ -141,7 +146,8 @@ class _Job:
 
         def example() -> PyTree:
             # Over many steps or large ones, rounding would carry two correct programs apart.
-            steps, rate = members.hyper.steps, jnp.minimum(members.hyper.learning_rate, 0.02)
+            steps = members.hyper.steps
+            rate = jnp.minimum(members.hyper.learning_rate, 0.02)
             hyper = members.hyper._replace(steps=jnp.full_like(steps, 3), learning_rate=rate)
             return shared, members._replace(hyper=hyper), *inputs[2:], np.int32(1), np.int32(1)
 
@@ -159,7 +165,8 @@ class _Job:
     def advance(self, first: int, rounds: int) -> tuple[State, np.ndarray]:
         program = compiled(batches.advance, *self.static, small=self.small)
         needed = min(rounds, -(-self.steps // ROUND) + 1 - first)
-        states, parts = self.states, []
+        states = self.states
+        parts = []
         for begun in range(0, needed, batches.ROUNDS):
             span = np.int32(first + begun), np.int32(min(needed - begun, batches.ROUNDS))
             states, part = program(*self.inputs, states, self.depths, *span)
@@ -169,7 +176,8 @@ class _Job:
 
     def accept(self, states: State, records: np.ndarray) -> None:
         status, _, latest = devices.fetch(states.loop.notes)
-        self.running, self.objective = (status == RUNNING).any(), float(latest.min())
+        self.running = (status == RUNNING).any()
+        self.objective = float(latest.min())
         self.states, self.records = states, [*self.records, records]
 
     def resume(self, states: State, records: Records) -> None:
@@ -203,7 +211,8 @@ def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs bat
 
     The last member fills the spare slots, so that every job has one shape and one compilation.
     """
-    count, cpu = len(group.members.variant), on_cpu()
+    count = len(group.members.variant)
+    cpu = on_cpu()
     jobs = min(max(threads, -(-_state_bytes(group) // DEVICE_BYTES)), count)
     share = -(-count // (jobs * shards))
     fit = max((CACHE_BYTES if cpu else DEVICE_BYTES) // _working_bytes(group), 1)
@@ -216,7 +225,8 @@ def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs bat
 
 
 def _is_small(group: Group) -> bool:
-    start, x = group.variants[0].start, group.variants[0].dataset.arrays.training.x
+    start = group.variants[0].start
+    x = group.variants[0].dataset.arrays.training.x
     return is_small(start.dimension, start.width, len(x))
 
 
@@ -233,7 +243,8 @@ def _state_bytes(group: Group) -> int:
 
 def _working_bytes(group: Group) -> int:
     """What one member needs during a step: its tape, its data and copies of its parameters."""
-    control, x = group.variants[0].start, group.variants[0].dataset.arrays.training.x
+    control = group.variants[0].start
+    x = group.variants[0].dataset.arrays.training.x
     points = points_in_a_pass(control, len(x))
     tape = points * len(control.durations) * (control.dimension + control.width)
     return (tape + x.size + 12 * control.amplitudes.size) * x.itemsize

@@ -108,7 +108,8 @@ class Sweep(Result):
             An index into `results` and `points`.
         """
         require_choice(by, "the figure", (*SCORES, "step"))
-        figures, sign = self._figures, -1 if by.endswith("accuracy") else 1
+        figures = self._figures
+        sign = -1 if by.endswith("accuracy") else 1
         scores = np.where(figures["status"] == "diverged", np.nan, sign * figures[by])
         if np.isnan(scores).all():
             cause = 'there are no such data; try best("loss")' if self.ok else "all diverged"
@@ -251,7 +252,8 @@ def _train(
     trained = tuple(Trained.of(g, *answer) for g, answer in zip(groups, answers, strict=True))
     where = np.empty((sum(len(group.places) for group in trained), 2), int)
     for index, group in enumerate(trained):
-        where[group.places, 0], where[group.places, 1] = index, np.arange(len(group.places))
+        where[group.places, 0] = index
+        where[group.places, 1] = np.arange(len(group.places))
     return Results(trained, where)
 
 

@@ -24,7 +24,8 @@ from reluode.training.engine import ROUND, Count, Hyperparameters, Plan, State, 
 
 def wins(group: Group, members: int, states: State) -> bool:
     """Whether the kernel covers this group, and is faster for a batch of so many members."""
-    plan, first = group.plan, group.variants[0]
+    plan = group.plan
+    first = group.variants[0]
     hyper: Hyperparameters = jax.tree.map(lambda v: v[0], first.hyper)
     shape = fused_gradient.shape_of(plan.integrator, first.start, engine.objective_of(plan, hyper))
     points = plan.batch_size or len(first.dataset.arrays.training.x)
@@ -62,7 +63,8 @@ def take_steps(
     plan: Plan, task: Task, state: State, count: Count, depth: Count | None
 ) -> tuple[Descent, Float[Array, " ROUND"]]:
     """`engine.take_steps` by the kernel. It goes through the layers past `depth` too."""
-    start, objective = task.start, engine.objective_of(plan, task.hyper)
+    start = task.start
+    objective = engine.objective_of(plan, task.hyper)
     shape = fused_gradient.shape_of(plan.integrator, start, objective)
     assert shape is not None
 

@@ -70,7 +70,8 @@ def groups_of(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
     variants = sorted(_variants(settings, axes), key=lambda v: -len(v.start.durations))
     alike: dict[Hashable, list[list[Variant]]] = {}
     for variant in variants:
-        similar, depth = alike.setdefault(_signature(variant), []), len(variant.start.durations)
+        similar = alike.setdefault(_signature(variant), [])
+        depth = len(variant.start.durations)
         # A depth within a factor 4 of a deeper one shares its program.
         if not similar or 4 * depth < len(similar[-1][0].start.durations):
             similar.append([])
@@ -84,7 +85,8 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
     places = np.arange(math.prod(map(len, axes.values()))).reshape([*map(len, axes.values())])
     places = places.transpose([list(axes).index(name) for name in others | numeric])
     choices = np.indices([*map(len, numeric.values())])
-    columns, settings = {}, dict(settings)
+    columns = {}
+    settings = dict(settings)
     for (name, values), choice in zip(numeric.items(), choices, strict=True):
         for value in values if name != "key" else ():
             check_setting(name, value)
@@ -92,7 +94,8 @@ def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
         # The largest value stands for the axis, so a term that any member uses is switched on.
         settings[name] = values[0] if name == "key" else max(values)
 
-    variants, datasets = [], {}
+    variants = []
+    datasets = {}
     counts: dict[int, int] = {}
     rows = places.reshape(math.prod(map(len, others.values())), -1)
     for values, row in zip(itertools.product(*others.values()), rows, strict=True):
@@ -136,7 +139,9 @@ def _key_words(keys: Sequence[Any]) -> UInt32[np.ndarray, "keys 2"]:
 def _variant(
     dataset: Dataset, settings: Settings, columns: dict[str, np.ndarray], places: np.ndarray
 ) -> Variant:
-    x, warm, default = dataset.arrays.training.x, settings.start is not None, not settings.optimiser
+    x = dataset.arrays.training.x
+    warm = settings.start is not None
+    default = not settings.optimiser
     start = settings.start or _blank(settings, x.shape[1])
     start = start if isinstance(start, Control) else start.control
     if start.dimension != x.shape[1]:
@@ -194,18 +199,22 @@ def _blank(settings: Settings, d: int) -> Control:
         durations: Numbers = np.full(layers, horizon / layers)
         return Control({"w": w, "a": w, "b": w[..., 0]}, durations, field, "euler")
 
-    field, (layers, width, horizon) = Neurons(settings.activation), (8, min(max(d, 32), 256), 2)
+    field = Neurons(settings.activation)
+    layers, width, horizon = (8, min(max(d, 32), 256), 2)
     layers = 4 if settings.regression else layers
     try:
         trainable(zeros(1, width, 1), settings.integrator)
     except ReluodeError:  # The closed form takes one neuron a layer, so it needs many layers.
-        layers, width, horizon = 64, 1, 16
+        layers = 64
+        width = 1
+        horizon = 16
     return zeros(settings.layers or layers, settings.width or width, settings.horizon or horizon)
 
 
 def _signature(variant: Variant) -> Hashable:
     """What variants must have in common to be stacked. Their numbers of layers may differ."""
-    layers, data = jax.tree.leaves(variant.start), jax.tree.leaves(variant.dataset.arrays)
+    layers = jax.tree.leaves(variant.start)
+    data = jax.tree.leaves(variant.dataset.arrays)
     return (
         variant.plan,
         jax.tree.structure((variant.start, variant.dataset.arrays, variant.hyper)),

@@ -188,7 +188,8 @@ class Trained(Module):
 
     @classmethod
     def of(cls, group: Group, outcomes: Outcome, records: Records) -> "Trained":
-        data, opening = group.shared.data, group.shared.unit_layers
+        data = group.shared.data
+        opening = group.shared.unit_layers
         unit_layers = 0 if opening is None else opening.durations.shape[1]
         # An integrator with several steps in a layer has given each step a layer of its own.
         pieces = (outcomes.control.durations.shape[1] - unit_layers) // len(
@@ -257,7 +258,8 @@ class Trained(Module):
         return loss if count else unknown, accuracy
 
     def member(self, row: int) -> Training | Regression:
-        (opening, trained), steps = self.kept[row].tolist(), self.outcomes.steps[row]
+        opening, trained = self.kept[row].tolist()
+        steps = self.outcomes.steps[row]
         layers = np.r_[:opening, self.unit_layers : self.unit_layers + trained]
         control = jax.tree.map(lambda v: v[row, layers], self.outcomes.control)
         records = self.records[row, : -(-steps // ROUND) + 1]
@@ -266,7 +268,8 @@ class Trained(Module):
             np.minimum(ROUND * np.arange(len(records)), steps),
             *self._scores(Score(*records[:, ROUND:].T), self.held),
         )
-        layout, original = self.layouts[self.dataset[row]], self.originals[self.dataset[row]]
+        layout = self.layouts[self.dataset[row]]
+        original = self.originals[self.dataset[row]]
         figures = {name: figure.item() for name, figure in self.figures(row).items()}
         preparation = self.preparations[self.dataset[row]]
         if original is not None:
@@ -323,7 +326,8 @@ def _regression(
     history: History,
 ) -> Regression:
     """The trained control on the user's coordinates, with its readout, scored as it is stored."""
-    dtype, shape = original.like.dtype, layout.target_shape or ()
+    dtype = original.like.dtype
+    shape = layout.target_shape or ()
     control = _placed(_after_squashes(original.embedding.control(trained, dtype), preparation))
     readout, offset = (v.astype(dtype) for v in original.embedding.readout())
     parts = [rows for rows in (original.training, original.validation) if rows is not None]

@@ -21,12 +21,14 @@ DEPENDENCE = 3
 FEW_VALUES = 20
 # Measurements are seldom resampled to more than this many copies of each, and labelled rows are
 # seldom resampled to more than the second number, except those of a rare class.
-MOST_COPIES, MOST_LABELLED_COPIES = 20, 6
+MOST_COPIES = 20
+MOST_LABELLED_COPIES = 6
 # This share of a column's gaps may be due to stray values, such as an imputed mean.
 STRAYS = 0.05
 # One or two rows that fill this share of a table, in more places than copies would, are values
 # that the source really favours, such as the zeros of an idle machine.
-FAVOURED, MOST_FAVOURED = 0.05, 2
+FAVOURED = 0.05
+MOST_FAVOURED = 2
 # This share stands for "nearly all", which allows for a few rows that were added or deleted.
 NEARLY_ALL = 0.9
 

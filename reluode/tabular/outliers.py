@@ -18,23 +18,27 @@ Rows = Int[np.ndarray, " n"]
 LEAST_ROWS = 10  # Fewer rows do not show what is usual.
 # Across a gap, the distance from the median grows by at least a factor. A few far values do harm
 # even when they are fairly near. Many hardly do, and among few values wide gaps are common.
-NARROW_GAP, WIDE_GAP = 3, 10
+NARROW_GAP = 3
+WIDE_GAP = 10
 RARE = 0.02  # Two values are rare, and so is this share of the rows.
 FEW = 20  # So many values besides the median are no longer few.
 # A heavy tail has wide gaps of its own. Hill's estimator measures its weight from so many values,
 # and one such tail in 30 has a gap whose logarithm exceeds the second number times that weight.
-TAIL_VALUES, TAIL_GAP = 10, 4
+TAIL_VALUES = 10
+TAIL_GAP = 4
 # Of few values, only one in so many belong to the tail. The others would make it look heavy.
 TAIL_PART = 6
 # With more gaps than this on one side, the values span many decades, and none of them stands alone.
 MOST_TIERS = 3
 # Missing-value codes fill at most this share of the targets, and each recurs about so often.
-MOST_CODES, RECURRENCES = 0.1, 4
+MOST_CODES = 0.1
+RECURRENCES = 4
 # Far targets count as signal if chance would tie them so closely to a column with this probability.
 SIGNIFICANCE = 0.01
 # These are in units of the usual values' reach. A squash begins so far beyond the last nearer
 # value. It brings a tier so far beyond that again, and gives a wide one up to this much more room.
-MARGIN, ROOM = 0.25, 2.0
+MARGIN = 0.25
+ROOM = 2.0
 DONORS = 2048  # A wild cell is filled from the nearest of at most this many rows.
 
 
@@ -66,7 +70,9 @@ def squashes_of(column: int, far: Sequence[Tier]) -> Iterator[Squash]:
     """The squashes that bring a column's tiers, one after another, just beyond the usual values."""
     for side in (-1, 1):
         # Distances from the median beyond `start` have so far been moved to `reached`, and shrunk.
-        start, reached, shrunk = 0.0, 0.0, 1.0
+        start = 0.0
+        reached = 0.0
+        shrunk = 1.0
         knot = None
         for tier in (tier for tier in far if tier.side == side):
             knot = knot or (1 + MARGIN) * tier.edge

@@ -124,7 +124,8 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         target_shape=np.shape(y)[1:2] and given.y.shape[1:] if squared else None
     )
 
-    kept, held = Part.of(given, survey), None
+    kept = Part.of(given, survey)
+    held = None
     if isinstance(settings.validation, tuple | list):
         other = _read(settings.validation[0], settings.validation[1], loss, layout).rows
         if other.x.shape[1] != d or other.y.shape[1:] != given.y.shape[1:]:
@@ -237,8 +238,10 @@ def _embedded(
 
     training = embed(training)
     validation = validation and embed(validation)
-    d, m = training.x.shape[1], training.y.shape[1]
-    same, observed = Units.identity(d), np.isin(np.arange(d), range(m, d - added_dimensions))
+    d = training.x.shape[1]
+    m = training.y.shape[1]
+    same = Units.identity(d)
+    observed = np.isin(np.arange(d), range(m, d - added_dimensions))
     arrays = Arrays(training, validation, same, same, observed, same.scale, np.ones(m))
     arrays = arrays._replace(copies=np.array([copies]))
     return jax.tree.map(lambda v: np.asarray(v, np.float32), arrays)

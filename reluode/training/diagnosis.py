@@ -109,14 +109,17 @@ def measure_flow(
     ends = flow(control, x)
     if control.scheme == "euler":
         checked = f"folds, and each Euler step against {REFINEMENT} shorter ones"
-        refined, folded = flow(control, x, Euler(REFINEMENT)), _folded(control, x)
+        refined = flow(control, x, Euler(REFINEMENT))
+        folded = _folded(control, x)
     elif integrator is not None and integrator not in (Exact(), Diffrax()):
         checked = "the ODE against the integrator that it was trained through"
-        refined, folded = flow(control, x, integrator), jnp.zeros(len(x), bool)
+        refined = flow(control, x, integrator)
+        folded = jnp.zeros(len(x), bool)
     else:
         # An ODE cannot fold, but it can blow up, and its solver can fail or be inaccurate.
         checked = "each layer of the ODE against its two halves"
-        refined, folded = flow(control.refine(2), x), jnp.zeros(len(x), bool)
+        refined = flow(control.refine(2), x)
+        folded = jnp.zeros(len(x), bool)
     flipped = _labels(ends, classes) != _labels(refined, classes)
     return FlowCheck(len(x), checked, *_figures(x, ends, refined, folded, flipped, displacement))
 
@@ -135,7 +138,9 @@ def _figures(
 ) -> tuple[Array, ...]:
     finite = (jnp.isfinite(ends) & jnp.isfinite(refined)).all(1)
     ends, refined = (jnp.where(finite[:, None], states, x) for states in (ends, refined))
-    outputs, travel, drift = ends - displacement * x, jnp.abs(ends - x), jnp.abs(ends - refined)
+    outputs = ends - displacement * x
+    travel = jnp.abs(ends - x)
+    drift = jnp.abs(ends - refined)
     # Each coordinate has its own unit, and quartiles keep one outlier from excusing all the rest.
     quartiles = jnp.array([0.25, 0.5, 0.75], outputs.dtype)
     low, median, high = jnp.quantile(outputs, quartiles, axis=0, keepdims=True)

@@ -34,15 +34,18 @@ class Embedding(NamedTuple):
     def of(cls, x: Points, y: Points, added_dimensions: int, observations: int) -> "Embedding":
         """From the training states, which end in so many zeros, and their targets. The rows hold
         so many separate `observations`, and the rest are copies."""
-        d, m = x.shape[1], y.shape[1]
-        units, varies = Units.of(x), np.ptp(y, axis=0) > 0
+        d = x.shape[1]
+        m = y.shape[1]
+        units = Units.of(x)
+        varies = np.ptp(y, axis=0) > 0
         targets = Units(np.where(varies, y.mean(0), y[0]), spreads(y) * varies)
         added = np.arange(d) >= d - added_dimensions
         kept = np.flatnonzero(((np.ptp(x, axis=0) > 0) | added)[:-m])
         z = units.standard(x)[:, kept]
         slopes = _ridge(z - z.mean(0), _standard(targets, y), observations)
 
-        axes, scale = np.eye(d), units.scale[kept]
+        axes = np.eye(d)
+        scale = units.scale[kept]
         if (np.abs(np.log10(scale) - np.log10(targets.scale[varies, None])) > 290).any():
             raise ReluodeError(
                 "the targets and the points differ in size by more than float64 can hold; "

@@ -127,14 +127,17 @@ class Outcome(NamedTuple):
 
 
 def begin(plan: Plan, task: Task) -> State:
-    params, scales, data = task.start.params, None, task.data
+    params = task.start.params
+    scales = None
+    data = task.data
     if not plan.warm:
         params = _identity(task)
     elif plan.scales_steps:
         x = data.training.x
         scales = step_scales(task.start, x, plan.integrator, data.spread, data.tolerance)
         params = jax.tree.map(jnp.divide, params, scales)
-    count, value = jnp.zeros((), jnp.int32), jnp.zeros_like(task.hyper.learning_rate)
+    count = jnp.zeros((), jnp.int32)
+    value = jnp.zeros_like(task.hyper.learning_rate)
     loop = descent.begin(optimiser_of(plan, task.hyper), params, Health(count, value, value))
     tracks = plan.keeps_best or task.hyper.patience is not None
     best = Best(params, value + jnp.finfo(value.dtype).max, count) if tracks else None
@@ -184,11 +187,13 @@ def advance(
 
     The record holds the objective before each step, and then the validation `Score`.
     """
-    hyper, data = task.hyper, task.data
+    hyper = task.hyper
+    data = task.data
     training = standard(plan, data, data.training)
     validation = data.validation and standard(plan, data, data.validation)
     loop, values = take_steps(plan, task, state, count, depth)
-    params, best = loop.solution, state.best
+    params = loop.solution
+    best = state.best
     control = _control(task, state, params)
     through = functools.partial(scan_layers, plan.integrator, False)
     score = _score(plan, through, control, validation)
@@ -227,8 +232,10 @@ def _standard_error(
 
 def conclude(plan: Plan, task: Task, state: State) -> Outcome:
     """Put the control on the user's coordinates, and score the map that it then stands for."""
-    (status, first, latest), data = state.loop.notes, task.data
-    params, step = state.loop.solution, state.loop.step
+    status, first, latest = state.loop.notes
+    data = task.data
+    params = state.loop.solution
+    step = state.loop.step
     if plan.keeps_best and state.best is not None:
         params, _, step = state.best
     control = plan.integrator.single_steps(_control(task, state, params))[0]
@@ -254,7 +261,8 @@ def conclude(plan: Plan, task: Task, state: State) -> Outcome:
 def _cost(
     plan: Plan, task: Task, state: State, depth: Count | None, params: Params, batch: Batch
 ) -> tuple[Scalar, Params]:
-    control, objective = _control(task, state, params), objective_of(plan, task.hyper)
+    control = _control(task, state, params)
+    objective = objective_of(plan, task.hyper)
     fuse = plan.kernel == "gradient"
     value, grad = value_and_grad(
         plan.integrator, plan.mesh, control, batch, objective, depth, fuse, training=True
@@ -304,13 +312,16 @@ def _key(task: Task) -> PRNGKeyArray:
 
 def _identity(task: Task) -> Params:
     """The identity map, with random hyperplanes that each pass near a point of the data."""
-    x, (layers, width, d) = task.data.training.x, task.start.w.shape
+    x = task.data.training.x
+    layers, width, d = task.start.w.shape
     # One draw in float32 compiles fastest, and gives one start in every precision and padding.
     uniform = jax.random.uniform(_key(task), (layers, width, d + 2), jnp.float32).astype(x.dtype)
     normal = 2**0.5 * jax.lax.erf_inv(2 * uniform - 1 + 2**-23)
-    a, rows = normal[..., 1:-1] / d**0.5, (uniform[..., 0] * len(x)).astype(jnp.int32)
+    a = normal[..., 1:-1] / d**0.5
+    rows = (uniform[..., 0] * len(x)).astype(jnp.int32)
     through = task.data.source.standard(x[rows.ravel()]).reshape(a.shape)
-    b, real = 0.1 * normal[..., -1] - (a * through).sum(-1), task.start.durations[:, None] > 0
+    b = 0.1 * normal[..., -1] - (a * through).sum(-1)
+    real = task.start.durations[:, None] > 0
     return {"w": jnp.zeros_like(a), "a": a * real[..., None], "b": b * real}
 
 

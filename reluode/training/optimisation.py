@@ -66,7 +66,8 @@ def optimise(
     if batch_size is not None:
         checks.require_count(batch_size, "batch_size")
     objective = as_objective(objective)
-    batch, integrator = objective.batch(control, x, y), trainable(control, integrator)
+    batch = objective.batch(control, x, y)
+    integrator = trainable(control, integrator)
     key = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations
     result = on_devices(devices, _dispatch, static, control, batch, objective, key)
@@ -84,7 +85,8 @@ def minibatch(batch: Batch, size: int | None, key: PRNGKeyArray) -> Batch:
 def _dispatch(*args: PyTree) -> tuple[Control, Float[Array, " steps"]]:
     """Under a trace the optimiser may hold a traced rate, so it must not key a compilation."""
     *static, start, batch, objective, key = args
-    batch_size, mesh = static[3], static[-1]
+    batch_size = static[3]
+    mesh = static[-1]
     small = is_small(start.dimension, start.width, batch_size or len(batch.x))
     if not at_top_level():
         return embedded(lambda: _optimise(*args)) if small and mesh is None else _optimise(*args)

@@ -30,7 +30,8 @@ def bridged(points: Units, leading: Units) -> tuple[Units, Units]:
     """The units of the initial and the final states, given those of the targets' coordinates."""
     count = len(leading.scale)
     target = Units(*(np.append(new, old[count:]) for new, old in zip(leading, points, strict=True)))
-    ratio, shift = points.scale / target.scale, (points.centre - target.centre) / target.scale
+    ratio = points.scale / target.scale
+    shift = (points.centre - target.centre) / target.scale
     near = np.maximum.reduce([ratio, 1 / ratio, np.abs(shift)]) <= MODERATE
     return Units(*np.where(near, target, points)), target
 
@@ -52,7 +53,8 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     moved = np.flatnonzero(np.not_equal(source, target).any(0))
     if not len(moved):
         return None
-    eps, duration = float(np.finfo(like.w.dtype).eps), float(np.max(like.durations))
+    eps = float(np.finfo(like.w.dtype).eps)
+    duration = float(np.max(like.durations))
     sigma = like.field.sigma
     assert sigma is not None
     height, bias, reach, rise = _linear_part(sigma, like.w.dtype)
@@ -67,7 +69,8 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     for k in range(count):
         spread = source.scale[moved, None] * np.exp(logarithm * k / count)
         growth = np.expm1(logarithm / count) if like.scheme == "euler" else logarithm / count
-        w, a = axes * growth * spread / (duration * rise), axes * reach / spread
+        w = axes * growth * spread / (duration * rise)
+        a = axes * reach / spread
         w, a = (np.hstack([v, -v]).reshape(-1, like.dimension) for v in (w, a))
         stages.append((w, a, bias))
     stages += shift(target.centre if count else target.centre - source.centre)

@@ -17,11 +17,13 @@ from reluode.verify.relaxation import RidgeStep
 
 # A boundary can double in length with every few runs. It is given up once it has this many
 # segments, which bounds the memory, or once they would take this many steps through the runs left.
-MOST_SEGMENTS, MOST_WORK = 2**22, 2**23
+MOST_SEGMENTS = 2**22
+MOST_WORK = 2**23
 # Beyond this size the squares of coordinates could overflow. Its inverse square covers underflow.
 HUGE = 1e140
 # A node of the search tree has this many children, and this many pairs are compared at once.
-BRANCHES, PAIRS = 8, 2**17
+BRANCHES = 8
+PAIRS = 2**17
 # Rounding grows with a segment's length, so a ridge map's last, unbounded piece is cut at these
 # multiples of the height over which it moves points as far as its other numbers reach.
 MARKS = 32.0 ** np.arange(1, 13)
@@ -73,7 +75,8 @@ def _lengthened(segments: Segments, a: Float[np.ndarray, " 2"]) -> Segments:
     Such errors can be far larger than those across it, and would blur the next cut, which is
     at heights a·x.
     """
-    along, spread = segments.end - segments.start, np.sqrt(segments.terms * segments.moments[::2])
+    along = segments.end - segments.start
+    spread = np.sqrt(segments.terms * segments.moments[::2])
     shares = np.where(along == 0, np.inf, (1 + 8 * EPS) * spread / np.abs(along))
     # What is left of the error lies along one axis. Either is sound, so it is the one that changes
     # the height less, unless the segment would have to grow much more for that.
@@ -99,7 +102,8 @@ def _cuts(ridge: ridges.Ridge) -> Float[np.ndarray, " n"]:
 def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray] | None:
     """The parts of the segments whose true points may lie on each piece of a ridge map, and those
     pieces. The parts overlap by what is in doubt."""
-    start, end = ridge.a @ segments.start, ridge.a @ segments.end
+    start = ridge.a @ segments.start
+    end = ridge.a @ segments.end
     doubt = segments.doubt(ridge.a) + 8 * EPS * (np.abs(ridge.a) @ segments.size())
     cuts = _cuts(ridge)
     first = np.searchsorted(cuts, np.minimum(start, end) - doubt)
@@ -107,11 +111,13 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
     if counts.sum() > MOST_SEGMENTS:
         return None
     parent = np.repeat(np.arange(len(counts)), counts)
-    parts, pieces = segments.take(parent), first[parent]
+    parts = segments.take(parent)
+    pieces = first[parent]
     cut = np.flatnonzero(counts[parent] > 1)
     parent = parent[cut]
     # The parts follow the direction of their segment, so that neighbours in the list stay close.
-    place, rise = cut - (np.cumsum(counts) - counts)[parent], (end - start)[parent]
+    place = cut - (np.cumsum(counts) - counts)[parent]
+    rise = (end - start)[parent]
     pieces[cut] += np.where(rise < 0, counts[parent] - 1 - place, place)
     edges = np.concatenate([[-np.inf], cuts, [np.inf]])
     low = (edges[pieces[cut]] - start[parent] - doubt[parent]) / rise
@@ -126,11 +132,14 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
 
 def _moved(segments: Segments, ridge: ridges.Ridge, pieces: np.ndarray) -> Segments:
     """Each segment under the affine map of its piece."""
-    a, knots = ridge.a, ridge.knots[pieces]
+    a = ridge.a
+    knots = ridge.knots[pieces]
     values, slopes, value_errors, slope_errors = (t.T.take(pieces, 1) for t in ridge[2:])
     rises = [a @ ends - knots for ends in (segments.start, segments.end)]
-    rise, size = np.maximum(np.abs(rises[0]), np.abs(rises[1])), segments.size()
-    doubt, blur = segments.doubt(a), 2 * EPS * (np.abs(a) @ size + rise)
+    rise = np.maximum(np.abs(rises[0]), np.abs(rises[1]))
+    size = segments.size()
+    doubt = segments.doubt(a)
+    blur = 2 * EPS * (np.abs(a) @ size + rise)
 
     # The Jacobian I + slope aᵀ carries the old errors. Its own rounding counts as a new error.
     rows = np.eye(2)[..., None] + slopes[:, None] * a[:, None]
@@ -182,7 +191,8 @@ def trace(model: Classifier, window: Window) -> Segments | None:
     while runs:
         if segments.start.shape[1] * len(runs) > MOST_WORK:
             return None
-        run, (lower, upper) = runs.pop(), windows.pop()
+        run = runs.pop()
+        lower, upper = windows.pop()
         inverse = ridges.ridge(run._replace(w=-run.w))
         if (cut := _cut(_lengthened(segments, inverse.a), inverse)) is None:
             return None
@@ -207,7 +217,8 @@ def _line_distances(segments: Segments, x: Vectors, scale: np.ndarray) -> np.nda
     normal = (segments.end - segments.start)[::-1] * [[1], [-1]]
     normal /= np.abs(normal).max(0)
     terms = normal * (np.stack(segments[:2]) - x)
-    heights, slack = terms.sum(1), 4 * EPS * np.abs(terms).sum(1).max(0) + segments.doubt(normal)
+    heights = terms.sum(1)
+    slack = 4 * EPS * np.abs(terms).sum(1).max(0) + segments.doubt(normal)
     return (np.maximum(heights.min(0), -heights.max(0)) - slack) / (scale @ np.abs(normal))
 
 
@@ -221,10 +232,13 @@ def distances(
     A box misses a segment if they are apart along an axis or along the segment's normal. A tree of
     boxes around consecutive segments spares most comparisons.
     """
-    best, nearest, points = np.full(len(x), limit), np.full(len(x), -1), np.ascontiguousarray(x.T)
+    best = np.full(len(x), limit)
+    nearest = np.full(len(x), -1)
+    points = np.ascontiguousarray(x.T)
     levels = [segments.boxes()]
     while (count := levels[-1][0].shape[1]) > 1:
-        groups, (low, high) = np.arange(0, count, BRANCHES), levels[-1]
+        groups = np.arange(0, count, BRANCHES)
+        low, high = levels[-1]
         levels.append((np.minimum.reduceat(low, groups, 1), np.maximum.reduceat(high, groups, 1)))
     stack: list[tuple[int, np.ndarray, np.ndarray]]
     stack = [(len(levels) - 1, np.arange(len(x)), np.zeros(len(x), int))] if count else []
@@ -236,9 +250,12 @@ def distances(
             continue
         near = _box_distances(levels[level], nodes, points.take(rows, 1), scale)
         kept = np.flatnonzero(~(near >= best[rows]))
-        rows, nodes, near = rows[kept], nodes[kept], near[kept]
+        rows = rows[kept]
+        nodes = nodes[kept]
+        near = near[kept]
         # The first segment of each node is measured, which gives a distance for the rest to beat.
-        leaves, own = nodes * BRANCHES**level, points.take(rows, 1)
+        leaves = nodes * BRANCHES**level
+        own = points.take(rows, 1)
         found = np.fmax(
             _box_distances(levels[0], leaves, own, scale),
             _line_distances(segments.take(leaves), own, scale),

@@ -74,7 +74,9 @@ class Prover:
     """The proofs about one classifier, for balls whose half-widths are multiples of `scale`."""
 
     def __init__(self, model: Classifier, scale: Scale) -> None:
-        self.model, self.scale, self.steps = model, scale, steps_of(model.control)
+        self.model = model
+        self.scale = scale
+        self.steps = steps_of(model.control)
         self.starts = np.cumsum([0, *(len(step.a) for step in self.steps)])
         d = model.control.dimension
         axes = np.eye(d, d if model.regions else 1)
@@ -110,7 +112,8 @@ class Prover:
             for sign in (-1, 1)
         )
         free = np.full((self.starts[-1], len(x)), np.inf)
-        boxes, left = Boxes(np.arange(len(x)), lower, upper, -free, free), np.full(len(x), splits)
+        boxes = Boxes(np.arange(len(x)), lower, upper, -free, free)
+        left = np.full(len(x), splits)
         while len(boxes.owner):
             children = []
             for first in range(0, len(boxes.owner), self.batch):
@@ -127,7 +130,8 @@ class Prover:
                 points = np.hstack([s[: x.shape[1], open_] for s in suspects]).T
                 points = inside(points, x[owners], halves[owners])
                 found = relabelled(self.model, points, classes[owners])
-                outcome.witnesses[owners[found]], left[owners[found]] = points[found], -1
+                outcome.witnesses[owners[found]] = points[found]
+                left[owners[found]] = -1
             if not children:
                 break
             boxes = _joined(children)
@@ -150,18 +154,22 @@ class Bounds:
     """The relaxations of all the steps on a batch of boxes, whose ranges are narrowed in place."""
 
     def __init__(self, prover: Prover, boxes: Boxes) -> None:
-        self.prover, self.boxes = prover, boxes
+        self.prover = prover
+        self.boxes = boxes
         self.relaxations: list[Relaxation] = []
         self.empty = np.zeros(len(boxes.owner), bool)
         self.size = np.maximum(-boxes.lower, boxes.upper)
-        lower, upper = boxes.lower.copy(), boxes.upper.copy()
+        lower = boxes.lower.copy()
+        upper = boxes.upper.copy()
         self.recent: list[Relaxation] = []
         self.checkpoint: tuple[Forms, Float[np.ndarray, "2d n"]] | None = None
         for step, start in zip(prover.steps, prover.starts, strict=False):
-            count, size = len(step.a), np.maximum(-lower, upper)
+            count = len(step.a)
+            size = np.maximum(-lower, upper)
             low, high = (ends[start : start + count] for ends in (boxes.low, boxes.high))
             least, most = step.heights(lower, upper)
-            low[:], high[:] = np.fmax(low, least), np.fmin(high, most)
+            low[:] = np.fmax(low, least)
+            high[:] = np.fmin(high, most)
             # Where intervals show that a step is linear, a narrower range would gain nothing.
             bent = np.flatnonzero(step.bends(low, high).excess.any(1))
             if len(bent) and self.relaxations:
@@ -187,7 +195,8 @@ class Bounds:
             total += relaxation.pull_back(forms)
         if self.checkpoint is None:
             return forms, total
-        weights, (known, constants) = np.maximum(np.vstack([forms, -forms]), 0), self.checkpoint
+        weights = np.maximum(np.vstack([forms, -forms]), 0)
+        known, constants = self.checkpoint
         total += np.einsum("kqn,kn->qn", weights, constants)
         return np.einsum("kqn,dkn->dqn", weights, known), total
 
@@ -195,12 +204,14 @@ class Bounds:
         axes = np.eye(len(self.size))
         forms, constants = self._linear(np.hstack([axes, -axes]))
         terms = np.einsum("dqn,dn->qn", np.abs(forms), self.size) + np.abs(constants)
-        self.checkpoint, self.recent = (forms, constants + (2 * len(axes) + 8) * EPS * terms), []
+        self.checkpoint = (forms, constants + (2 * len(axes) + 8) * EPS * terms)
+        self.recent = []
 
     def _greatest(self, directions: Float[np.ndarray, "d q"]) -> Float[np.ndarray, "q n"]:
         """Upper bounds on linear forms of the state after the steps that are relaxed so far."""
         forms, total = self._linear(directions)
-        lower, upper = self.boxes.lower, self.boxes.upper
+        lower = self.boxes.lower
+        upper = self.boxes.upper
         half = (upper - lower) / 2 + (len(lower) + 8) * EPS * self.size
         centre = np.einsum("dqn,dn->qn", forms, (lower + upper) / 2)
         bound = total + (centre + np.einsum("dqn,dn->qn", np.abs(forms, out=forms), half))
@@ -211,7 +222,8 @@ class Bounds:
         model = self.prover.model
         most, least = np.split(self._greatest(self.prover.goals), 2)
         lower, upper = (end[: len(most)] for end in self.ends)
-        lower, upper = np.fmax(lower, -least), np.fmin(upper, most)
+        lower = np.fmax(lower, -least)
+        upper = np.fmin(upper, most)
         if not model.regions:
             low, high = strip_bounds(classes, len(model.labels))
             proved = (low < lower[0]) & (upper[0] < high)
@@ -225,7 +237,9 @@ class Bounds:
     def _looseness(self, goal: Forms, height: Int[np.ndarray, " n"], side: np.ndarray) -> Looseness:
         """That of the bound on a form of the final state, plus one `side` of one `height`."""
         peaks = np.zeros((2, *self.boxes.low.shape))
-        forms, gaps, starts = goal.copy(), np.zeros(self.boxes.low.shape), self.prover.starts
+        forms = goal.copy()
+        gaps = np.zeros(self.boxes.low.shape)
+        starts = self.prover.starts
         for k, relaxation in reversed(list(enumerate(self.relaxations))):
             step = relaxation.step
             gaps[starts[k] : starts[k + 1]] = relaxation.gaps(forms)[:, 0]
@@ -241,12 +255,15 @@ class Bounds:
 
         A bound may rest on a thin bump that no corner meets, so points are also aimed at its peak.
         """
-        boxes, each = self.boxes, np.arange(len(self.empty))
-        centre, half = (boxes.lower + boxes.upper) / 2, (boxes.upper - boxes.lower) / 2
+        boxes = self.boxes
+        each = np.arange(len(self.empty))
+        centre = (boxes.lower + boxes.upper) / 2
+        half = (boxes.upper - boxes.lower) / 2
         moves = [0 * half, *(np.sign(bound.slope) for bound in bounds)]
         gains = sum(_shares(bound.peaks[1]) for bound in bounds)
         if np.any(gains):
-            height, nothing = np.argmax(gains, 0), np.zeros((len(half), 1, len(each)))
+            height = np.argmax(gains, 0)
+            nothing = np.zeros((len(half), 1, len(each)))
             normal = self._looseness(nothing, height, np.ones(len(each))).slope * half
             middle = (boxes.low + boxes.high)[height, each] / 2
             for bound in bounds:
@@ -256,8 +273,11 @@ class Bounds:
 
     def split(self, worst: Int[np.ndarray, " n"]) -> tuple[list[Boxes], list[Sizes]]:
         """The two halves of each box, and some of its points that may well have another label."""
-        prover, boxes, each = self.prover, self.boxes, np.arange(len(worst))
-        centre, half = (boxes.lower + boxes.upper) / 2, (boxes.upper - boxes.lower) / 2
+        prover = self.prover
+        boxes = self.boxes
+        each = np.arange(len(worst))
+        centre = (boxes.lower + boxes.upper) / 2
+        half = (boxes.upper - boxes.lower) / 2
         ranges = (np.split(ends, prover.starts[1:-1]) for ends in (boxes.low, boxes.high))
         parts = [step.bends(*ends) for step, *ends in zip(prover.steps, *ranges, strict=False)]
         goal = prover.goals[:, None, worst]
@@ -283,9 +303,11 @@ class Bounds:
         weights = np.sum([_shares(np.abs(bound.slope) * half) for bound in bounds], 0)
         widths = np.nan_to_num(half[:features] / prover.scale[:, None], posinf=0)
         weights = _shares(2 * _shares(weights[:features]) + _shares(widths))
-        axis, height = weights.argmax(0), gaps.argmax(0)
+        axis = weights.argmax(0)
+        height = gaps.argmax(0)
         at_height = gaps.max(0) > 2 * weights.max(0) * gaps.sum(0)
-        first, second = boxes.take(each), boxes.take(each)
+        first = boxes.take(each)
+        second = boxes.take(each)
         cell = height[at_height], each[at_height]
         first.high[cell] = second.low[cell] = bends.cut[cell]
         cell = axis[~at_height], each[~at_height]

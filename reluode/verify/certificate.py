@@ -150,7 +150,8 @@ def certify(
         raise ReluodeError("a tolerance belongs to a map of points, and a classifier takes none")
     classes = classes_of(y, len(states), model.labels)
     lengths = as_scale(model, x, scale) if radii.any() or scale is not None else None
-    judge, points = _in_regions if model.regions else _in_strips, states[:, : model.features].copy()
+    judge = _in_regions if model.regions else _in_strips
+    points = states[:, : model.features].copy()
     lower, upper, bits = enclose_flow(model.control, states, max_bits)
     least, wrong = judge(model, classes, lower, upper)
     settled = np.greater(least, 0)
@@ -158,7 +159,8 @@ def certify(
     if lengths is not None:
         rows = np.flatnonzero(settled & (radii > 0))
         outcome = prove_balls(model, points[rows], classes[rows], radii[rows], lengths, splits)
-        settled[rows], found = outcome.proved, ~np.isnan(outcome.witnesses[:, 0])
+        settled[rows] = outcome.proved
+        found = ~np.isnan(outcome.witnesses[:, 0])
         if found.any():
             rows = rows[found]
             points[rows] = outcome.witnesses[found]
@@ -206,7 +208,8 @@ def _targets(model: Transport, states: Points, x: Any, y: Any) -> Points:
 
 def _within(allowed: Float[np.ndarray, " m"], misses: MissBounds) -> Certificate:
     least, most, lower, upper, bits = misses
-    margins, wrong = (allowed - most).min(1), np.asarray((least > allowed).any(1))
+    margins = (allowed - most).min(1)
+    wrong = np.asarray((least > allowed).any(1))
     rows = _rows(wrong, margins > 0)
     return Certificate(float(margins.min()), *rows, bits, lower, upper, float(most.max()))
 

@@ -35,8 +35,10 @@ def enclose_flow(
     if control.scheme == "ode" and control.closed_form_failure():
         max_bits = min(max_bits, series_flow.MOST_BITS)
     lost = np.zeros(len(x), bool)
-    lower, upper = np.empty(x.shape), np.empty(x.shape)
-    todo, bits = np.arange(len(x)), min(first_bits, max_bits)
+    lower = np.empty(x.shape)
+    upper = np.empty(x.shape)
+    todo = np.arange(len(x))
+    bits = min(first_bits, max_bits)
     while True:
         with balls.precision(bits):
             steps = _steps(control, len(todo))
@@ -57,7 +59,8 @@ def enclose_flow(
 
 
 def _steps(control: Control, points: int) -> list[balls.BallMap]:
-    params, form = {k: np.asarray(v) for k, v in control.params.items()}, control.field.closed_form
+    params = {k: np.asarray(v) for k, v in control.params.items()}
+    form = control.field.closed_form
     if control.scheme == "euler":
         _require_affordable(points * control.amplitudes.size / 4)  # Matrix products run in C.
         layers = ({name: v[k] for name, v in params.items()} for k in range(len(control.durations)))

@@ -58,7 +58,8 @@ def bound_misses(
 ) -> MissBounds:
     # Subtracting in balls keeps a miss that is smaller than the rounding of the final state.
     gain, left = (1.0, 0 * targets) if model.gain is None else (model.gain, targets)
-    origins, width = np.zeros(states.shape), np.full(states.shape[1], np.inf)
+    origins = np.zeros(states.shape)
+    width = np.full(states.shape[1], np.inf)
     origins[:, : model.features] = targets if model.gain is None else states[:, : model.features]
     width[: model.features] = TIGHTNESS * allowed / abs(gain)
     lower, upper, bits = enclose_flow(

@@ -23,7 +23,8 @@ from reluode.verify.replay import least_margins
 SPLITS = 16
 # The search for a radius ends when a proved one and a failed one differ by less than this factor.
 # Attempts with splits cost much more, so they stop at the second.
-RESOLUTION, SPLIT_RESOLUTION = 1.005, 1.02
+RESOLUTION = 1.005
+SPLIT_RESOLUTION = 1.02
 # It gives up at this factor above or below its first guess.
 SPAN = 2.0**64
 # In the plane, the window in which the boundary is traced grows by these factors of the first.
@@ -71,7 +72,8 @@ def robust_radius(
     if is_planar(model) and (radii := _planar_radii(model, points, lengths)) is not None:
         return np.where(_certain(model, points, classes), radii, 0)
 
-    prover, guess = Prover(model, lengths), _sizes(points, lengths) / 16
+    prover = Prover(model, lengths)
+    guess = _sizes(points, lengths) / 16
     if splits is None:
         splits = 0 if prover.is_deep else SPLITS
 
@@ -105,7 +107,8 @@ def prove_balls(
 
 def radius_work(model: Classifier, x: Points) -> float:
     """About how many numbers are handled in one attempt at all the points' radii."""
-    lengths, control = as_scale(model, x, None), model.control
+    lengths = as_scale(model, x, None)
+    control = model.control
     if is_planar(model) and (segments := _trace(model, x, lengths, _span(x, lengths))) is not None:
         return float(len(x) * segments.start.shape[1])
     prover = Prover(model, lengths)
@@ -181,12 +184,16 @@ def _search(
     resolution: float,
 ) -> Radii:
     """The largest radii that were found to hold: by ever larger factors, and then by bisection."""
-    proved, failed, trial = proved.copy(), np.full(len(guess), np.inf), guess.copy()
+    proved = proved.copy()
+    failed = np.full(len(guess), np.inf)
+    trial = guess.copy()
     rows = np.flatnonzero(guess > 0)
     while len(rows):
         good = holds(rows, trial[rows])
-        proved[rows[good]], failed[rows[~good]] = trial[rows[good]], trial[rows[~good]]
-        low, high = proved[rows], failed[rows]
+        proved[rows[good]] = trial[rows[good]]
+        failed[rows[~good]] = trial[rows[~good]]
+        low = proved[rows]
+        high = failed[rows]
         middle = np.sqrt(low) * np.sqrt(np.where(low > 0, high, 0))
         trial[rows] = np.where(
             low == 0, high / factor, np.where(high < np.inf, middle, low * factor)
@@ -200,12 +207,14 @@ def _search(
 def _trace(model: Classifier, x: Points, scale: Scale, reach: float) -> boundary.Segments | None:
     """The boundary within a reach of the points."""
     states, halves = (lift(v, model.added_dimensions) for v in (x, 1.01 * reach * scale))
-    lower, upper = states.min(0) - halves, states.max(0) + halves
+    lower = states.min(0) - halves
+    upper = states.max(0) + halves
     return boundary.trace(model, np.nextafter([lower, upper], [[-np.inf], [np.inf]]))
 
 
 def _planar_radii(model: Classifier, x: Points, scale: Scale) -> Radii | None:
-    radii, rows = np.zeros(len(x)), np.arange(len(x))
+    radii = np.zeros(len(x))
+    rows = np.arange(len(x))
     first = _span(x, scale)
     states, lengths = (lift(v, model.added_dimensions) for v in (x, scale))
     for factor in WINDOWS:

@@ -52,8 +52,10 @@ class Step(ABC):
     def __init__(
         self, a: Float[np.ndarray, "P d"], b: Float[np.ndarray, " P"], w: np.ndarray, depth: int
     ) -> None:
-        self.read, self.moved = np.flatnonzero(a.any(0)), np.flatnonzero(w.any(0))
-        self.a, self.b = a[:, self.read], b[:, None]
+        self.read = np.flatnonzero(a.any(0))
+        self.moved = np.flatnonzero(w.any(0))
+        self.a = a[:, self.read]
+        self.b = b[:, None]
         self.rounding = (len(self.read) + len(self.moved) + len(a) + depth + 8) * EPS
 
     def reach(self, size: Sizes) -> Heights:
@@ -136,7 +138,8 @@ class _Scalars(Relaxation):
 
     def _lines(self, forms: Forms) -> tuple[np.ndarray, np.ndarray]:
         weights = _times(self.directions, forms)
-        rising, falling = np.maximum(weights, 0), np.minimum(weights, 0)
+        rising = np.maximum(weights, 0)
+        falling = np.minimum(weights, 0)
         slopes = rising * self.above[0][:, None] + falling * self.below[0][:, None]
         constants = np.einsum("pqn,pn->qn", rising, self.above[1])
         return slopes, constants + np.einsum("pqn,pn->qn", falling, self.below[1])
@@ -164,7 +167,8 @@ def _times(matrix: Float[np.ndarray, "i j"], forms: Float[np.ndarray, "j q n"]) 
 
 
 def _interval_product(matrix: np.ndarray, low: Heights, high: Heights) -> tuple[Heights, Heights]:
-    plus, minus = np.maximum(matrix, 0), np.minimum(matrix, 0)
+    plus = np.maximum(matrix, 0)
+    minus = np.minimum(matrix, 0)
     return plus @ low + minus @ high, plus @ high + minus @ low
 
 
@@ -173,21 +177,29 @@ def _line_above(h: Vertices, f: Vertices) -> tuple[Heights, Heights]:
 
     A chord moves one of its ends to the vertex farthest above it. Any slope would be sound.
     """
-    shape, h, f = h.shape[1:], h.reshape(len(h), -1), f.reshape(len(f), -1)
+    shape = h.shape[1:]
+    h = h.reshape(len(h), -1)
+    f = f.reshape(len(f), -1)
     slopes, constants = np.empty((2, h.shape[1]))
-    todo, ends = np.arange(h.shape[1]), np.array([[h[0], f[0]], [h[-1], f[-1]]])
+    todo = np.arange(h.shape[1])
+    ends = np.array([[h[0], f[0]], [h[-1], f[-1]]])
     for _ in range(CHORDS):
         run, rise = ends[1] - ends[0]
         slope = np.where(run > 0, rise / run, 0)
         rest = f - slope * h
-        slopes[todo], constants[todo] = slope, (top := rest.max(0))
+        slopes[todo] = slope
+        constants[todo] = (top := rest.max(0))
         # Most ranges hold no knot, and then the first chord is exact.
         if not len(loose := np.flatnonzero(top > (ends[:, 1] - slope * ends[:, 0]).max(0))):
             break
-        todo, h, f, ends = todo[loose], h[:, loose], f[:, loose], ends[..., loose]
+        todo = todo[loose]
+        h = h[:, loose]
+        f = f[:, loose]
+        ends = ends[..., loose]
         highest = rest[:, loose].argmax(0), np.arange(len(loose))
         end = (h[highest] >= (h[0] + h[-1]) / 2).astype(int)
-        ends[end, 0, highest[1]], ends[end, 1, highest[1]] = h[highest], f[highest]
+        ends[end, 0, highest[1]] = h[highest]
+        ends[end, 1, highest[1]] = f[highest]
     return slopes.reshape(shape), constants.reshape(shape)
 
 
@@ -200,9 +212,12 @@ def _between_lines(
 ) -> Relaxation:
     """The relaxation of functions that lie within a `doubt` of polylines."""
     h, f, doubt = graph
-    (up, top), (down, bottom) = _line_above(h, f + doubt), _line_above(h, doubt - f)
-    down, bottom = -down, -bottom
-    low, high = (f - doubt).min(0), (f + doubt).max(0)
+    up, top = _line_above(h, f + doubt)
+    down, bottom = _line_above(h, doubt - f)
+    down = -down
+    bottom = -bottom
+    low = (f - doubt).min(0)
+    high = (f + doubt).max(0)
     terms = np.maximum(-low, high) + np.maximum(np.abs(up), np.abs(down)) * step.reach(size)
     error = error + 3 * step.rounding * (np.abs(directions.T) @ terms)
     gap = (up - down) * (h[0] + h[-1]) / 2 + top - bottom
@@ -220,7 +235,8 @@ class RidgeStep(Step):
     def __init__(self, run: ridges.Run, depth: int) -> None:
         super().__init__(run.a[None], np.zeros(1), run.w, depth)
         ridge = ridges.ridge(run)
-        self.knots, self.vertices = ridge.knots, min(len(run.knots), MOST_KNOTS) + 2
+        self.knots = ridge.knots
+        self.vertices = min(len(run.knots), MOST_KNOTS) + 2
         values, slopes, value_errors, slope_errors = (table[:, self.moved] for table in ridge[2:])
         w = run.w[:, self.moved]
         pivot = np.abs(w[0]).argmax()
@@ -236,7 +252,8 @@ class RidgeStep(Step):
         value_errors[1:] += self.slope_errors[:-1] * np.diff(self.knots)[:, None]
         self.value_errors = np.maximum.accumulate(value_errors)
         kept = slice(None) if self.direction is None else [pivot]
-        self.values, self.slopes = values[:, kept], slopes[:, kept]
+        self.values = values[:, kept]
+        self.slopes = slopes[:, kept]
 
     def _pieces(self, low: Heights, high: Heights) -> tuple[Int[np.ndarray, "1 n"], ...]:
         """The first and the last piece of each range. A knot at its end does not count."""
@@ -245,7 +262,8 @@ class RidgeStep(Step):
 
     def bends(self, low: Heights, high: Heights) -> Bends:
         first, last = self._pieces(low, high)
-        over, under = high - self.knots[np.minimum(first + 1, last)], self.knots[last] - low
+        over = high - self.knots[np.minimum(first + 1, last)]
+        under = self.knots[last] - low
         excess = np.where(first < last, np.minimum(over, under), 0)
         return Bends(excess, np.where(over < under, 1, -1), self.knots[(first + last + 1) // 2])
 
@@ -264,7 +282,8 @@ class RidgeStep(Step):
     def image(self, box: Float[np.ndarray, "2 d"]) -> Float[np.ndarray, "2 d"]:
         """The lower and upper corner of a box that holds the image of the given one."""
         _, f, error = self._graph(*self.heights(*box[..., None]), len(self.knots) + 1)
-        f, image = f[:, 0] if self.direction is None else f[:, 0] * self.direction, box.copy()
+        f = f[:, 0] if self.direction is None else f[:, 0] * self.direction
+        image = box.copy()
         slack = error[:, 0] + 4 * EPS * (np.abs(f).max(0) + np.abs(box[:, self.moved]).max(0))
         image[:, self.moved] += [f.min(0) - slack, f.max(0) + slack]
         return image
@@ -293,12 +312,15 @@ class LayerStep(Step):
         self, w: np.ndarray, a: np.ndarray, b: np.ndarray, sigma: Activation, depth: int
     ) -> None:
         # Two opposite ReLU neurons make a linear map, as in the layers that change units.
-        neurons, linear = np.column_stack([w, a, b]), np.zeros(len(b), bool)
+        neurons = np.column_stack([w, a, b])
+        linear = np.zeros(len(b), bool)
         if sigma.power == 1:
             linear[:-1:2] = (neurons[:-1:2] == -neurons[1::2]).all(1)
         kept = w.any(1) & ~np.roll(linear, 1)
         super().__init__(a[kept], b[kept], w[kept], depth)
-        self.w, self.linear, self.sigma = w[kept][:, self.moved], linear[kept, None], sigma
+        self.w = w[kept][:, self.moved]
+        self.linear = linear[kept, None]
+        self.sigma = sigma
         self.vertices = 3 if sigma.power == 1 else SAMPLES
 
     def bends(self, low: Heights, high: Heights) -> Bends:
@@ -316,9 +338,11 @@ class LayerStep(Step):
         h[-1] = high
         if k is None:
             assert self.sigma.smooth is not None
-            f, curvature = self.sigma.smooth.function(h), self.sigma.smooth.curvature
+            f = self.sigma.smooth.function(h)
+            curvature = self.sigma.smooth.curvature
         else:
-            f, curvature = np.maximum(h, 0) ** k, k * (k - 1) * np.maximum(h[1:], 0) ** (k - 2)
+            f = np.maximum(h, 0) ** k
+            curvature = k * (k - 1) * np.maximum(h[1:], 0) ** (k - 2)
         # An increasing function leaves a chord by no more than its rise or its curvature allows.
         sag = np.minimum(np.abs(np.diff(f, axis=0)), 0.126 * curvature * np.diff(h, axis=0) ** 2)
         sag = np.pad(sag, [(1, 1), (0, 0), (0, 0)])

@@ -44,7 +44,8 @@ def replay(control: Control, x: Points, replayable: bool = True) -> tuple[Points
         return np.asarray(flow(control, x)), np.zeros_like(x)
     if control.field.sigma is None or control.closed_form_failure():
         return solve_precisely(control, x), np.zeros_like(x)
-    ends, (lower, upper, _) = np.asarray(flow(control, x)), enclose_flow(control, x, 8192)
+    ends = np.asarray(flow(control, x))
+    lower, upper, _ = enclose_flow(control, x, 8192)
     return ends, np.maximum(upper - ends, ends - lower)
 
 

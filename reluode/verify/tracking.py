@@ -39,7 +39,10 @@ SHORTEST = 16 * EPS  # A shorter share of a layer would be lost in the rounding 
 PATIENCE = 2**10
 MAX_TRIES = 2**16  # After this many tries in one layer, the point is taken to meet a pole.
 # The next step is a safe share of the longest that the error allows, and changes within limits.
-ORDER, SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 8, 0.9, 0.2, 10.0
+ORDER = 8
+SAFETY = 0.9
+LEAST_FACTOR = 0.2
+GREATEST_FACTOR = 10.0
 # A branch in a field's formula can hide a narrow patch, which no error estimate sees unless a stage
 # falls in it. So such a field is followed in at least this many steps.
 BRANCHED_STEPS = 1024
@@ -83,7 +86,8 @@ class _Place(NamedTuple):
 
 def track(control: Control, x: Points, watch: Callable[[], None] = lambda: None) -> Track:
     """Follow the points. `watch` is called now and then, and may raise to end the work."""
-    (n, m), count = x.shape, len(control.durations)
+    n, m = x.shape
+    count = len(control.durations)
     size = PADDING
     while size < count:
         size *= PADDING

@@ -44,7 +44,8 @@ class _Towing:
 
     def __call__(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
         x = jnp.asarray(x) * 1.0
-        rates, speed = [jnp.cos(x[2]), jnp.sin(x[2]), jnp.zeros((), x.dtype)], jnp.ones((), x.dtype)
+        rates = [jnp.cos(x[2]), jnp.sin(x[2]), jnp.zeros((), x.dtype)]
+        speed = jnp.ones((), x.dtype)
         for k in range(3, len(x)):
             bend = x[k - 1] - x[k]
             rates.append(speed * jnp.sin(bend) / self.length)
@@ -60,7 +61,8 @@ class _Driving:
 
     def __call__(self, x: Float[Array, " 4"]) -> Float[Array, " 4"]:
         x = jnp.asarray(x) * 1.0
-        speed, turn = jnp.cos(x[3]), jnp.sin(x[3]) / self.wheelbase
+        speed = jnp.cos(x[3])
+        turn = jnp.sin(x[3]) / self.wheelbase
         return jnp.stack(
             [speed * jnp.cos(x[2]), speed * jnp.sin(x[2]), turn, jnp.zeros((), x.dtype)]
         )
@@ -111,7 +113,8 @@ def trailers(n: int, length: float = 1.0) -> VectorFields:
     require_count(n, "the number of trailers", 0)
     require_size(n + 3, "a point of this system", MAX_DIMENSION, "coordinates")
     require_positive(length, "a trailer's length")
-    n, length = int(n), float(length)
+    n = int(n)
+    length = float(length)
     names = ["x", "y", "θ", *(f"θ{k + 1}" for k in range(n))]
     functions: list[VectorField] = [_Towing(length), _along(2, n + 3)]
     return _system("trailers", functions, names, ["v", "ω"], n=n, length=length)

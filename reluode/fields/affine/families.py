@@ -84,7 +84,8 @@ def five_fields(m: int, cutoff: float | None = None) -> VectorFields:
         The system of the five fields.
     """
     _require_dimension(m, 2)
-    x, zeros = [f"x{i + 1}" for i in range(m)], ["0"] * (m - 1)
+    x = [f"x{i + 1}" for i in range(m)]
+    zeros = ["0"] * (m - 1)
     written = [
         [*x[1:], "0"],
         ["0", *(f"{i + 1}*{v}" for i, v in enumerate(x[:-1]))],
@@ -92,7 +93,8 @@ def five_fields(m: int, cutoff: float | None = None) -> VectorFields:
         [f"{x[-1]}^2", *zeros],
         [f"{x[-1]}*{v}" for v in x],
     ]
-    fields, m = tuple(map(PolynomialField.parse, written)), int(m)
+    fields = tuple(map(PolynomialField.parse, written))
+    m = int(m)
     recipe = json.dumps({"field": "five", "m": m, "cutoff": cutoff and float(cutoff)})
     if cutoff is None:
         return VectorFields(fields, m, tuple(map(FiveFlow, range(5))), recipe=recipe)

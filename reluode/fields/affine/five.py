@@ -37,7 +37,9 @@ class FiveFlow:
             weight = 1 - x[-1] * t
             return [v / weight for v in x]
         # A and B have one diagonal each, so the series of their exponentials end.
-        shift, rows, term = 2 * self.index - 1, list(x), dict(enumerate(x))
+        shift = 2 * self.index - 1
+        rows = list(x)
+        term = dict(enumerate(x))
         for k in range(1, len(x)):
             term = {
                 j + shift: v * (t * (j + 1 if self.index else 1) / k)
@@ -94,7 +96,8 @@ class _Frame:
         key = index, (time.mid().man_exp(), time.rad().man_exp())
         if key not in self.after:
             step = _generator(index, self.map.nrows() - 1) * time
-            moved, back = step.exp() * self.map, self.back * (-step).exp()
+            moved = step.exp() * self.map
+            back = self.back * (-step).exp()
             self.after[key] = _Frame(moved, back, self, index, time)
         return self.after[key]
 
@@ -108,12 +111,16 @@ def on_balls(indices: list[int], times: Balls, m: int) -> Iterator[BallMap]:
     """
     from flint import arb
 
-    frame, k = _Frame.identity(m), 0
+    frame = _Frame.identity(m)
+    k = 0
     while k < len(indices):
         if indices[k] < 3:
-            frame, k = frame.then(indices[k], times[k]), k + 1
+            frame = frame.then(indices[k], times[k])
+            k = k + 1
             continue
-        total, reached, terms = arb(0), [], []
+        total = arb(0)
+        reached = []
+        terms = []
         while k < len(indices) and indices[k] >= 3:
             if indices[k] == 4:
                 reached.append(total := total + times[k])
@@ -139,7 +146,8 @@ def _shear(
     """x + direction·h²·Σ s/(1 − th) over the terms (s, t), where no time reached has th ≥ 1."""
     from flint import arb
 
-    h, lost = _affine(height, x), np.zeros(len(x), bool)
+    h = _affine(height, x)
+    lost = np.zeros(len(x), bool)
     # The nearest pole on each side decides, as V₅ takes its time through every value between.
     if (latest := max((t.upper() for t in reached), default=0)) > 0:
         lost |= ~(h < 1 / latest).astype(bool)

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from reluode._base.errors import ReluodeError
 
-MAX_DEGREE, MAX_TERMS = 100, 2000
+MAX_DEGREE = 100
+MAX_TERMS = 2000
 
 Exponents = tuple[int, ...]
 Polynomial = dict[Exponents, Fraction]
@@ -85,7 +86,8 @@ def _multiply(p: Polynomial, q: Polynomial) -> Polynomial:
 
 def _parse(text: str, m: int) -> Polynomial:
     """Python's parser reads the text, which is never evaluated."""
-    one, source = (0,) * m, " ".join(text.replace("−", "-").replace("^", "**").split())
+    one = (0,) * m
+    source = " ".join(text.replace("−", "-").replace("^", "**").split())
     encoded = source.encode()  # The parser counts its positions in bytes.
     variables = {f"x{i + 1}": i for i in range(m)} | (
         dict(zip("xyz", range(m), strict=False)) if m <= 3 else {}
@@ -120,7 +122,8 @@ def _parse(text: str, m: int) -> Polynomial:
             ):
                 return _multiply(read(left), {one: 1 / divisor[one]})
             case ast.BinOp(left, ast.Pow(), ast.Constant(int() as n)) if n <= MAX_DEGREE:
-                base, power = read(left), {one: Fraction(1)}
+                base = read(left)
+                power = {one: Fraction(1)}
                 for _ in range(n):
                     power = _multiply(power, base)
                 return power

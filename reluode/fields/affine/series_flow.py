@@ -53,14 +53,16 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
 
     if x[0] is lost():
         return x
-    order, left = min(max(ctx.prec // BITS_PER_TERM, 4), MAX_ORDER), arb(1)
+    order = min(max(ctx.prec // BITS_PER_TERM, 4), MAX_ORDER)
+    left = arb(1)
     majorant = [{e: abs(c).upper() for e, c in t.items()} for t in terms]
     for _ in range(MAX_STEPS):
         sizes = [abs(v).upper() for v in x]
         if not all(v.rad() < 1 + abs(v.mid()) for v in x):
             break
         # Any radii are valid. They follow each coordinate's size and speed, or else the widest's.
-        speeds, limit = _velocity(majorant, sizes), max(*sizes, arb(1))
+        speeds = _velocity(majorant, sizes)
+        limit = max(*sizes, arb(1))
         units = [(s + min(f, limit)).upper() for s, f in zip(sizes, speeds, strict=True)]
         if max(units) == 0:  # The point rests at the origin.
             return x

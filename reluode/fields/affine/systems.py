@@ -200,11 +200,13 @@ class VectorFields(Field):
             raise ReluodeError(f"u must have shape [K, {len(self)}] with K ≥ 1, not {shape}")
 
     def flow_on_balls(self, params: Params, durations: Durations) -> list[balls.BallMap] | None:
-        fields, u = [*self, *([self.drift] if self.drift else [])], np.asarray(params["u"]).tolist()
+        fields = [*self, *([self.drift] if self.drift else [])]
+        u = np.asarray(params["u"]).tolist()
         polynomials = [v for v in fields if isinstance(v, PolynomialField)]
         if len(polynomials) < len(fields):
             return None
-        drift, times = [1.0] * (not self.driftless), np.asarray(durations).tolist()
+        drift = [1.0] * (not self.driftless)
+        times = np.asarray(durations).tolist()
         layers = zip(u, times, strict=True)
         return [series_flow.layer(polynomials, row + drift, t) for row, t in layers if t]
 
@@ -239,10 +241,8 @@ class VectorFields(Field):
 
     def __repr__(self) -> str:
         recipe = json.loads(self.recipe or '{"field": "custom"}')
-        family, drift = (
-            recipe.get("name", recipe["field"]),
-            "" if self.driftless else ", with drift",
-        )
+        family = recipe.get("name", recipe["field"])
+        drift = "" if self.driftless else ", with drift"
         return f"VectorFields({family}, q={len(self)}, m={self.m}{drift})"
 
 

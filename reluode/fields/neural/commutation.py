@@ -25,7 +25,8 @@ def orthogonal(a: Vectors, w: Vectors) -> Bool[np.ndarray, "..."]:
         return accurate_dot(*xp.broadcast_arrays(a, w))[1]
     # On the host, disjoint supports settle most pairs, and a plain product most of the others.
     a, w = np.broadcast_arrays(np.asarray(a, np.float64), np.asarray(w, np.float64))
-    result, products = np.array(~((a != 0) & (w != 0)).any(-1)), a * w
+    result = np.array(~((a != 0) & (w != 0)).any(-1))
+    products = a * w
     close = ~result & (np.abs(products.sum(-1)) <= a.shape[-1] * EPS * np.abs(products).sum(-1))
     if close.any():
         result[close] = accurate_dot(a[close], w[close])[1]
@@ -49,12 +50,14 @@ def first_coupled_layer(
     normal = a[xp.arange(depth), moving.argmax(1), None]
     parallel = (~moving | ((a == normal).all(-1) & orthogonal(a, w))).all(1)
     suspect = (moving & (~parallel & (shears | (moving.sum(1) > 1)))[:, None]).ravel()
-    size, index = min(max(BLOCK // (width * d), 1), depth * width), xp.arange(depth * width)
+    size = min(max(BLOCK // (width * d), 1), depth * width)
+    index = xp.arange(depth * width)
 
     def check_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
         first = (suspect & (index >= state[0])).argmax()
         rows = xp.minimum(first + xp.arange(size), len(index) - 1)
-        layer, neuron = rows // width, rows % width
+        layer = rows // width
+        neuron = rows % width
         others = moving[layer] & (shears | (xp.arange(width)[None] != neuron[:, None]))
         coupled = (others & ~orthogonal(a[layer, neuron, None], w[layer])).any(1) & suspect[rows]
         return first + size, xp.where(coupled, layer, depth).min()

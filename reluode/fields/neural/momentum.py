@@ -67,14 +67,17 @@ class MomentumFlow(ClosedForm):
         return {**params, "duration": durations}
 
     def step(self, layer: Params, state: State) -> State:
-        (x, v), t = jnp.split(state, 2), layer["duration"]
+        x, v = jnp.split(state, 2)
+        t = layer["duration"]
         first = heights(layer, x)
         last = first + t * contract(layer["a"], v)
         crosses = (first > 0) != (last > 0)
         crossing = t * first / jnp.where(crosses, first - last, 1)
         begin = jnp.where(crosses & (last > 0), crossing, 0)
         end = jnp.where(crosses & (first > 0), crossing, t)
-        low, high, span = jax.nn.relu(first), jax.nn.relu(last), end - begin
+        low = jax.nn.relu(first)
+        high = jax.nn.relu(last)
+        span = end - begin
         impulse = span * (low + high) / 2
         travel = impulse * (t - end) + span**2 * (2 * low + high) / 6
         w = layer["w"].T

@@ -57,7 +57,8 @@ class Neurons(Field):
         if self.activation.slope is None:
             z, slope = jax.jvp(self.activation, (s,), (jnp.ones_like(s),))
         else:
-            z, slope = self.activation(s), None
+            z = self.activation(s)
+            slope = None
         return contract(params["w"].T, z), (x, z, slope)
 
     def backward(self, params: Params, saved: PyTree, p: State) -> Pullback:
@@ -76,10 +77,8 @@ class Neurons(Field):
     def on_balls(self, params: Params) -> balls.BallMap | None:
         if (sigma := self.activation.ball) is None:
             return None
-        times_a, times_w = (
-            balls.multiplier(np.transpose(params["a"])),
-            balls.multiplier(params["w"]),
-        )
+        times_a = balls.multiplier(np.transpose(params["a"]))
+        times_w = balls.multiplier(params["w"])
         b = balls.exactly(params["b"])
         return lambda x: times_w(balls.each(sigma, times_a(x) + b))
 

@@ -21,10 +21,13 @@ from reluode.fields.base import Durations, Params, State
 from reluode.fields.neural.ridges import moving_neurons
 
 # Tables pay for a control of at least so many neurons, whose runs have this mean length.
-LEAST_NEURONS, LEAST_MEAN_RUN = 32, 4
+LEAST_NEURONS = 32
+LEAST_MEAN_RUN = 4
 # A table takes time quadratic in its length, so longer runs are cut. Under a trace every table has
 # the greatest length, and is built at each call, which pays only for so many points.
-LONGEST, LONGEST_TRACED, LEAST_POINTS_TRACED = 1023, 127, 1024
+LONGEST = 1023
+LONGEST_TRACED = 127
+LEAST_POINTS_TRACED = 1024
 Moved = tuple[State, Float[Array, " N"]]
 
 
@@ -73,9 +76,11 @@ def orientation(a: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
 
 def _oriented(w: Numbers, a: Numbers, b: Numbers, times: Numbers) -> Oriented:
     xp, side = backend(orientation(a), w, b, times)[:2]
-    normal, exponent = side[:, None] * a, accurate_dot(a, w)[0] * times
+    normal = side[:, None] * a
+    exponent = accurate_dot(a, w)[0] * times
     length = xp.where(a.any(1), safe_norm(a, -1), 1)[:, None]
-    unit, move = normal / length / length, w * (times * exprel(exponent))[:, None]
+    unit = normal / length / length
+    move = w * (times * exprel(exponent))[:, None]
     across = move - (move * normal).sum(1, keepdims=True) * unit
     return Oriented(normal, unit, side, -side * b, exponent, across)
 
@@ -83,7 +88,8 @@ def _oriented(w: Numbers, a: Numbers, b: Numbers, times: Numbers) -> Oriented:
 def _starts(w: Numbers, a: Numbers, longest: int) -> Bool[Numbers, " n"]:
     """Which of the neurons that move something begin a run."""
     xp, w, normal = backend(w, orientation(a)[:, None] * a)
-    index, turns = xp.arange(len(w)), xp.append(True, (normal[1:] != normal[:-1]).any(1))
+    index = xp.arange(len(w))
+    turns = xp.append(True, (normal[1:] != normal[:-1]).any(1))
     return ((index - _running_max(index * turns)) % longest == 0) & w.any(1)
 
 
@@ -120,7 +126,8 @@ def _pieces(run: Oriented, count: Int[Numbers, ""] | int) -> Pieces:
 
     knots = while_loop(xp, lambda state: state[0] >= 0, undo, (count - 1, threshold))[1]
     ordered = xp.sort(knots)
-    bottom, top = xp.append(-xp.inf, ordered), xp.append(ordered, xp.inf)
+    bottom = xp.append(-xp.inf, ordered)
+    top = xp.append(ordered, xp.inf)
     active = (bottom[:, None] >= knots[None]) == (side[None] > 0)  # It is [pieces, neurons].
     exponents = xp.where(active, exponent[None], 0)
     log_det = exponents.sum(1)
@@ -147,7 +154,8 @@ def _pieces(run: Oriented, count: Int[Numbers, ""] | int) -> Pieces:
 
 def _advance(tables: Tables, depth: int, k: Int[Array, ""] | int, moved: Moved) -> Moved:
     """Run k, which has at most 2 to the `depth` pieces."""
-    (x, total), pieces = moved, tables.pieces
+    x, total = moved
+    pieces = tables.pieces
     h = contract(tables.normal[k][None], x)[0]
 
     def at(table: Array, piece: Array) -> Array:
@@ -194,11 +202,13 @@ def tabulate(params: Params, durations: Durations) -> tuple[Tables, int] | None:
 @np.errstate(over="ignore", invalid="ignore")
 def _tabulate(*stored: tuple[bytes, np.dtype, tuple[int, ...]]) -> tuple[Tables, int] | None:
     w, a, b, times = (np.frombuffer(v, dtype).reshape(shape) for v, dtype, shape in stored)
-    dtype, moving = w.dtype, moving_neurons({"w": w, "a": a, "b": b}, times)  # type: ignore[dict-item, arg-type]
+    dtype = w.dtype
+    moving = moving_neurons({"w": w, "a": a, "b": b}, times)  # type: ignore[dict-item, arg-type]
     w, a, b, times = (v.astype(np.float64) for v in moving)
     if not len(w):
         return None
-    neurons, starts = _oriented(w, a, b, times), _starts(w, a, LONGEST)
+    neurons = _oriented(w, a, b, times)
+    starts = _starts(w, a, LONGEST)
     if not _pay(starts, neurons.exponent.astype(dtype)):
         return None
     begins = np.flatnonzero(starts)
@@ -209,7 +219,8 @@ def _tabulate(*stored: tuple[bytes, np.dtype, tuple[int, ...]]) -> tuple[Tables,
     ]
     first = (begins + np.arange(len(begins))).astype(np.int32)
     pieces = Pieces(*map(np.concatenate, zip(*each, strict=True)))
-    last, depth = first + counts.astype(np.int32), int(counts.max()).bit_length()
+    last = first + counts.astype(np.int32)
+    depth = int(counts.max()).bit_length()
     return Tables(pieces, neurons.normal[begins], neurons.unit[begins], first, last), depth
 
 
@@ -222,9 +233,11 @@ def pay_when_traced(params: Params, durations: Durations) -> Bool[Array, ""]:
 def through_traced(params: Params, durations: Durations, x: State) -> Moved:
     """`through` for traced layers, whose tables the program builds. It has no derivative."""
     w, a, b, times = moving_neurons(params, durations)
-    neurons, starts = _oriented(w, a, b, times), _starts(w, a, LONGEST_TRACED)
+    neurons = _oriented(w, a, b, times)
+    starts = _starts(w, a, LONGEST_TRACED)
     begins = jnp.flatnonzero(starts, size=len(w) + 1, fill_value=w.any(1).sum())
-    index, ends = jnp.arange(LONGEST_TRACED), jnp.array([[0], [LONGEST_TRACED]], jnp.int32)
+    index = jnp.arange(LONGEST_TRACED)
+    ends = jnp.array([[0], [LONGEST_TRACED]], jnp.int32)
 
     def advance(k: Int[Array, ""], moved: Moved) -> Moved:
         # Shapes are fixed, so idle copies of its first neuron fill up the run.

@@ -37,7 +37,8 @@ class PowerFlow(CommutingNeurons):
         def advance(x: State, layer: Params) -> tuple[State, Array]:
             return self.step(layer, x), self._exhaustion(layer, x)[1].max(0)
 
-        z, lengths = jax.lax.scan(advance, x, layers)[1], jnp.abs(layers["duration"])[:, None]
+        z = jax.lax.scan(advance, x, layers)[1]
+        lengths = jnp.abs(layers["duration"])[:, None]
         starts = jnp.cumsum(lengths, 0) - lengths
         return jnp.where(z >= 1, starts + lengths / z, jnp.inf).min(0)
 
@@ -50,7 +51,8 @@ class PowerFlow(CommutingNeurons):
 
         def reach(s: Any, c: Any) -> Any:
             """∫ s(τ)ᵏ dτ, which is (s(t) − s)/c, and lies between t·sᵏ and t·s(t)ᵏ."""
-            s, k = s.max(0), self.k
+            s = s.max(0)
+            k = self.k
             left = 1 - (k - 1) * c * t * math.prod([s] * (k - 1))
             # Past the blow-up the formula comes back from infinity, but the flow does not.
             last = s * left ** (arb(-1) / (k - 1)) if left > 0 else arb("nan")

@@ -30,7 +30,8 @@ def rate(a: Float[Array, "... d"], w: Float[Array, "... d"]) -> Float[Array, "..
 
 @rate.defjvp
 def _rate_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (a, w), (da, dw) = primals, tangents
+    a, w = primals
+    da, dw = tangents
     return rate(a, w), (da * w + a * dw).sum(-1)
 
 

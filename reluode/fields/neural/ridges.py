@@ -133,7 +133,8 @@ def _locate(ridge: Ridge, x: Numbers) -> tuple[Numbers, Numbers, Numbers]:
     xp, x, a, knots = backend(x, ridge.a, ridge.knots)
     h = x @ a if xp is np else xp.matmul(x, a, precision="highest")
     if xp is np and len(knots) > 4096:  # Sorted queries keep a long search in the cache.
-        order, piece = np.argsort(h), np.empty(len(h), int)
+        order = np.argsort(h)
+        piece = np.empty(len(h), int)
         piece[order] = np.searchsorted(knots[1:], h[order])
     else:
         piece = xp.searchsorted(knots[1:], h)
@@ -172,7 +173,8 @@ def enclose(
     for run in runs(params, durations):
         r = ridge(run)
         h, piece, rise = _locate(r, x)
-        steepest, size = np.abs(r.slopes).max(0), np.abs(r.a)
+        steepest = np.abs(r.slopes).max(0)
+        size = np.abs(r.a)
         doubt = radius @ size + (np.count_nonzero(size) + 1) * EPS * (np.abs(x) @ size)
         before = radius
         if replayable and len(run.knots) > 1:
@@ -202,8 +204,10 @@ def on_balls(run: Run) -> balls.BallMap:
     """x ↦ x + Σ_{β_j < h} g_j (h − β_j), by prefix sums of the gains g_j and of g_j β_j."""
     from flint import arb
 
-    moved, read = np.flatnonzero(run.w.any(0)), np.flatnonzero(run.a)
-    a, knots = balls.exactly(run.a[read]), balls.exactly(run.knots)
+    moved = np.flatnonzero(run.w.any(0))
+    read = np.flatnonzero(run.a)
+    a = balls.exactly(run.a[read])
+    knots = balls.exactly(run.knots)
     gains = balls.exactly(run.w[:, moved]) * balls.exactly(run.times)[:, None]
     if len(knots) == 1:  # Longer runs are exact shears, with exprel(0) = 1.
         z = (a * balls.exactly(run.w[0, read])).sum(initial=arb(0)) * float(run.times[0])
@@ -218,7 +222,8 @@ def on_balls(run: Run) -> balls.BallMap:
     def step(x: balls.Balls) -> balls.Balls:
         h = (x[:, read] * a).sum(1, initial=arb(0))
         # The exact midpoint lies on one piece, and the radius counts at the steepest slope.
-        middle, spread = balls.each(arb.mid, h), balls.each(lambda v: arb(0, v.rad()), h)
+        middle = balls.each(arb.mid, h)
+        spread = balls.each(lambda v: arb(0, v.rad()), h)
         rounded = middle.astype(float)
         first = np.searchsorted(run.knots, np.nextafter(rounded, -np.inf))
         last = np.searchsorted(run.knots, np.nextafter(rounded, np.inf), side="right")

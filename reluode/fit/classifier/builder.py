@@ -26,7 +26,8 @@ STRONGEST_SHRINK = 2.0**-8
 LEAST_PIVOT = 2.0**-10
 # An oblique shear's vectors lie on this grid, and its speeds have this many bits. Then the stored
 # a·w is exactly 0.
-GRID, SPEED_BITS = 2.0**-11, 24
+GRID = 2.0**-11
+SPEED_BITS = 24
 
 Form = Float[np.ndarray, " d+1"]
 
@@ -58,7 +59,8 @@ class Builder:
         self.offset, self.z = units.centre / self.scale, (x - units.centre) / self.scale
         self.axes = np.eye(x.shape[1], x.shape[1] + 1)
         self.forms = np.zeros((0, x.shape[1] + 1))
-        self.width, self._x = width, x
+        self.width = width
+        self._x = x
         self._parts: list[Control] = []
         self._pending: list[Neurons] = []
         self._limit_offset()
@@ -97,10 +99,12 @@ class Builder:
         """z ↦ z + u D(a·z), with a ⊥ u, where D interpolates the profile and is constant outside.
         The rounding moves the rows a little, so `settle` must follow before `z` is used."""
         pivot = np.abs(a).argmax()
-        height, length = abs(a[pivot]), np.abs(u).max()
+        height = abs(a[pivot])
+        length = np.abs(u).max()
         a, u = (np.round(v / GRID) * GRID for v in (a / height, u / length))
         u[pivot] -= (a @ u) * a[pivot]
-        knots, profile = knots / height, profile * length
+        knots = knots / height
+        profile = profile * length
         changes = np.diff(np.diff(profile) / np.diff(knots), prepend=0, append=0)
         self._add(np.append(a, 0), knots, changes, u, True)
         self.offset = self.offset - profile[0] * u  # No neuron moves the lowest heights.
@@ -125,7 +129,8 @@ class Builder:
 
         A flow keeps orientation, so the form must be made to increase with that coordinate.
         """
-        weights, e = self.forms[index], self.axes[:, :-1]
+        weights = self.forms[index]
+        e = self.axes[:, :-1]
         pivot = max(spare, key=lambda k: abs(weights[k]))
         if -weights[axis] > 4 * abs(weights[pivot]):
             self._affine(self.axes[pivot], e[axis])

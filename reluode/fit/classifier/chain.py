@@ -25,10 +25,12 @@ BATCH = 128
 MAX_STEPS = 9000
 # The points of training are drawn once, near the rows. There are at most this many points, and
 # this many numbers. One size for all tables means one compilation for each dimension.
-POOL, POOL_ENTRIES = 2**16, 2**22
+POOL = 2**16
+POOL_ENTRIES = 2**22
 JUDGES = 2**13  # So many fresh points of the same kind choose among the trained chains.
 # Up to this dimension a vote of neighbours is a good teacher, and up to the second it is tried.
-FEW, SEVERAL = 3, 6
+FEW = 3
+SEVERAL = 6
 
 Params = dict[str, Array]
 
@@ -69,7 +71,8 @@ def _shears(params: Params, roughness: float) -> tuple[Array, Array, Array]:
 
 def _loss(params: Params, z: Array, wanted: Array, recipe: Recipe) -> Array:
     """The penalised cross-entropy of points [d, B]. `Scores` is the same model on the host."""
-    knots, spacing = KNOTS.astype(np.float32)[:, None], float(KNOTS[1] - KNOTS[0])
+    knots = KNOTS.astype(np.float32)[:, None]
+    spacing = float(KNOTS[1] - KNOTS[0])
 
     def shear(z: Array, parts: tuple[Array, ...]) -> tuple[Array, None]:
         a, u, profile = (part[:, None] for part in parts)
@@ -77,7 +80,8 @@ def _loss(params: Params, z: Array, wanted: Array, recipe: Recipe) -> Array:
         hats = jnp.maximum(1 - jnp.abs(height - knots) / spacing, 0)
         return z + u * (profile * hats).sum(0), None
 
-    shears, summary = _shears(params, recipe.roughness), _summary(params)
+    shears = _shears(params, recipe.roughness)
+    summary = _summary(params)
     scores = summary[:, :-1] @ jax.lax.scan(shear, z, shears)[0] + summary[:, -1:]
     if "prototypes" in params:
         scores = -((scores - params["prototypes"][..., None]) ** 2).sum(1) / 2
@@ -111,7 +115,8 @@ def _train(
 
 def _start(sample: Sample, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Shears that do not move yet, in random directions."""
-    d, count = sample.z.shape[1], sample.count
+    d = sample.z.shape[1]
+    count = sample.count
     size = summary_size(d, count)
     full = size == count - 1
     summary = rng.normal(0, (0.3 if full else 0.7) * d**-0.5, (count if full else size, d + 1))
@@ -129,7 +134,8 @@ def _pool(
     sample: Sample, jitter: float, teacher: Teacher, rng: np.random.Generator, size: int = POOL
 ) -> tuple[np.ndarray, Table]:
     """Points near the rows, and the probabilities of the classes that are wanted at them."""
-    z, classes = sample.z, sample.classes
+    z = sample.z
+    classes = sample.classes
     size = max(min(size, POOL_ENTRIES // max(z.shape[1], sample.count)) // BATCH, 1) * BATCH
     rows = np.resize(rng.permutation(len(z)), size)
     noise = rng.normal(size=(size, z.shape[1]))
@@ -193,8 +199,10 @@ class Chain:
     """
 
     def __init__(self, sample: Sample, rng: np.random.Generator, linear: Linear | None) -> None:
-        self._rng, self._teacher = rng, Teacher(sample.best_voters, linear)
-        folds, d = sample.held_out, int(np.count_nonzero(np.ptp(sample.z, axis=0)))
+        self._rng = rng
+        self._teacher = Teacher(sample.best_voters, linear)
+        folds = sample.held_out
+        d = int(np.count_nonzero(np.ptp(sample.z, axis=0)))
         recipes = [TAUGHT] * (d <= SEVERAL) + [GENTLE, DETAILED] * (d > FEW)
         recipes = [IMITATING] if linear else recipes
 
@@ -204,11 +212,13 @@ class Chain:
         def loss(fit: Fit, rows: np.ndarray) -> float:
             return fit_gain(fit.scores(sample.z[rows]), sample.classes[rows]).loss
 
-        self._recipe, fits = recipes[0], []
+        self._recipe = recipes[0]
+        fits = []
         if len(recipes) > 1:
             tried = _fit_each(fit, [(recipe, 0) for recipe in recipes], rng)
             best = int(np.argmin([loss(one, folds[0]) for one in tried]))
-            self._recipe, fits = recipes[best], [tried[best]]
+            self._recipe = recipes[best]
+            fits = [tried[best]]
         fits += _fit_each(fit, [(self._recipe, k) for k in range(len(fits), len(folds))], rng)
         # A fold that is stuck in a poor minimum, as its own training rows show, starts again.
         misfits = np.array([loss(one, ~held) for one, held in zip(fits, folds, strict=True)])

@@ -26,12 +26,16 @@ from reluode.stats import Estimate
 from reluode.tabular.survey import Survey
 
 # Cross-validation uses at most this many rows, and the final fit at most this many numbers.
-SAMPLE, FIT_ENTRIES = 4096, 2**21
+SAMPLE = 4096
+FIT_ENTRIES = 2**21
 # With fewer rows, or with more classes, nothing is fitted.
-LEAST_ROWS, MOST_CLASSES = 10, 512
+LEAST_ROWS = 10
+MOST_CLASSES = 512
 # These are in standard errors: by how much a fit must beat the classes' shares, a pattern in its
 # residuals stand out, and the nearest row beat a linear fit.
-SIGNAL, PATTERN, NEAREST = 2.0, 3.0, 1.7
+SIGNAL = 2.0
+PATTERN = 3.0
+NEAREST = 1.7
 # One direction can be found from the data only if there are this many rows for each coordinate.
 ROWS_PER_COORDINATE = 20
 
@@ -69,7 +73,8 @@ class Trial:
     """A cross-validation on a random sample of a problem's rows."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.rng = problem, generator(problem.key)
+        self.problem = problem
+        self.rng = generator(problem.key)
         self.size, self.d = problem.x.shape
         self.count = len(problem.labels)
         rows = max(SAMPLE, FIT_ENTRIES // (self.d * self.count))
@@ -90,7 +95,8 @@ class Trial:
     def results(self) -> Iterator[Classification | None]:
         """The controls that are worth building, best first. None is one that did not verify."""
         sample, linear = self.sample, Linear(self.sample)
-        informative, wrong = self._has_signal(linear), self._errors(linear)
+        informative = self._has_signal(linear)
+        wrong = self._errors(linear)
         residuals = sample.one_hot - fit_gain(linear.held_out, sample.classes).probabilities
         # A small table shows no pattern clearly, yet its nearest rows may be plainly better.
         nearest = sample.classes[sample.neighbours[:, 0]] != sample.classes
@@ -102,7 +108,8 @@ class Trial:
 
         if len(sample) >= ROWS_PER_COORDINATE * self.d:
             outvoted = sample.votes(sample.best_voters).argmax(1) != sample.classes
-            predicted, errors = self.cross_validate(_runs), min(outvoted, wrong, key=np.sum)
+            predicted = self.cross_validate(_runs)
+            errors = min(outvoted, wrong, key=np.sum)
             if predicted is not None and self._does_as_well(predicted, errors, curved):
                 short = Job(self.problem).attempt(Runs()).best
                 yield short and self.described(short, predicted)
@@ -160,7 +167,8 @@ class Trial:
 
     def cross_validate(self, construct: Construct) -> Classes | None:
         """Each row's class under a construction that has not seen it, if all folds can be built."""
-        problem, rows = self.problem, self.rows[:SAMPLE]
+        problem = self.problem
+        rows = self.rows[:SAMPLE]
         if len(rows) < 2:
             return None
         predicted = np.zeros(len(rows), int)

@@ -21,7 +21,8 @@ def _fit(
     z = np.vstack([sample.z.T, np.ones(len(sample))])
     # A slight penalty keeps the constant term finite for a class that a fold lacks.
     penalties = np.append(np.full(len(z) - 1, penalty), 1e-2)
-    wanted, weights = sample.one_hot.T, used[:, None].astype(float)
+    wanted = sample.one_hot.T
+    weights = used[:, None].astype(float)
 
     def value_and_grad(flat: np.ndarray) -> tuple[float, np.ndarray]:
         w = flat.reshape(-1, len(z))

@@ -20,7 +20,8 @@ DIRECTIONS = 8  # So many directions are tried for the heights.
 WINDOW = 32  # A slab passes at most this many other rows on each side.
 # A slab reaches this share of the way to a row that it would harm, so few new points fall in it.
 # Where that is narrower than `SLENDER`, rounding matters more, and it takes up to half of the way.
-SHARE, SLENDER = 1 / 8, 1e-6
+SHARE = 1 / 8
+SLENDER = 1e-6
 
 Summaries = Float[np.ndarray, "N r"]
 Rows = Int[np.ndarray, " n"]
@@ -28,7 +29,8 @@ Rows = Int[np.ndarray, " n"]
 
 def leads(scores: Scores, t: Summaries, classes: Classes) -> Vector:
     """By how much each row's own score exceeds the greatest of the others."""
-    values, rows = affine(scores.readout, t), np.arange(len(t))
+    values = affine(scores.readout, t)
+    rows = np.arange(len(t))
     own = values[rows, classes]
     values[rows, classes] = -np.inf
     return own - values.max(1)
@@ -59,7 +61,8 @@ def _clearances(
     scores: Scores, t: Summaries, classes: Classes, wrong: Rows, moves: Summaries, heights: Vector
 ) -> tuple[Vector, Vector]:
     """How far below and above each wrong row's height a row lies that its move must not reach."""
-    order, least = np.argsort(heights), wanted_lead(scores) / 2
+    order = np.argsort(heights)
+    least = wanted_lead(scores) / 2
     place = np.argsort(order)[wrong]
     clearances = np.ones((2, len(wrong)))
     for clearance, side in zip(clearances, (-1, 1), strict=True):
@@ -85,7 +88,8 @@ def mend(
 ) -> int:
     """Give every row a lead. The coordinates `held` are the summary, and `axis` is free to become
     the height. The result is the number of rows that were moved."""
-    t, lead = builder.z[:, held].copy(), wanted_lead(scores)
+    t = builder.z[:, held].copy()
+    lead = wanted_lead(scores)
     wrong = np.flatnonzero(leads(scores, t, classes) < lead / 8)
     if not len(wrong):
         return 0
@@ -105,7 +109,8 @@ def mend(
     # On a binary grid the two ramps are exactly as wide, so that nothing moves beyond them.
     half = np.clip(SLENDER, SHARE * room, 0.45 * room) / 2
     bound = 2 * np.abs(heights).max() + 2
-    middle, (below, above) = snap(heights[wrong], bound), snap(half, bound)
+    middle = snap(heights[wrong], bound)
+    below, above = snap(half, bound)
     ramp = np.minimum(below, above)
     knots = np.stack([-below - ramp, -below, above, above + ramp], 1) + middle[:, None]
     changes = np.zeros((len(wrong), 4, builder.z.shape[1]))

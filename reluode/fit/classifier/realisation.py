@@ -21,7 +21,8 @@ OVERHANG = 0.1  # The farthest given value ends this far beyond that.
 # Beyond this size, a coordinate that no longer matters is shrunk by these factors. None of its
 # digits are needed, so each can be nearly as strong as float64 can hold. The size is as large as
 # `CLEAR` allows, which keeps the bend away from the traced boundary.
-BOUND, BOUNDING = 2.0**15, [2.0**-46, 2.0**-48]
+BOUND = 2.0**15
+BOUNDING = [2.0**-46, 2.0**-48]
 # A flow cannot forget a coordinate, but it can shrink one by this factor.
 FORGET = 2.0**-44
 # The first coordinate shrinks by less, as more would blur the traced decision boundary.
@@ -55,7 +56,8 @@ def realise(
     builder.forms = scores.summary * np.append(stretch, 1)
 
     # The summary takes up coordinates of its own. With two classes it can be x¹ itself.
-    (size, d), binary = (len(scores.summary), problem.x.shape[1]), len(problem.labels) == 2
+    size, d = (len(scores.summary), problem.x.shape[1])
+    binary = len(problem.labels) == 2
     held = slice(0, 1) if binary else slice(1, size + 1)
     for index, axis in enumerate(range(d)[held]):
         builder.assign(axis, index, [k for k in range(d) if not held.start <= k <= axis])
@@ -63,7 +65,8 @@ def realise(
     mended = mend(builder, scores, held, int(binary), problem.classes, generator(problem.key))
 
     readout = scores.readout @ np.vstack([builder.axes[held], np.eye(d + 1)[-1]])
-    layer, true_readout = builder.layers, builder.true_forms(readout)
+    layer = builder.layers
+    true_readout = builder.true_forms(readout)
     if binary:
         builder.offset[0] -= 1  # The last translation then takes the score 0 to the edge x¹ = 1.
     else:
@@ -113,7 +116,8 @@ def _greatest(builder: Builder, readout: Float[np.ndarray, "M d+1"], tie: float)
     """A spare coordinate becomes the greatest score, by max(m, s) = m + σ(s − m). Then x¹ rises by
     k where the score of class k equals it."""
     spare = int(np.flatnonzero(readout[:, :-1].any(0)).max()) + 1
-    greatest, first = builder.axes[spare], builder.axes[0]
+    greatest = builder.axes[spare]
+    first = builder.axes[0]
     _bound(builder, spare)
     builder.overwrite(spare, readout[0] + FORGET * greatest)
     for score in readout[1:]:

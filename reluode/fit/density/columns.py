@@ -18,13 +18,16 @@ KNOT_PRICE = 2.0  # A knot must gain this much in the observations' summed log-l
 LEAST_BETWEEN = 4  # There are at least so many observations for each of those knots.
 # A gap is a step between neighbouring values that is this many times the steps on one side of it.
 # At most so many gaps get knots.
-WIDE, GAPS = 100, 64
+WIDE = 100
+GAPS = 64
 # A common value overlooks one stray neighbour, such as an imputed mean, for so many of its own
 # rows, and at most the second number.
-ROWS_PER_STRAY, MOST_STRAYS = 20, 4
+ROWS_PER_STRAY = 20
+MOST_STRAYS = 4
 # In up to three dimensions, smooth slices serve a column better than fixed knots do, unless it has
 # long tails or its knots would gain more than this for each row.
-FEW_DIMENSIONS, SMOOTH_GAIN = 3, 0.5
+FEW_DIMENSIONS = 3
+SMOOTH_GAIN = 0.5
 # Beyond the most extreme row, knots lie at these further distances in the normal law.
 TAIL_STEPS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 9])
 LONGEST_TAIL = 40.0  # The logarithm of a tail's reach, in units of that of the rows, ends here.
@@ -119,7 +122,8 @@ def with_tails(one: Slice, values: Vector) -> Slice:
     distance from the median: log t = kγ (S^(−1/k) − 1), for Hill's estimate γ from k values.
     """
     median = values[len(values) // 2]
-    knots, images = one.knots, one.images
+    knots = one.knots
+    images = one.images
     for side in (-1, 1):
         end, inner = (-1, -2) if side > 0 else (0, 1)
         distances = side * (values - median)[::side]

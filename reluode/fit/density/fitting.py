@@ -21,9 +21,12 @@ from reluode.models.transport import Transport
 from reluode.tabular.rounding import precision_of
 from reluode.tabular.survey import Survey
 
-LEAST_ROWS, MOST_SLICES, MOST_COLUMNS = 10, 1000, 1024
+LEAST_ROWS = 10
+MOST_SLICES = 1000
+MOST_COLUMNS = 1024
 # Beyond so many rows, or so many numbers, the fit takes a random sample.
-MOST_ROWS, MOST_ENTRIES = 2**17, 2**22
+MOST_ROWS = 2**17
+MOST_ENTRIES = 2**22
 MOST_HELD = 1000  # A fifth of the rows is held out up to so many, and never less than a tenth.
 # Columns whose combination varies less than this, in standard units, count as dependent.
 DEPENDENT = 1e-7
@@ -83,7 +86,8 @@ def fit_density(
     checks.require_count(slices, "slices", 0)
     checks.require_size(slices, "this density", MOST_SLICES, "slices")
     checks.require_positive(horizon, "the horizon")
-    points, rng = checks.as_points(x), generator(key)
+    points = checks.as_points(x)
+    rng = generator(key)
     checks.require_size(d := points.shape[1], "this density", MOST_COLUMNS, "columns")
     size = min(len(points), MOST_ROWS, max(MOST_ENTRIES // d, 8 * d))
     _require_rows(size, d)

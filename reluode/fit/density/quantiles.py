@@ -16,7 +16,9 @@ from reluode.fit.density.smooth import NODES, Smooth
 
 SHRINKAGES = (0.0, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)
 # Directions are judged on so many rows. The best of the random ones is improved for some steps.
-JUDGES, DIRECTIONS, ASCENTS = 2048, 24, 8
+JUDGES = 2048
+DIRECTIONS = 24
+ASCENTS = 8
 # A smooth slice goes this share of the way, since later ones correct it along other directions.
 DAMPING = 0.5
 PATIENCE = 4  # The construction stops after so many slices that the held-out rows reject.
@@ -34,7 +36,8 @@ class Rows(NamedTuple):
     def through(self, *slices: Slice) -> "Rows":
         fitted, held, total, _ = self
         for one in slices:
-            fitted, (held, log_det) = one(fitted)[0], one(held)
+            fitted = one(fitted)[0]
+            held, log_det = one(held)
             total = total + log_det
         return Rows(fitted, held, total, self.observations)
 
@@ -78,7 +81,8 @@ def _smooth_map(rows: Rows, a: Vector) -> Smooth:
     """The damped quantile map of a kernel estimate of the heights' density."""
     z = rows.fitted
     edges = np.linspace(NODES[0] - 2, NODES[-1] + 2, 641)
-    width, spacing = edges[1] - edges[0], NODES[1] - NODES[0]
+    width = edges[1] - edges[0]
+    spacing = NODES[1] - NODES[0]
     counts = np.histogram(np.clip(z @ a, edges[0], edges[-1]), edges)[0] / len(z)
     # A little of the normal law keeps every slope positive, and tames the tails of a small sample.
     normal = np.exp(-((edges[1:] - width / 2) ** 2) / 2)

@@ -14,12 +14,16 @@ from reluode.fit.density.smooth import Smooth
 from reluode.fit.profiles import damped_cosines, orthonormal_pairs
 from reluode.training.descent import Descent, begin, clipped_adam, descend, warmed_up
 
-BATCH, RATE = 128, 0.005
+BATCH = 128
+RATE = 0.005
 # Training takes a step for every four rows, within these limits, in so many rounds.
-LEAST_STEPS, MOST_STEPS, ROUNDS = 600, 9000, 12
+LEAST_STEPS = 600
+MOST_STEPS = 9000
+ROUNDS = 12
 PATIENCE = 4  # It stops after so many rounds without a better held-out likelihood.
 # The batches are drawn once. One size for all tables means one compilation for each dimension.
-POOL, POOL_ENTRIES = 2**17, 2**22
+POOL = 2**17
+POOL_ENTRIES = 2**22
 
 
 class Recipe(NamedTuple):
@@ -53,7 +57,8 @@ def _round(
         penalty = recipe.decay * ((change.log_slopes**2).sum() + (change.shear**2).sum())
         return _loss(_slices(start, change, recipe), batches[step % len(batches)]) + penalty
 
-    optimiser, stop = clipped_adam(warmed_up(RATE, steps), steps), jnp.asarray(steps // ROUNDS)
+    optimiser = clipped_adam(warmed_up(RATE, steps), steps)
+    stop = jnp.asarray(steps // ROUNDS)
     state = descend(optimiser, jax.value_and_grad(objective), state, MOST_STEPS, stop=stop)[0]
     return state, _slices(start, state.params, recipe)
 
@@ -70,7 +75,8 @@ def refine(rows: Rows, smooth: list[Smooth], count: int, rng: np.random.Generato
     steps = int(np.clip(rows.observations // 4, LEAST_STEPS, MOST_STEPS))
 
     def train(recipe: Recipe) -> tuple[float, Smooth]:
-        recipe, tried = recipe._replace(decay=recipe.decay / rows.observations), []
+        recipe = recipe._replace(decay=recipe.decay / rows.observations)
+        tried = []
         with using_cpu(), jax.enable_x64(False):
             data, held = jax.device_put((batches, rows.held.T.astype(np.float32)))
             state = begin(clipped_adam(RATE, steps), jax.tree.map(np.zeros_like, start))

@@ -75,7 +75,9 @@ def control_of(slices: Sequence[Slice], centre: Vector, horizon: float) -> Contr
             offset -= one.shear[fixed] * one.u
         rows += [_neurons(one, side, one.a @ offset) for side in (1, -1)]
     table = np.vstack([*rows, np.r_[-offset, 0 * offset, 1]])
-    moves, a, b = table[:, :d], table[:, d:-1], table[:, -1]
+    moves = table[:, :d]
+    a = table[:, d:-1]
+    b = table[:, -1]
     duration = np.float64(horizon / len(table))
     # In the time t a neuron moves a point by w σ t (eᶜᵗ − 1)/(ct), where c = a·w.
     return pack(moves * logrel(-(moves * a).sum(1))[:, None] / duration, a, b, 1, duration)

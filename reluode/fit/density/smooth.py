@@ -44,7 +44,8 @@ class Smooth(NamedTuple):
         slopes = xp.exp(log_slopes * INNER.astype(h.dtype))
         inside = xp.clip(h, float(NODES[0]), float(NODES[-1]))
         past = xp.maximum(inside - NODES[:-1, None].astype(h.dtype), 0) / SPACING
-        ramps, rises = xp.minimum(past, 1), xp.diff(slopes)[:, None]
+        ramps = xp.minimum(past, 1)
+        rises = xp.diff(slopes)[:, None]
         slope = slopes[0] + (rises * ramps).sum(0)
         integral = slopes[0] * (inside - float(NODES[0])) + slope * (h - inside)
         integral += SPACING * (rises * ramps * (past - ramps / 2)).sum(0)

@@ -49,14 +49,16 @@ AMPLE = 0.1
 RESOLVED = 1e-13
 NARROWEST = 1e-5  # A coordinate below this share of the widest always gets a unit of its own.
 # These limit N·m and m. Near the first, the proof takes many minutes.
-MAX_STATE, MAX_DIMENSION = 10_000, 20
+MAX_STATE = 10_000
+MAX_DIMENSION = 20
 
 
 def _box(x: Points, lengths: Lengths | float | None = 0.0) -> Units:
     """A box around the points, as thin in each coordinate as rounding lets a word magnify. Where
     they have no range, a coordinate has its entry of `lengths`, or else the widest one's. With
     None for the lengths, a very thin coordinate is taken for noise, and has no unit of its own."""
-    centre, half = x.max(0) / 2 + x.min(0) / 2, half_ranges(x)
+    centre = x.max(0) / 2 + x.min(0) / 2
+    half = half_ranges(x)
     if lengths is None:
         return Units(centre, np.where(half < units.FLAT * half.max(), half.max(), half))
     least = RESOLVED * np.abs(centre)
@@ -66,7 +68,8 @@ def _box(x: Points, lengths: Lengths | float | None = 0.0) -> Units:
     if len(half) == 2 or half.min() < NARROWEST * half.max():
         return Units(centre, half)
     # Beyond the plane, a change of units is long and mixes the coordinates, so it has to pay.
-    thin, even = np.maximum(half, units.FLAT * half.max()), np.full_like(half, half.max())
+    thin = np.maximum(half, units.FLAT * half.max())
+    even = np.full_like(half, half.max())
     pays = _closest(x / thin)[0] > 10 * _closest(x / even)[0]
     return Units(centre, thin if pays else even)
 
@@ -86,8 +89,11 @@ class End:
     """
 
     def __init__(self, points: Points, size: float, lengths: Lengths | None) -> None:
-        m, route = points.shape[1], dealing.route(points.shape[1])
-        self.points, self.size, self.word = points, size, []
+        m = points.shape[1]
+        route = dealing.route(points.shape[1])
+        self.points = points
+        self.size = size
+        self.word = []
         if size != 1:
             reach = np.full(m, np.abs(points).max() or size)
             self.word = units.scaling(size / reach, reach) if reach[0] != size else []
@@ -113,7 +119,8 @@ def controls(
 ) -> Iterator[Control]:
     """Controls that take the distinct points x to y in exact arithmetic, the likeliest to survive
     rounding first. They are not yet verified."""
-    (n, m), route = x.shape, dealing.route(x.shape[1])
+    n, m = x.shape
+    route = dealing.route(x.shape[1])
     if (x == y).all():
         yield words.control(fields, [])
         return
@@ -121,7 +128,8 @@ def controls(
         1.0 if fields.radius == math.inf else SHRINK * 2.0 ** math.floor(math.log2(fields.radius))
     )
     lengths = own_lengths(x, y) if own_units else None
-    sources, targets = End(x, size, lengths), End(y, size, lengths)
+    sources = End(x, size, lengths)
+    targets = End(y, size, lengths)
 
     # The turn between the two dealings makes the second height a new one, far from xᵐ.
     walk = route.walk if m > 2 else turns.Walk.of([Letter(V2, 1.0)], m)
@@ -138,7 +146,8 @@ def controls(
     shift = units.translation(far - turn @ near, np.ones(m))
     middle = walk.between(0, place) + shift
 
-    room, extent = 2 / max(n - 1, 2), np.abs(np.vstack([sources.x, targets.x])).max()
+    room = 2 / max(n - 1, 2)
+    extent = np.abs(np.vstack([sources.x, targets.x])).max()
     rounding = EPS * extent * math.sqrt(4 * n * (8 * m + len(route.walk.word)))
     for caution in CAUTION:
         # With little caution, only the true flow is meant to land.
@@ -173,7 +182,8 @@ def suits(fields: VectorFields, x: Points, y: Points) -> bool:
 def solve(fields: VectorFields, goal: Goal, deadline: float) -> Outcome:
     """The first control that lands, truly and in float64 too, or else the nearest. Half a dealing
     is of no use, so a budget that ends too soon is a refusal."""
-    x, y = goal.x, goal.y
+    x = goal.x
+    y = goal.y
     require_size(x.size, "the explicit control's stacked state", MAX_STATE)
     require_size(fields.m, "a point of the explicit control", MAX_DIMENSION, "coordinates")
     work = f"the explicit control of {len(x)} points"

@@ -58,9 +58,11 @@ def route(m: int) -> Route:
     """The plane needs no walk. Beyond it, walks get longer until one has good places for frames."""
     if m == 2:
         return _route(turns.Walk.of([], m), SLANTS)
-    rng, found = np.random.default_rng(m), []
+    rng = np.random.default_rng(m)
+    found = []
     for steps in m * np.array([1, 2, 3, 4, 6, 8, 12, 16, 24]):
-        best, end = _route(turns.walk(m, int(steps)), SLANTS / m), 2 * steps
+        best = _route(turns.walk(m, int(steps)), SLANTS / m)
+        end = 2 * steps
         best = best._replace(places=np.linspace(end, 0, m + 1)[1:].astype(int).tolist())
         least = _effort(best)
         for j in rng.integers(m - 1, size=30 * m):
@@ -68,7 +70,8 @@ def route(m: int) -> Route:
             place = int(rng.integers(limits[j + 2] + 1, limits[j]))
             trial = best._replace(places=[*best.places[:j], place, *best.places[j + 1 :]])
             if (effort := _effort(trial)) < least:
-                best, least = trial, effort
+                best = trial
+                least = effort
         found.append((least, best))
         if least < m**4:
             break
@@ -86,7 +89,8 @@ def _route(walk: turns.Walk, slants: Float[np.ndarray, " n"]) -> Route:
 @np.errstate(divide="ignore")
 def _effort(route: Route) -> float:
     """Roughly how far, in units of the data, a deal along this route has to carry its point."""
-    normals, directions = route.normals[:-1], route.directions
+    normals = route.normals[:-1]
+    directions = route.directions
     lengths = -route.slant_directions @ np.linalg.pinv(directions)
     moves = np.hstack([route.slant_directions[:, None], (lengths[..., None] * directions)[:, :-1]])
     corners = np.cumsum(moves, 1)
@@ -115,7 +119,8 @@ def peel(x: Points, route: Route) -> Order:
     sizes = np.linalg.norm(route.slant_normals, axis=1)
     heights = route.slant_normals @ x.T / sizes[:, None]
     # Each slant ranks the points once, and then only drops those that have been dealt.
-    rankings, dealt = np.argsort(heights, 1).tolist(), np.zeros(len(x), bool)
+    rankings = np.argsort(heights, 1).tolist()
+    dealt = np.zeros(len(x), bool)
     deals = []
     for _ in range(len(x) - 1):
         for ranking in rankings:
@@ -144,11 +149,13 @@ def choose_poles(h: Heights, row: int, length: float, room: float, noise: float)
     A height that is off by `noise` changes the move by length·(noise/spacing)²/2. That must stay
     below the noise, or it would grow from move to move. Each further pole allows a wider spacing.
     """
-    side, others = (1 if h[row] > 0 else -1), np.delete(h, row)
+    side = 1 if h[row] > 0 else -1
+    others = np.delete(h, row)
     below = side * (h[row] - others)
     if not (below > 0).all():
         raise FloatingPointError("the point is no longer the highest or the lowest")
-    nearest, length = min(below.min(initial=np.inf), abs(h[row])), max(abs(length), room)
+    nearest = min(below.min(initial=np.inf), abs(h[row]))
+    length = max(abs(length), room)
     allowed = STIRRING * min(room, nearest)
     # Every move stirs the distant points alike, and that adds up, so they count for more.
     weights = (others / h[row]) ** 2 * np.maximum(below / (DISTANT * room), 1)
@@ -168,7 +175,8 @@ def move(h: Heights, row: int, length: float, poles: Poles) -> tuple[Word, Heigh
     With d the depth below the point and e_j the poles' distances from it, the displacement is
     h²(A·d + B)/Π(d + e_j). A and B give it the value `length` and the slope 0 at the point.
     """
-    top, side = float(h[row]), poles.side
+    top = float(h[row])
+    side = poles.side
     times = [1 / (top + side * poles.spacing * j) for j in range(1, poles.number + 1)]
     # Every distance shares the rounding of the first, just as in a replay of the layers.
     first = 1 - times[0] * top
@@ -177,7 +185,8 @@ def move(h: Heights, row: int, length: float, poles: Poles) -> tuple[Word, Heigh
         raise FloatingPointError("the poles are closer than rounding")
     b = length * math.prod(distances) / top**2
     a = b * (sum(1 / e for e in distances) + 2 * side / top)
-    word, before = [], 0.0
+    word = []
+    before = 0.0
     for t, e in zip(times, distances, strict=True):
         residue = (b - a * e) / math.prod(other - e for other in distances if other != e)
         word += [Letter(V5, t - before), Letter(V4, abs(t) * residue)]
@@ -203,7 +212,11 @@ class Dealer:
         noise: float,
         watch: Callable[[], None],
     ) -> None:
-        self.start, self.goals, self.order, self.room, self.noise = x, goals, order, room, noise
+        self.start = x
+        self.goals = goals
+        self.order = order
+        self.room = room
+        self.noise = noise
         self.watch = watch
         self.route = route(x.shape[1])
         # The first round makes these choices. Later rounds keep them, so the deals vary smoothly.
@@ -229,7 +242,9 @@ class Dealer:
         return best[1:]
 
     def _round(self) -> tuple[Word, Points]:
-        x, route, word = self.start.T.copy(), self.route, []
+        x = self.start.T.copy()
+        route = self.route
+        word = []
         places = [len(route.walk.word), *route.places]
         for k, row in enumerate(self.order.rows):
             self.watch()
@@ -258,7 +273,9 @@ class Dealer:
 
     def _adapt(self, k: int, x: Float[np.ndarray, "m N"]) -> None:
         """Choose a deal's slant and its depth for the points as earlier deals have stirred them."""
-        row, last, normals = self.order.rows[k], self.order.rows[k - 1], self.route.slant_normals
+        row = self.order.rows[k]
+        last = self.order.rows[k - 1]
+        normals = self.route.slant_normals
         heights = normals @ x / np.linalg.norm(normals, axis=1, keepdims=True)
         self.slants[k] = int(
             (heights[:, row] - np.delete(heights, row, 1).max(1, initial=0)).argmax()
@@ -273,16 +290,19 @@ class Dealer:
         Beyond the plane there is one move more than that needs. The spare one opens a loop, which
         is made just wide enough for the point to be the highest or lowest at every corner.
         """
-        m, way = len(x), self.aims[row] - x[:, row]
+        m = len(x)
+        way = self.aims[row] - x[:, row]
         if m == 2:
             return np.linalg.solve(directions.T, way)
         direct, loop = np.linalg.solve(directions[1:].T, np.c_[way, -directions[0]]).T
-        direct, loop = np.append(0, direct), np.append(1, loop)
+        direct = np.append(0, direct)
+        loop = np.append(1, loop)
         if k not in self.loops:
             widths = np.outer(1.3 ** np.arange(60), [1, -1]).ravel()
             lengths = direct + widths[:, None] * loop
             corners = x[:, row] + np.cumsum(lengths[:, :-2, None] * directions[:-2], 1)
-            heights, rest = (corners * normals[1:-1]).sum(-1), normals[1:-1] @ x
+            heights = (corners * normals[1:-1]).sum(-1)
+            rest = normals[1:-1] @ x
             clear = (np.abs(heights) > 1.5 * np.abs(rest).max(1)).all(1)
             self.loops[k] = widths[np.where(clear, np.abs(lengths).max(1), np.inf).argmin()]
         return direct + self.loops[k] * loop

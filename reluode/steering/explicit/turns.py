@@ -27,7 +27,8 @@ class Walk(NamedTuple):
 
     @classmethod
     def of(cls, word: Word, m: int) -> "Walk":
-        maps, backs = [np.eye(m)], [np.eye(m)]
+        maps = [np.eye(m)]
+        backs = [np.eye(m)]
         for letter in word:
             maps.append(words.matrix(letter, m) @ maps[-1])
             backs.append(backs[-1] @ words.matrix(Letter(letter.field, -letter.time), m))
@@ -45,7 +46,8 @@ def walk(m: int, steps: int) -> Walk:
     Scaled coordinate by coordinate, A and B are each other's transposes. So short flows along V₁
     and −V₂ in turn are nearly a rotation, and unequal ones stir in the other directions.
     """
-    rng, ratio = np.random.default_rng(m), math.factorial(m - 1) ** (0.5 / (m - 1))
+    rng = np.random.default_rng(m)
+    ratio = math.factorial(m - 1) ** (0.5 / (m - 1))
     word: Word = []
     total = np.eye(m)
     for _ in range(steps):
@@ -54,7 +56,8 @@ def walk(m: int, steps: int) -> Walk:
         pairs = [[Letter(V1, a), Letter(V2, b)] for a, b in times.tolist()]
         maps = [words.matrix(second, m) @ words.matrix(first, m) @ total for first, second in pairs]
         best = np.maximum(np.linalg.cond(maps), CONDITION).argmin()
-        word, total = word + pairs[best], maps[best]
+        word = word + pairs[best]
+        total = maps[best]
     return Walk.of(word, m)
 
 
@@ -75,7 +78,8 @@ def diagonal(factors: Float[np.ndarray, " m"]) -> Word:
     fields, start = np.transpose(out + words.inverse(out))
     generators = np.array([np.eye(m, k=1), np.diag(np.arange(1.0, m), -1)])[fields.astype(int)]
     for repeats in 2 ** np.arange(6):
-        goal, times = np.diag(factors ** (1 / repeats)), start
+        goal = np.diag(factors ** (1 / repeats))
+        times = start
         for _ in range(30):
             path = Walk.of(list(map(Letter, fields.astype(int).tolist(), times.tolist())), m)
             miss = path.backs[-1] @ goal - np.eye(m)

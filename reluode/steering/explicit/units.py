@@ -55,7 +55,8 @@ def _ratio(sizes: Vector) -> float:
 def translation(shift: Vector, sizes: Vector) -> Word:
     """V₃ moves along e_m, and at m places on a walk in m independent directions. The coordinates
     have these `sizes`, and are mixed no more than those make necessary."""
-    m, ratio = len(shift), _ratio(sizes)
+    m = len(shift)
+    ratio = _ratio(sizes)
     if not shift[:-1].any():
         return [Letter(V3, shift[-1])]
     walk = turns.Walk.of([Letter(V1, 1.0)], m) if m == 2 else turns.walk(m, 3 * m)
@@ -80,7 +81,8 @@ def _squeeze(first: int, second: int, sign: int, factor: float, time: float) -> 
 
 def scaling(factors: Vector, sizes: Vector) -> Word:
     """A word that multiplies the coordinates by these factors, for points within ±sizes."""
-    m, logs = len(factors), np.log(factors)
+    m = len(factors)
+    logs = np.log(factors)
     # V₃ and V₅ multiply the last coordinate by μ² and the others by μ. V₁ and V₂ do the rest.
     log_mu = logs.sum() / (m + 1)
     rest = logs - log_mu * (1 + (np.arange(m) == m - 1))
