@@ -12,8 +12,8 @@ from scipy import stats
 import reluode
 from reluode import ReluodeError, fit_density, flow, plot, transport_law
 from reluode.datasets import LAWS
-from reluode.fit.density.slices import Slice, control_of
-from reluode.fit.density.smooth import NODES, Smooth
+from reluode.fit.density.slices import NODES, control_of, standardising, still
+from reluode.ridges import RidgeChain
 
 EIGHT = LAWS["eight Gaussians"]
 
@@ -46,23 +46,27 @@ def test_the_neurons_are_the_slices(seed):
     for _ in range(4):
         a, u = np.linalg.qr(draw.normal(size=(3, 2)))[0].T
         knots, images = np.cumsum(draw.uniform(0.2, 1, (2, 6)), 1) - draw.uniform(0, 4, (2, 1))
-        slices.append(Slice(a, knots, images, u, draw.normal(size=6)))
+        slices.append((a, knots, images, u, draw.normal(size=6)))
     centre, factors = np.array([3.0, 0, -1]), np.exp2([0, 30, -20])
     expected = 5 * draw.normal(size=(200, 3))
     x = centre + factors * expected
-    for one in slices:
-        h = expected @ one.a
-        knots, images = (
-            np.r_[v[0] - 1e4 * (v[1] - v[0]), v, v[-1] + 1e4 * (v[-1] - v[-2])] for v in one[1:3]
+    for a, knots, images, u, shear in slices:
+        h = expected @ a
+        longer = (
+            np.r_[v[0] - 1e4 * (v[1] - v[0]), v, v[-1] + 1e4 * (v[-1] - v[-2])]
+            for v in (knots, images)
         )
-        expected = expected + np.outer(np.interp(h, knots, images) - h, one.a)
-        expected += np.outer(np.interp(h, one.knots, one.shear), one.u)
-    units = [Slice.affine(a, 0, factor) for a, factor in zip(np.eye(3), factors, strict=True)]
-    assert_allclose(replay(control_of(units + slices, centre, 2.0), x), expected, atol=1e-7)
+        expected = expected + np.outer(np.interp(h, *longer) - h, a)
+        expected += np.outer(np.interp(h, knots, shear), u)
+    units = [standardising(a, 0, factor) for a, factor in zip(np.eye(3), factors, strict=True)]
+    maps = [RidgeChain.of_knots(*one[:3], np.outer(one[4], one[3])) for one in slices]
+    chain = RidgeChain.joined(*units, *maps)
+    assert_allclose(chain((x - centre).T)[0].T, expected, atol=1e-7)
+    assert_allclose(replay(control_of(chain, centre, 2.0), x), expected, atol=1e-7)
 
 
 def test_a_smooth_slice_has_the_slope_that_it_reports():
-    one = Smooth.still(np.ones(1))._replace(log_slopes=rng().normal(size=len(NODES)), middle=0.3)
+    one = still(np.ones(1)).replace(log_slopes=rng().normal(size=len(NODES)), middle=0.3)
     h = rng(1).uniform(-5, 5, 100)
     above, below = (one.on_heights(h + step)[0] for step in (1e-6, -1e-6))
     assert_allclose((above - below) / 2e-6, one.on_heights(h)[1], rtol=1e-5)

@@ -19,7 +19,8 @@ from reluode._base.scales import Units
 from reluode.construct import Problem
 from reluode.fit.classifier.evidence import Sample, pattern_in
 from reluode.fit.classifier.realisation import realise
-from reluode.fit.classifier.scores import KNOTS, Scores, Shears, summary_size
+from reluode.fit.classifier.scores import Scores, summary_size
+from reluode.fit.smooth import SmoothChain
 
 
 def best_peer(x, y, new, truth):
@@ -37,7 +38,8 @@ def random_scores(rng, d, count, depth):
     a, u = rng.normal(size=(2, depth, d))
     a /= np.linalg.norm(a, axis=1, keepdims=True)
     u -= a * (a * u).sum(1, keepdims=True)
-    shears = Shears(a, u, 0.1 * rng.normal(size=(depth, len(KNOTS)))) if depth else None
+    profiles = 0.1 * rng.normal(size=(depth, 16))
+    shears = SmoothChain(a, u, profiles, None, None, 2.5) if depth else None
     size = summary_size(d, count)
     prototypes = None if size == count - 1 else rng.normal(size=(count, size))
     return Scores(shears, rng.normal(size=(size, d + 1)), prototypes)

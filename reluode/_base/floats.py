@@ -111,10 +111,15 @@ def accurate_cumsum(*terms: Numbers) -> tuple[Numbers, Numbers]:
     return total, EPS * (xp.abs(total) + (len(total) + len(terms)) * xp.cumsum(size, 0))
 
 
+def gentle_count(logarithm: float, dtype: Any) -> int:
+    """In how many equal steps to scale by the factor with this logarithm. A neuron that scales
+    loses as many digits to cancellation, so each step is mild enough to keep three quarters."""
+    return math.ceil(4 * abs(logarithm) / -math.log(np.finfo(dtype).eps))
+
+
 def gentle_factors(factor: float, dtype: Any = np.float64) -> list[float]:
-    """Equal factors whose product is this one. A neuron that scales by a factor loses as many
-    digits to cancellation, so each is mild enough to keep three quarters of them."""
-    count = math.ceil(4 * abs(math.log(factor)) / -math.log(np.finfo(dtype).eps))
+    """`gentle_count` equal factors whose product is this one."""
+    count = gentle_count(math.log(factor), dtype)
     return [factor ** (1 / count) for _ in range(count)]
 
 

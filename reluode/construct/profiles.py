@@ -14,6 +14,7 @@ from reluode.construct.frames import Frame, Vector
 from reluode.control import Control
 from reluode.control.packing import pack
 from reluode.models.transport import Transport
+from reluode.ridges import stages
 
 REACH = 2  # First knots lie this many data ranges outside the data, so that new points move too.
 
@@ -120,14 +121,10 @@ def moved(x: Points, *controls: Control) -> Points:
     return Transport(Control.concatenate(*controls)).transform(x) if controls else x
 
 
-def translation(shift: Vector, duration: float) -> Control:
-    return pack(shift[None] / duration, 0 * shift, np.ones(1), 1, duration)
-
-
 def rescaling(x: Points, gains: Vector, centre: Vector, width: int, horizon: float) -> Control:
     """Layers that scale each coordinate by its gain, and then move the points' mean to `centre`."""
     low = x.min(0)
-    axes = np.eye(x.shape[1])[gains != 1]
-    duration = horizon / (-(-len(axes) // width) + 1)
-    scaling = pack(axes * np.log(gains) / duration, axes, -axes @ low, width, duration)
-    return scaling.concatenate(translation(centre - low - gains * (x.mean(0) - low), duration))
+    scaled = gains != 1
+    scaling = stages.scaling(np.eye(x.shape[1])[scaled], low[scaled], gains[scaled])
+    translation = stages.translation(centre - low - gains * (x.mean(0) - low))
+    return stages.control_of([scaling, translation], width, horizon)

@@ -27,6 +27,7 @@ from reluode.construct.runs import SQUEEZED
 from reluode.control import Control
 from reluode.control.packing import pack
 from reluode.models.classifier import Classifier
+from reluode.ridges import stages
 
 PRICES = 10.0 ** np.arange(-0.5, 4.1, 0.5)
 KNOTS = 100  # A profile with slack has this many knots. One without has a knot at every height.
@@ -176,7 +177,8 @@ class _Program:
         first = profiles.open_with(profiles.padded(x)[0], axes, SQUEEZED * squeezed)[0]
         opening = [] if first is None else [first]
         if abs(centre := profiles.moved(x, *opening)[:, 0].mean()) > 1e3:
-            opening.append(profiles.translation((1 - centre) * np.eye(x.shape[1])[0], 1.0))
+            shift = stages.translation((1 - centre) * np.eye(x.shape[1])[0])
+            opening.append(stages.control_of([shift], 1, 1.0))
         return cls(opening, axes, x, classes, count, margin).on(x, classes)
 
     def on(self, x: Points, classes: Classes) -> "_Program":

@@ -28,7 +28,7 @@ class ClosedForm(ABC):
     """What is wrong with a layer for which the formula fails."""
 
     ridge_maps: ClassVar[bool] = False
-    """Whether the flow is a chain of the piecewise-linear maps that `ridges` evaluates."""
+    """Whether the flow is a chain of piecewise-linear ridge maps."""
 
     def constrained(self, params: Params) -> tuple[str, ...]:
         """The parameters whose values decide if the formula holds, for layers of this shape."""

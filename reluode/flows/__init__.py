@@ -1,4 +1,14 @@
-"""The flow of a control, and the integrators behind it."""
+"""The flow of a control, and the integrators behind it.
+
+`flow` takes one of four routes, each with a file of its own.
+
+- `euler`: one Euler step a layer, if the control stands for a ResNet.
+- `ridges`: one search for each long run of ReLU neurons with parallel hyperplanes.
+- `exact`: the field's closed form, layer by layer.
+- `solver`: an adaptive solver, wherever no closed form holds.
+
+The control's values decide among the last three. `shortcuts` makes that choice under a trace.
+"""
 
 from reluode.flows.driver import default_integrator, flow, trainable
 from reluode.flows.euler import Euler

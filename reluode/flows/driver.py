@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import jax
+
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import is_traced
 from reluode.control import Control, own_precision
 from reluode.fields import RELU
-from reluode.flows import shortcuts
+from reluode.flows import ridges, shortcuts
 from reluode.flows.euler import Euler
 from reluode.flows.exact import Exact, closed_flow, holds
 from reluode.flows.integrator import Integrator, Points, as_states
 from reluode.flows.solver import Diffrax, precise_solver
+from reluode.ridges.carried import Carried
 
 
 class Flows(Protocol):
@@ -51,6 +54,21 @@ def flow(
     integrator = default_integrator(control) if integrator is None else _required(integrator)
     with own_precision(control):
         return integrator.flow(control, as_states(control, x), trajectory)
+
+
+def carried_flow(control: Control, carried: Carried | None, x: Points, inverse: bool) -> Points:
+    """`flow`, or its inverse, for a model that may carry its control's chain of ridge maps."""
+    with own_precision(control):
+        request = ridges.Request(_uncarried, inverse, inverse=inverse)
+        return ridges.by_carried(request, carried, control, as_states(control, x))
+
+
+def _uncarried(inverse: bool, control: Control, x: Points) -> Points:
+    if inverse:
+        # Inside a trace the reverse of a known control stays known, and so is read only once.
+        with jax.ensure_compile_time_eval():
+            control = control.reverse()
+    return flow(control, x)
 
 
 def default_integrator(control: Control) -> Integrator:

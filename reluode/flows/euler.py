@@ -8,7 +8,8 @@ from jaxtyping import PyTree
 
 from reluode._backend.kernels import compiled, is_small
 from reluode._base.checks import require_count
-from reluode.control.control import Control, Scheme
+from reluode.control import Control
+from reluode.control.layers import Scheme
 from reluode.fields import Field, Params, State
 from reluode.fields.base import Pullback, Scalar
 from reluode.flows.integrator import Integrator, Points, scan_layers

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from reluode._base.errors import ReluodeError
@@ -14,10 +13,9 @@ from reluode._base.special import exprel, exprel_slope
 from reluode.control import Control
 from reluode.fields import RELU, ClosedForm, Field, Params, State
 from reluode.fields.base import Pullback, Scalar
-from reluode.fields.neural import ridges
 from reluode.fields.neural.power_flow import PowerFlow
 from reluode.fields.neural.relu_flow import rate
-from reluode.flows import shortcuts, tables
+from reluode.flows import ridges
 from reluode.flows.derivatives import refusing
 from reluode.flows.euler import Euler
 from reluode.flows.integrator import Integrator, Points, as_states, points_last, scan_layers
@@ -118,50 +116,14 @@ def where_valid(valid: Bool[Array, ""] | bool, values: Array) -> Array:
 
 
 def closed_flow(trajectory: bool, control: Control, x: Points) -> Points:
-    """The closed form, unchecked. Long runs of parallel neurons take one search each."""
-    if trajectory or control.field != RELU:
+    """The closed form, unchecked: by ridge maps where they pay, and else layer by layer."""
+    if trajectory:
         return _by_layers(trajectory, control, x)
-    if (pays := tables.traced_tables_pay(control, x)) is not None:
-        route = shortcuts.Shortcut(_by_traced_tables, _by_shears, None, False)
-        return shortcuts.take(route, pays, control, x)
-    search = tables.by_tables(control)
-    return _by_shears(False, control, x) if search is None else search(x)[0]
-
-
-def _by_traced_tables(trajectory: bool, control: Control, x: Points) -> Points:
-    return tables.by_traced_tables(trajectory, control, x)[0]
-
-
-def _by_shears(trajectory: bool, control: Control, x: Points) -> Points:
-    """Long runs of shears go as ridge maps, which are faster and never form the huge intermediate
-    states of the single layers."""
-    single = jnp.result_type(control.amplitudes, x) != np.float64
-    if single or control.b.size < ridges.LONG_RUN:
-        return _by_layers(trajectory, control, x)
-    long = ridges.mostly_runs(*_values(control))
-    if long is False:
-        return _by_layers(trajectory, control, x)
-    if is_traced(control):
-        return shortcuts.take(
-            shortcuts.Shortcut(_by_ridges, _by_layers, None, False), long, control, x
-        )
-    for run in ridges.runs(control.params, control.durations):
-        x = _displace(ridges.ridge(run), x)
-    return x
+    return ridges.by_neurons(ridges.Request(_by_layers, trajectory), control, x)
 
 
 def _by_layers(trajectory: bool, control: Control, x: Points) -> Points:
     return scan_layers(Exact(), trajectory, control, x)
-
-
-def _by_ridges(trajectory: bool, control: Control, x: Points) -> Points:
-    control, state = points_last(control, x)
-    return ridges.traced_flow(control.params, control.durations, state.T).reshape(x.shape)
-
-
-@jax.jit
-def _displace(ridge: ridges.Ridge, x: Points) -> Points:
-    return ridges.displace(ridge, x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def blow_up_time(control: Control, x: Any) -> Float[Array, "..."]:

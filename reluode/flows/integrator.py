@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, PyTree
 
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import as_array
-from reluode.control.control import Control, Scheme, require_control
+from reluode.control import Control, require_control
+from reluode.control.layers import Scheme
 from reluode.fields import Field, Params, State
 from reluode.fields.base import Pullback, Scalar
 

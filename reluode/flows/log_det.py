@@ -20,14 +20,15 @@ from reluode.fields.neural.divergence import (
     half_widths,
     has_unknown_kinks,
 )
-from reluode.flows import shortcuts, tables
+from reluode.flows import ridges, shortcuts
 from reluode.flows.derivatives import refusing
 from reluode.flows.driver import ExactOrSolved, default_integrator
 from reluode.flows.exact import Exact, holds, vetted, where_valid
 from reluode.flows.integrator import Integrator, Points, as_states, points_last
 from reluode.flows.pooling import pooled
+from reluode.flows.ridges import WithLogDet, shaped_like
 from reluode.flows.solver import Diffrax
-from reluode.flows.tables import WithLogDet
+from reluode.ridges.carried import Carried
 
 EULER = (
     "Euler steps can fold space onto itself, so they define no density; make the control with "
@@ -75,6 +76,16 @@ def flow_and_log_det(
     Returns:
         The final states [..., d] and the log-determinants [...].
     """
+    return _with_log_det(control, None, x, integrator, bandwidth)
+
+
+def _with_log_det(
+    control: Control,
+    carried: Carried | None,
+    x: Any,
+    integrator: Integrator | None,
+    bandwidth: float | None,
+) -> WithLogDet:
     x = as_states(control, x)
     require_bandwidth(bandwidth)
     if integrator is None:
@@ -88,9 +99,10 @@ def flow_and_log_det(
             f"a log-determinant needs Diffrax(), or Exact() for ReLU neurons, not {integrator!r}"
         )
     bandwidth = None if bandwidth is None else float(bandwidth)
-    route = functools.partial(_route, integrator, bandwidth)
+    route = functools.partial(_differentiable, integrator, bandwidth)
+    enough = LEAST_SAMPLE if control.field == RELU else 0
     with own_precision(control):
-        ends, log_det = pooled(route, control, x, LEAST_SAMPLE if control.field == RELU else 0)
+        ends, log_det = pooled(route, (control, carried), x, enough)
     return ends, log_det
 
 
@@ -101,9 +113,14 @@ def require_bandwidth(bandwidth: float | None) -> None:
         require_positive(bandwidth, "a bandwidth other than 0")
 
 
-def _route(
-    integrator: Integrator, bandwidth: float | None, control: Control, x: Points
+def _differentiable(
+    integrator: Integrator,
+    bandwidth: float | None,
+    model: tuple[Control, Carried | None],
+    x: Points,
 ) -> WithLogDet:
+    """The values, which refuse any derivative that would be biased."""
+    control, carried = model
     if control.field != RELU:
         if bandwidth != 0 and is_traced(control, x):
             layer = jax.tree.map(lambda v: v[0], Diffrax().prepare(control))
@@ -114,6 +131,12 @@ def _route(
         if x.size > control.dimension:  # One point stands for no law, so its derivative is plain.
             x = refusing(FEW_POINTS, x)
         bandwidth = 0.0
+    request = ridges.Request(_route, (integrator, bandwidth), True, boundary=bandwidth != 0)
+    return ridges.by_carried(request, carried, control, x)
+
+
+def _route(asked: tuple[Integrator, float | None], control: Control, x: Points) -> WithLogDet:
+    integrator, bandwidth = asked
     if not isinstance(integrator, Diffrax):
         control, valid = vetted(control)
         ends, log_det = _closed((Diffrax(), bandwidth), control, x)
@@ -129,18 +152,8 @@ def _route(
 
 
 def _closed(setting: Setting, control: Control, x: Points) -> WithLogDet:
-    if (pays := tables.traced_tables_pay(control, x)) is not None:
-        route = shortcuts.Shortcut(tables.by_traced_tables, _by_layers, None, setting)
-        return shortcuts.take(route, pays, control, x)
-    if (search := tables.by_tables(control)) is None:
-        return _by_layers(setting, control, x)
-    if setting[1] == 0 or not is_traced(x):
-        return search(x)
-    # The boundary term needs each neuron's heights, which the tables skip.
-    fast = jax.custom_jvp(lambda x: search(x))
-    layers = functools.partial(_by_layers, setting, control)
-    fast.defjvp(lambda primals, tangents: (fast(*primals), jax.jvp(layers, primals, tangents)[1]))
-    return fast(x)
+    request = ridges.Request(_by_layers, setting, True, boundary=setting[1] != 0)
+    return ridges.by_neurons(request, control, x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -155,7 +168,7 @@ def _by_layers(setting: Setting, control: Control, x: Points) -> WithLogDet:
         return (Exact().step(RELU, layer, state), total + gain), None
 
     moved = jax.lax.scan(advance, (start, 0 * start[0]), Exact().prepare(control))[0]
-    return tables.shaped_like(x, *moved)
+    return shaped_like(x, *moved)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -173,7 +186,7 @@ def _solved(setting: Setting, control: Control, x: Points) -> WithLogDet:
         return (state[:-1], total + (state[-1] - 1)), None
 
     moved = jax.lax.scan(advance, (start, 0 * start[0]), solver.prepare(control))[0]
-    return tables.shaped_like(x, *moved)
+    return shaped_like(x, *moved)
 
 
 def require_onto(control: Control) -> None:
@@ -185,12 +198,16 @@ def require_onto(control: Control) -> None:
 
 
 def log_density(
-    control: Control, x: Any, integrator: Integrator | None, bandwidth: float | None
+    control: Control,
+    x: Any,
+    integrator: Integrator | None,
+    bandwidth: float | None,
+    carried: Carried | None = None,
 ) -> Float[Array, "..."]:
     """log N(Φ(x)) + log det DΦ(x), which is −∞ at a point without a finite image."""
     require_control(control)
     require_onto(control)
-    moved = flow_and_log_det(control, x, integrator, bandwidth=bandwidth)
+    moved = _with_log_det(control, carried, x, integrator, bandwidth)
     xp, x, ends, log_det = backend(x, *moved)
     # NaN in the points or in the control, or a closed form that does not hold, must stay in sight.
     sound = ~xp.isnan(x).any(-1)

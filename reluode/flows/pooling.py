@@ -14,7 +14,6 @@ from jaxtyping import Array, PyTree
 
 from reluode._backend.embedding import jvp_of_primitive
 from reluode._base.floats import is_traced
-from reluode.control import Control
 from reluode.flows.integrator import Points
 
 Flat = Callable[..., Sequence[Array]]
@@ -24,17 +23,17 @@ _POOLED.multiple_results = True
 
 
 def pooled(
-    function: Callable[[Control, Points], Sequence[Array]], control: Control, x: Points, enough: int
+    function: Callable[[PyTree, Points], Sequence[Array]], model: PyTree, x: Points, enough: int
 ) -> Sequence[Array]:
-    """`function(control, x)`, whose values at each point must not depend on the other points.
+    """`function(model, x)`, whose values at each point must not depend on the other points.
     While there are fewer than `enough` points, a `vmap` over them alone adds its axis to x."""
     if not is_traced(x) or x.size >= enough * x.shape[-1]:
-        return function(control, x)
-    leaves, structure = jax.tree.flatten(control)
+        return function(model, x)
+    leaves, structure = jax.tree.flatten(model)
     # Known arrays stay out of the primitive, so that the function can still read their values.
     known = [None if is_traced(leaf) else leaf for leaf in leaves]
 
-    def rebuilt(traced: Sequence[Array]) -> Control:
+    def rebuilt(traced: Sequence[Array]) -> PyTree:
         rest = iter(traced)
         return jax.tree.unflatten(structure, [next(rest) if v is None else v for v in known])
 

@@ -15,14 +15,14 @@ from jaxtyping import Array, Bool, PyTree
 
 from reluode.control import Control
 from reluode.flows.derivatives import moves, partial_jvp
-from reluode.flows.integrator import Points
 
-Route = Callable[[Any, Control, Points], PyTree]
+Route = Callable[[Any, Control, PyTree], PyTree]
 
 
 class Shortcut(NamedTuple):
     """`fast` gives the same map as `general` where it applies. It has no derivative in the
-    `constrained` parameters, or none at all if they are None. Both routes take the `setting`."""
+    `constrained` parameters, among which may be the "durations", or none at all if they are None.
+    Both routes take the `setting`."""
 
     fast: Route
     general: Route
@@ -31,11 +31,11 @@ class Shortcut(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def take(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> PyTree:
+def take(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: PyTree) -> PyTree:
     return _guarded(shortcut, applies, control.free_durations(), x)
 
 
-def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: Points) -> PyTree:
+def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: PyTree) -> PyTree:
     # Under vmap both routes run, so the one that is not wanted is given no time to go wrong.
     def along(route: Route, wanted: Bool[Array, ""]) -> Callable[[], PyTree]:
         timed = control.replace(durations=jnp.where(wanted, control.durations, 0))
@@ -46,7 +46,8 @@ def _either(shortcut: Shortcut, applies: Bool[Array, ""], control: Control, x: P
 
 def _guarded_jvp(shortcut: Shortcut, primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
     names = shortcut.constrained
-    if names is not None and not moves([tangents[1].params[name] for name in names]):
+    changes = tangents[1].params | {"durations": tangents[1].free}
+    if names is not None and not moves([changes[name] for name in names]):
         return partial_jvp(functools.partial(_either, shortcut), primals, tangents)
     general = functools.partial(shortcut.general, shortcut.setting)
     return _guarded(shortcut, *primals), partial_jvp(general, primals[1:], tangents[1:])[1]

@@ -10,7 +10,8 @@ import numpy as np
 
 from reluode._base.checks import require_choice, require_count, require_float64
 from reluode._base.errors import ReluodeError
-from reluode.control.control import Control, Scheme, require_control
+from reluode.control import Control, require_control
+from reluode.control.layers import Scheme
 from reluode.fields import Field
 from reluode.fields.affine.families import from_description
 from reluode.io.archives import read_archive

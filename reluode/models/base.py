@@ -16,9 +16,10 @@ from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode._base.results import Module
 from reluode.control import Control
-from reluode.fields.neural import ridges
 from reluode.flows import Integrator, flow
-from reluode.flows.tables import by_tables
+from reluode.flows.driver import carried_flow
+from reluode.ridges import RidgeChain, long_runs
+from reluode.ridges.carried import Carried, carried_by
 
 States = Float[Numbers, "... d"]
 
@@ -153,6 +154,10 @@ class Model(Map):
     """
 
     control: Control
+    _carried: Carried | None = eqx.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        self._carried = carried_by(self.control, self._carried)
 
     @property
     def features(self) -> int:
@@ -175,6 +180,8 @@ class Model(Map):
         return f"{type(self).__name__}({self.control}{''.join(shown)})"
 
     def flow(self, x: Any, integrator: Integrator | None, *, trajectory: bool) -> States:
+        if integrator is None and not trajectory:
+            return carried_flow(self.control, self._carried, self.states(x), False)
         return flow(self.control, self.states(x), integrator, trajectory=trajectory)
 
     def transform(self, x: Any) -> States:
@@ -186,14 +193,28 @@ class Model(Map):
         Returns:
             One state for each point, which includes any added dimensions.
         """
-        control = self.control
         states = self.states(x)
         if not at_top_level():
-            return flow(control, states)
-        double = np.result_type(states.dtype, control.amplitudes.dtype) == np.float64
-        single = control.durations.ndim == 1
-        if double and single and control.is_ridge_flow and by_tables(control) is None:
-            # This compiles nothing, and is the arithmetic by which constructions are verified.
-            rows = states.reshape(-1, control.dimension)
-            return ridges.replay(control.params, control.durations, rows).reshape(states.shape)
-        return np.asarray(flow(control, states))
+            return carried_flow(self.control, self._carried, states, False)
+        if (chain := self._host_chain(states)) is None:
+            return np.asarray(carried_flow(self.control, self._carried, states, False))
+        rows = states.reshape(-1, self.control.dimension)
+        return chain(rows.T)[0].T.reshape(states.shape)
+
+    def _host_chain(self, states: States) -> RidgeChain | None:
+        """The chain, if NumPy is to follow it. That compiles nothing, and is the arithmetic by
+        which constructions are verified. Only the long chains of densities are worth compiling."""
+        control = self.control
+        if np.result_type(states.dtype, control.amplitudes.dtype) != np.float64:
+            return None
+        if self._carried is not None:
+            chain = self._carried.chain
+            stretches = np.count_nonzero(np.asarray(chain.pieces.log_det))
+            if stretches >= long_runs.LEAST_MEAN_RUN * len(chain.sizes):
+                return None
+            if self._carried.belongs_to(control):
+                return chain
+        if control.durations.ndim != 1 or not control.is_ridge_flow:
+            return None
+        reading = long_runs.read(control)
+        return reading and reading.chain()

@@ -231,7 +231,9 @@ class Classifier(Labeller, Model):
     """
 
     def _state_after(self, layer: int, x: Any) -> States:
-        return self.replace(control=self.control[:layer]).transform(x) if layer else self.states(x)
+        if not layer:
+            return self.states(x)
+        return self.replace(control=self.control[:layer], _carried=None).transform(x)
 
     @property
     def _extent(self) -> tuple[int, int]:

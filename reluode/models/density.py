@@ -10,7 +10,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend
 from reluode._base.keys import Key, as_key
 from reluode.control import Control, own_precision
-from reluode.flows import flow
+from reluode.flows.driver import carried_flow
 from reluode.flows.log_det import EULER, log_density, require_onto
 from reluode.models.base import Model, States
 
@@ -37,7 +37,7 @@ class Density(Model):
         Returns:
             One number for each point. It is −∞ for a point so far out that its image overflows.
         """
-        return log_density(self.control, self.states(x), None, bandwidth)
+        return log_density(self.control, self.states(x), None, bandwidth, self._carried)
 
     def score(self, x: Any) -> States:
         """The gradient of `log_prob` at each point, which ignores the jumps between the points.
@@ -49,7 +49,9 @@ class Density(Model):
             The gradients, of shape [..., d].
         """
         with own_precision(self.control):
-            gradient = jax.grad(lambda x: log_density(self.control, x, None, 0).sum())
+            gradient = jax.grad(
+                lambda x: log_density(self.control, x, None, 0, self._carried).sum()
+            )
             return backend(gradient(self.states(x)))[1]
 
     def sample(self, key: Key, n: int) -> Float[Numbers, "n d"]:
@@ -65,11 +67,11 @@ class Density(Model):
         require_count(n, "the number of samples", 0)
         require_size(n * self.features, "these samples")
         with own_precision(self.control):
-            # Inside a trace the reverse of a known control stays known, and so keeps its tables.
-            with jax.ensure_compile_time_eval():
-                back = self.control.reverse()
-            normal = jax.random.normal(as_key(key), (n, self.features), back.amplitudes.dtype)
-            return backend(flow(back, normal) if n else normal)[1]
+            dtype = self.control.amplitudes.dtype
+            normal = jax.random.normal(as_key(key), (n, self.features), dtype)
+            return backend(
+                carried_flow(self.control, self._carried, normal, True) if n else normal
+            )[1]
 
     def predict(self, x: Any) -> States:
         """The same as `log_prob`.

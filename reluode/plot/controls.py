@@ -13,13 +13,14 @@ from reluode._base.checks import require_choice, require_count
 from reluode._base.errors import ReluodeError
 from reluode.control import Control, require_control
 from reluode.control.bounds import BoundsLike, as_bounds
-from reluode.fields.neural import ridges
+from reluode.fields.neural.runs import moving_neurons, runs_of
 from reluode.flows import flow
 from reluode.models.base import Map
 from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer
 from reluode.plot import style
 from reluode.plot.states import HYPERPLANE, hyperplanes
 from reluode.plot.views import MAX_PATHS, Scene, ends_of, keep_scale, switching_times
+from reluode.ridges.reading import Reading
 
 ACTIONS = {"shear": (0.7, 0.0), "contraction": (0.0, -0.8), "expansion": (0.0, 0.45)}
 
@@ -168,21 +169,24 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
     scene = Scene.of(model, x, y, MAX_PATHS)
     control = scene.control
     states = scene.states
-    chain = list(ridges.runs(control.params, control.durations)) if control.is_ridge_flow else []
-    if not chain or not chain[-1].a.any():
+    runs = list(runs_of(control.params, control.durations)) if control.is_ridge_flow else []
+    if not runs or not runs[-1].a.any():
         raise ReluodeError(
             "a profile needs a closed-form ReLU control whose last layer has heights"
         )
-    for run in chain[:-1]:
-        states = ridges.displace(ridges.ridge(run), states)
-    last = ridges.ridge(chain[-1])
+    last = runs[-1]
+    neurons = [v.astype(float) for v in moving_neurons(control.params, control.durations)]
+    earlier = len(neurons[0]) - len(last.knots)
+    if earlier:
+        states = Reading.of(*(v[:earlier] for v in neurons)).chain()(states.T)[0].T
+    ridge = Reading.of(*(v[earlier:] for v in neurons)).chain()
     h = states @ last.a
     ends = np.array([h.min(), h.max()]) + 0.05 * (np.ptp(h) or 1) * np.array([-1, 1])
     heights = np.sort(np.append(ends, last.knots[(ends[0] < last.knots) & (last.knots < ends[1])]))
 
     def displacement(h: np.ndarray) -> np.ndarray:
         points = np.outer(h, last.a / (last.a @ last.a))
-        return (ridges.displace(last, points) - points)[:, 0]
+        return (ridge(points.T)[0].T - points)[:, 0]
 
     ax = style.axes(ax, "height a·x", "displacement of $x^1$", title="Displacement profile")
     ax.locator_params("x", nbins=5)

@@ -4,9 +4,7 @@ The network is trained from standard points to standard targets. Conjugating it 
 units is exact. Where the points have other units, a few layers in front convert them.
 """
 
-import collections
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -15,11 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from reluode._base.errors import ReluodeError
-from reluode._base.floats import Numbers, backend, gentle_factors
+from reluode._base.floats import Numbers, backend, gentle_count
 from reluode._base.scales import Units
 from reluode.control import Control
 from reluode.fields import Activation, Params
 from reluode.flows.integrator import Integrator, scan_layers
+from reluode.ridges import stages
+from reluode.ridges.stages import Stage
 from reluode.tabular.outliers import Squash
 
 MODERATE = 4  # A network bridges units within this factor of each other by itself.
@@ -53,61 +53,47 @@ def unit_layers(source: Units, target: Units, like: Control) -> Control | None:
     moved = np.flatnonzero(np.not_equal(source, target).any(0))
     if not len(moved):
         return None
-    eps = float(np.finfo(like.w.dtype).eps)
-    duration = float(np.max(like.durations))
     sigma = like.field.sigma
     assert sigma is not None
     height, bias, reach, rise = _linear_part(sigma, like.w.dtype)
     axes = np.eye(like.dimension)[moved]
     logarithm = np.log(target.scale / source.scale)[moved, None]
-    count = math.ceil(4 * np.abs(logarithm).max() / -math.log(eps))
+    count = gentle_count(np.abs(logarithm).max(), like.w.dtype)
 
-    def shift(by: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, float]]:
-        return [(axes * by / (duration * height), 0 * axes, 1.0)] if by[moved].any() else []
+    def paired(rows: np.ndarray) -> np.ndarray:
+        return np.hstack([rows, -rows]).reshape(-1, like.dimension)
 
-    stages = shift(-source.centre) if count else []
+    def shift(by: np.ndarray) -> list[Stage]:
+        constant = Stage(0 * axes, np.ones(len(axes)), axes * by / height)
+        return [constant] if by[moved].any() else []
+
+    steps = shift(-source.centre) if count else []
     for k in range(count):
         spread = source.scale[moved, None] * np.exp(logarithm * k / count)
         growth = np.expm1(logarithm / count) if like.scheme == "euler" else logarithm / count
-        w = axes * growth * spread / (duration * rise)
-        a = axes * reach / spread
-        w, a = (np.hstack([v, -v]).reshape(-1, like.dimension) for v in (w, a))
-        stages.append((w, a, bias))
-    stages += shift(target.centre if count else target.centre - source.centre)
+        push = paired(axes * growth * spread / rise)
+        steps.append(Stage(paired(axes * reach / spread), np.full(len(push), bias), push))
+    steps += shift(target.centre if count else target.centre - source.centre)
 
     # A pair must act at once, except that each ReLU keeps to its own side of 0.
     width = 1 if sigma.power == 1 and like.width == 1 else max(like.width // 2 * 2, 2)
-    neurons = [np.c_[w, a, np.full(len(w), b)] for w, a, b in stages]
-    rows = np.vstack([np.pad(v, [(0, -len(v) % width), (0, 0)]) for v in neurons])
-    layers = rows.reshape(-1, width, rows.shape[1])
-    layers = np.pad(layers, [(0, 0), (0, max(like.width - width, 0)), (0, 0)])
-    return _like(like, layers, duration)
+    return _like(like, steps, width)
 
 
 def squashing_layers(squashes: Sequence[Squash], like: Control) -> Control:
     """ReLU layers that do these squashes, to go before `like`."""
+    steps = stages.squashing(squashes, like.dimension, like.w.dtype, like.scheme)
+    return _like(like, steps, like.width)
+
+
+def _like(like: Control, steps: Sequence[Stage], width: int) -> Control:
+    """The stages as a control of the same kind, in which so many neurons of each layer work."""
     dtype = like.w.dtype
     duration = float(np.max(like.durations))
-    axes = np.eye(like.dimension)
-    # Neurons on one side of different columns commute, so those of a stage can share a layer.
-    stages = collections.defaultdict(list)
-    done: collections.Counter[tuple[int, int]] = collections.Counter()
-    for column, side, knot, factor in squashes:
-        for gentle in gentle_factors(factor, dtype):
-            stage = done[column, side]
-            done[column, side] += 1
-            growth = gentle - 1 if like.scheme == "euler" else math.log(gentle)
-            normal = side * axes[column]
-            stages[side, stage].append(np.r_[growth / duration * normal, normal, -side * knot])
-    rows = np.vstack([np.pad(v, [(0, -len(v) % like.width), (0, 0)]) for v in stages.values()])
-    return _like(like, rows.reshape(-1, like.width, rows.shape[1]), duration)
-
-
-def _like(like: Control, layers: Float[np.ndarray, "K P 2d+1"], duration: float) -> Control:
-    """A control of the same kind, whose neurons are the rows (w, a, b)."""
-    w, a, b = np.split(layers.astype(like.w.dtype), [like.dimension, -1], -1)
-    durations = np.full(len(w), duration, w.dtype)
-    return like.replace(params={"w": w, "a": a, "b": b[..., 0]}, durations=durations)
+    idle = [(0, 0), (0, max(like.width - width, 0)), (0, 0)]
+    layers = stages.layers_of(steps, width, duration)
+    params = {name: np.pad(v, idle[: v.ndim]).astype(dtype) for name, v in layers.items()}
+    return like.replace(params=params, durations=np.full(len(params["w"]), duration, dtype))
 
 
 @functools.lru_cache(64)

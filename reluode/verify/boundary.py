@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
-from reluode.fields.neural import ridges
+from reluode.fields.neural.runs import runs_of
 from reluode.models.classifier import Classifier
+from reluode.verify.profiles import Profile, profile
 from reluode.verify.relaxation import RidgeStep
 
 # A boundary can double in length with every few runs. It is given up once it has this many
@@ -92,14 +93,14 @@ def _lengthened(segments: Segments, a: Float[np.ndarray, " 2"]) -> Segments:
     return Segments(segments.start - extra, segments.end + extra, moments, segments.terms + 2)
 
 
-def _cuts(ridge: ridges.Ridge) -> Float[np.ndarray, " n"]:
+def _cuts(ridge: Profile) -> Float[np.ndarray, " n"]:
     """The knots, and some heights beyond the last. They depend on no window."""
     reach = max(np.abs(ridge.values).max(), np.abs(ridge.knots).max() / np.abs(ridge.a).max())
     marks = ridge.knots[-1] + reach / np.abs(ridge.slopes[-1]).max() * MARKS
     return np.concatenate([ridge.knots[1:], marks[(marks > ridge.knots[-1]) & (marks < HUGE)]])
 
 
-def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray] | None:
+def _cut(segments: Segments, ridge: Profile) -> tuple[Segments, np.ndarray] | None:
     """The parts of the segments whose true points may lie on each piece of a ridge map, and those
     pieces. The parts overlap by what is in doubt."""
     start = ridge.a @ segments.start
@@ -130,7 +131,7 @@ def _cut(segments: Segments, ridge: ridges.Ridge) -> tuple[Segments, np.ndarray]
     return parts._replace(terms=parts.terms + 2), np.minimum(pieces, len(ridge.knots) - 1)
 
 
-def _moved(segments: Segments, ridge: ridges.Ridge, pieces: np.ndarray) -> Segments:
+def _moved(segments: Segments, ridge: Profile, pieces: np.ndarray) -> Segments:
     """Each segment under the affine map of its piece."""
     a = ridge.a
     knots = ridge.knots[pieces]
@@ -181,7 +182,7 @@ def _edges(count: int, window: Window) -> Segments:
 def trace(model: Classifier, window: Window) -> Segments | None:
     """All of the boundary that lies between a window's lower and upper corner, and perhaps more.
     There is none if it is too long to hold, or too large for floats."""
-    runs = list(ridges.runs(model.control.params, model.control.durations))
+    runs = list(runs_of(model.control.params, model.control.durations))
     windows = [window]
     for run in runs:
         windows.append(RidgeStep(run, 0).image(windows[-1]))
@@ -193,7 +194,7 @@ def trace(model: Classifier, window: Window) -> Segments | None:
             return None
         run = runs.pop()
         lower, upper = windows.pop()
-        inverse = ridges.ridge(run._replace(w=-run.w))
+        inverse = profile(run._replace(w=-run.w))
         if (cut := _cut(_lengthened(segments, inverse.a), inverse)) is None:
             return None
         segments = _moved(cut[0], inverse, cut[1])

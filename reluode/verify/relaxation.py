@@ -15,7 +15,8 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import EPS
 from reluode.control import Control
 from reluode.fields import Activation, Neurons
-from reluode.fields.neural import ridges
+from reluode.fields.neural.runs import Run, runs_of
+from reluode.verify.profiles import profile
 
 # A range of heights that holds more knots than this is not bounded, and must be split.
 MOST_KNOTS = 4096
@@ -232,9 +233,9 @@ class RidgeStep(Step):
     Its neurons may be steep and cancel each other, so that they cannot be bounded one by one.
     """
 
-    def __init__(self, run: ridges.Run, depth: int) -> None:
+    def __init__(self, run: Run, depth: int) -> None:
         super().__init__(run.a[None], np.zeros(1), run.w, depth)
-        ridge = ridges.ridge(run)
+        ridge = profile(run)
         self.knots = ridge.knots
         self.vertices = min(len(run.knots), MOST_KNOTS) + 2
         values, slopes, value_errors, slope_errors = (table[:, self.moved] for table in ridge[2:])
@@ -370,7 +371,7 @@ def require_relaxable(control: Control) -> None:
 def steps_of(control: Control) -> list[Step]:
     """The steps of a control that `require_relaxable` accepts."""
     if control.scheme == "ode":
-        runs = list(ridges.runs(control.params, control.durations))
+        runs = list(runs_of(control.params, control.durations))
         return [RidgeStep(run, len(runs)) for run in runs]
     w, a, b, times = (
         np.asarray(v, np.float64) for v in (control.w, control.a, control.b, control.durations)

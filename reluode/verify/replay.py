@@ -10,13 +10,13 @@ from jaxtyping import Float
 from reluode._base.checks import Points
 from reluode._base.labels import Classes
 from reluode.control import Control
-from reluode.fields.neural import ridges
 from reluode.flows import flow
 from reluode.flows.solver import precise_solver
 from reluode.models.classifier import Classifier
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
 from reluode.verify.enclosure import enclose_flow
+from reluode.verify.profiles import enclose
 
 # The solver takes this many layers at a time, so that it compiles once for every depth.
 PIECE = 512
@@ -39,7 +39,7 @@ def replay(control: Control, x: Points, replayable: bool = True) -> tuple[Points
     only a solver can replay the control, the bound is 0 and its tolerance goes uncounted.
     """
     if control.is_ridge_flow:
-        return ridges.enclose(control.params, control.durations, x, replayable)
+        return enclose(control.params, control.durations, x, replayable)
     if control.scheme == "euler":
         return np.asarray(flow(control, x)), np.zeros_like(x)
     if control.field.sigma is None or control.closed_form_failure():
@@ -74,7 +74,7 @@ def deep_margins(model: Classifier, states: Points, classes: Classes) -> Float[n
     rows = np.flatnonzero(~(least > 0))
     if 0 < len(rows) <= MOST_IN_DOUBT:
         lower, upper, _ = enclose_flow(model.control, states[rows], 768)
-        ends = ridges.replay(model.control.params, model.control.durations, states[rows])
+        ends = model.replace(added_dimensions=0, columns=None).transform(states[rows])
         error = np.maximum(upper - ends, ends - lower)[:, 0]
         least[rows] = np.nan_to_num(model.margins(ends, classes[rows]) - 10 * error, nan=-np.inf)
     return least

@@ -18,8 +18,7 @@ from reluode.fields.activations import NAMED, Activation
 from reluode.fields.base import Field, Params, State
 from reluode.fields.neural.momentum import Momentum
 from reluode.fields.neural.neurons import RELU, Neurons
-from reluode.fields.neural.parallel import orientation
-from reluode.fields.neural.relu_flow import heights, rate
+from reluode.fields.neural.relu_flow import heights, orientation, rate
 
 # With fewer points than this, the kernel would reach from a hyperplane to points far from it.
 LEAST_SAMPLE = 16

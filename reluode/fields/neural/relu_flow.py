@@ -10,16 +10,23 @@ from jaxtyping import Array, Float, Int
 
 from reluode._backend.products import contract
 from reluode._base.balls import BallMap
-from reluode._base.floats import accurate_dot
+from reluode._base.floats import Numbers, accurate_dot, backend
 from reluode._base.special import exprel
 from reluode.fields.base import ClosedForm, Durations, Params, State
-from reluode.fields.neural import ridges
+from reluode.fields.neural import runs
 from reluode.fields.neural.commutation import first_coupled_layer
 
 
 def heights(layer: Params, x: State) -> Float[Array, "P N"]:
     """s = a·x + b, for each neuron and point."""
     return contract(layer["a"], x) + layer["b"][:, None]
+
+
+def orientation(a: Float[Numbers, "... d"]) -> Float[Numbers, "..."]:
+    """The sign of each normal's first nonzero entry, which tells a from −a."""
+    xp, a = backend(a)
+    leading = xp.take_along_axis(a, (a != 0).argmax(-1)[..., None], -1)[..., 0]
+    return xp.where(leading < 0, -1, 1).astype(a.dtype)
 
 
 @jax.custom_jvp
@@ -69,4 +76,4 @@ class ReluFlow(CommutingNeurons):
         return x + contract(layer["w"].T, reach)
 
     def on_balls(self, params: Params, durations: Durations) -> list[BallMap]:
-        return [ridges.on_balls(run) for run in ridges.runs(params, durations)]
+        return [runs.on_balls(run) for run in runs.runs_of(params, durations)]

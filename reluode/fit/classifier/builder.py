@@ -1,19 +1,16 @@
 """Collecting neurons that are written in standard units, as a control on the user's coordinates."""
 
-from typing import NamedTuple
-
 import numpy as np
 from jaxtyping import Float
 
 from reluode._base.checks import Points
-from reluode._base.floats import round_bits
 from reluode._base.scales import Units
-from reluode._base.special import logrel
 from reluode.construct.frames import Vector
 from reluode.construct.profiles import moved
 from reluode.control import Control
-from reluode.control.packing import pack
 from reluode.fit.classifier.scores import affine
+from reluode.ridges import RidgeChain, stages, writing
+from reluode.ridges.stages import Stage
 
 # An affine map is a neuron on each side of a hyperplane. That lies this many ranges away from the
 # rows, so that no proof about them meets it.
@@ -24,26 +21,10 @@ LARGEST_OFFSET = 2.0**14
 STRONGEST_SHRINK = 2.0**-8
 # A coordinate that is overwritten keeps at least this much of the others, so the map is invertible.
 LEAST_PIVOT = 2.0**-10
-# An oblique shear's vectors lie on this grid, and its speeds have this many bits. Then the stored
-# a·w is exactly 0.
+# An oblique shear's vectors lie on this grid, so that a·u is exactly 0.
 GRID = 2.0**-11
-SPEED_BITS = 24
 
 Form = Float[np.ndarray, " d+1"]
-
-
-class Neurons(NamedTuple):
-    """x ↦ x + Σ v_j u σ(a·x + b_j), for a·u = 0 or for a single neuron, in the user's units.
-
-    The neurons may each have their own u, unless they are `oblique`: a and u then share a
-    coordinate, and stay exactly orthogonal only because v is rounded.
-    """
-
-    a: Vector
-    b: Vector
-    v: Vector
-    u: Float[np.ndarray, "*n d"]
-    oblique: bool = False
 
 
 class Builder:
@@ -62,25 +43,32 @@ class Builder:
         self.width = width
         self._x = x
         self._parts: list[Control] = []
-        self._pending: list[Neurons] = []
+        self._pending: list[Stage] = []
         self._limit_offset()
 
     @property
     def layers(self) -> int:
-        pending = sum(-(-len(neurons.v) // self.width) for neurons in self._pending)
-        return pending + sum(len(part.durations) for part in self._parts)
+        settled = sum(len(part.durations) for part in self._parts)
+        return settled + stages.layer_count(self._pending, self.width)
 
     def true_forms(self, forms: Float[np.ndarray, "m d+1"]) -> Float[np.ndarray, "m d+1"]:
         """Affine functions of z, as functions of the true state."""
         return np.column_stack([forms[:, :-1] / self.scale, affine(forms, -self.offset[None])[0]])
 
-    def _add(self, form: Form, knots: Vector, v: Vector, u: np.ndarray, oblique: bool) -> None:
-        true = self.true_forms(form[None])[0]
-        self._pending.append(Neurons(true[:-1], true[-1] - knots, v, u * self.scale, oblique))
+    def _add(self, stage: Stage) -> None:
+        """Append a stage that acts on z + `offset`."""
+        direction = None if stage.direction is None else stage.direction * self.scale
+        true = stage._replace(a=stage.a / self.scale, push=stage.push * self.scale)
+        self._pending.append(true._replace(direction=direction))
+
+    def _add_neuron(self, form: Form, knot: float, move: Vector) -> None:
+        """Append z ↦ z + move·σ(form(z) − knot), and leave `z` as it is."""
+        bias = affine(form, -self.offset[None]) - knot
+        self._add(Stage.moving(form[:-1], bias, move[None]))
 
     def neuron(self, form: Form, move: Vector) -> None:
         """z ↦ z + move·σ(form(z))."""
-        self._add(form, np.zeros(1), np.ones(1), move, False)
+        self._add_neuron(form, 0, move)
         self.z += np.maximum(affine(form, self.z), 0)[:, None] * move
 
     def squash(self, axis: int, side: int, knot: float, factors: list[float]) -> None:
@@ -93,7 +81,7 @@ class Builder:
     def steps(self, axis: int, knots: Vector, slope_changes: Float[np.ndarray, "n d"]) -> None:
         """A piecewise-linear displacement, by the height along an axis that it does not move.
         `z` is left for the caller to update, who knows the displacement without any rounding."""
-        self._add(self.axes[axis], knots, np.ones(len(knots)), slope_changes, False)
+        self._add(Stage(self.axes[axis, :-1], -self.offset[axis] - knots, slope_changes))
 
     def shear(self, a: Vector, u: Vector, knots: Vector, profile: Vector) -> None:
         """z ↦ z + u D(a·z), with a ⊥ u, where D interpolates the profile and is constant outside.
@@ -105,16 +93,17 @@ class Builder:
         u[pivot] -= (a @ u) * a[pivot]
         knots = knots / height
         profile = profile * length
-        changes = np.diff(np.diff(profile) / np.diff(knots), prepend=0, append=0)
-        self._add(np.append(a, 0), knots, changes, u, True)
-        self.offset = self.offset - profile[0] * u  # No neuron moves the lowest heights.
+        ridge = RidgeChain.of_knots(a, knots, knots, np.outer(profile, u))
+        shears, self.offset = writing.stages_of(ridge, self.offset)
+        for stage in shears:
+            self._add(stage._replace(direction=u))
 
     def _affine(self, form: Form, move: Vector) -> None:
         """z ↦ z + move·form(z)."""
         values = affine(form, self.z)
         lift = FAR * max(np.ptp(values), np.linalg.norm(form[:-1])) - values.min()
         for side in (1, -1):
-            self._add(side * form, np.array([-side * lift]), np.ones(1), side * move, False)
+            self._add_neuron(side * form, -side * lift, side * move)
         self.z += values[:, None] * move
         self.offset = self.offset + lift * move
         self.forms -= np.outer(self.forms[:, :-1] @ move, form) / (1 + form[:-1] @ move)
@@ -157,28 +146,19 @@ class Builder:
     def centre(self) -> None:
         """Translate the states, so that they have no offset."""
         if self.offset.any():
-            self._add(
-                np.eye(len(self.offset) + 1)[-1], np.zeros(1), np.ones(1), -self.offset, False
-            )
+            self._add(stages.translation(-self.offset))
             self.offset = 0 * self.offset
 
     def _pack(self, time: float) -> Control:
-        """The pending neurons, in layers that last so long together. Only a run shares layers."""
-        duration = time / sum(-(-len(neurons.v) // self.width) for neurons in self._pending)
-        rows = []
-        for a, b, v, u, oblique in self._pending:
-            speeds = round_bits(v / duration, SPEED_BITS) if oblique else v / duration
-            # A neuron that runs for the time t moves by w σ t (eᶜᵗ − 1)/(ct), where c = a·w.
-            stretch = 0.0 if len(v) > 1 else v[0] * (u @ a).item()
-            w = speeds[:, None] * u * logrel(-stretch)
-            run = np.column_stack([w, np.broadcast_to(a, w.shape), b])
-            rows.append(np.pad(run, [(0, -len(run) % self.width), (0, 0)]))
-        self._pending, d, table = [], len(self.scale), np.vstack(rows)
-        return pack(table[:, :d], table[:, d:-1], table[:, -1], self.width, np.float64(duration))
+        """The pending stages, in layers that last so long together."""
+        control = stages.control_of(self._pending, self.width, time)
+        self._pending = []
+        return control
 
     def settle(self, time: float) -> None:
         """Fix the neurons so far, and take `z` from what their stored numbers really do."""
-        self._parts.append(self._pack(time))
+        if self._pending:
+            self._parts.append(self._pack(time))
         self.z = moved(self._x, *self._parts) / self.scale - self.offset
 
     def finish(self, horizon: float) -> Control:

@@ -12,7 +12,7 @@ from reluode.construct.problem import Problem
 from reluode.control import Control
 from reluode.fit.classifier.builder import Builder
 from reluode.fit.classifier.mending import mend, wanted_lead
-from reluode.fit.classifier.scores import KNOTS, Scores
+from reluode.fit.classifier.scores import Scores
 from reluode.tabular.outliers import Squash
 
 # A value more than this many deviations from its column's centre counts as only about so far out.
@@ -49,9 +49,9 @@ def realise(
     # This comes first, as an affine map of a huge value would cost every row its digits.
     _tame(builder, units, squashes)
     builder.standardise_first()
-    if scores.shears:
-        for a, u, profile in zip(*scores.shears, strict=True):
-            builder.shear(a * stretch, u / stretch, KNOTS, profile)
+    if scores.shears is not None:
+        for one in scores.shears.maps():
+            builder.shear(one.a * stretch, one.u / stretch, one.nodes, one.shear)
         builder.settle(problem.horizon / 2)
     builder.forms = scores.summary * np.append(stretch, 1)
 

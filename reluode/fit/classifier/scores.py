@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-# A fitted profile is linear between these heights, in standard units, and constant outside them.
-KNOTS = np.linspace(-2.5, 2.5, 16)
+from reluode.fit.smooth import SmoothChain
+from reluode.ridges import RidgeChain
 
 
 def summary_size(dimension: int, classes: int) -> int:
@@ -18,14 +18,6 @@ def summary_size(dimension: int, classes: int) -> int:
     return max(min(classes - 1, dimension - 2), 1)
 
 
-class Shears(NamedTuple):
-    """The maps z ↦ z + u D(a·z), one after another. Each profile D is given at the `KNOTS`."""
-
-    a: Float[np.ndarray, "K d"]
-    u: Float[np.ndarray, "K d"]
-    profiles: Float[np.ndarray, "K knots"]
-
-
 class Scores(NamedTuple):
     """Shears of the standard coordinates, then an affine summary t, and then scores affine in t.
 
@@ -33,7 +25,7 @@ class Scores(NamedTuple):
     others score the entries of t. With them, the class whose prototype is nearest to t wins.
     """
 
-    shears: Shears | None
+    shears: SmoothChain | None
     summary: Float[np.ndarray, "r d+1"]
     prototypes: Float[np.ndarray, "M r"] | None = None
 
@@ -44,8 +36,9 @@ class Scores(NamedTuple):
         return np.column_stack([self.prototypes, -(self.prototypes**2).sum(1) / 2])
 
     def __call__(self, z: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N M"]:
-        for a, u, profile in zip(*self.shears or (), strict=True):
-            z = z + np.interp(z @ a, KNOTS, profile)[:, None] * u
+        if self.shears is not None:
+            chain = RidgeChain.joined(*(one.through(one.nodes) for one in self.shears.maps()))
+            z = chain(z.T)[0].T
         return affine(self.readout, affine(self.summary, z))
 
 

@@ -1,6 +1,7 @@
 """The first slices of a density, each of which makes one column normal."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -8,8 +9,9 @@ from scipy.special import log_ndtr, ndtri
 
 from reluode._base.checks import Points
 from reluode.fit.density.quantiles import Rows
-from reluode.fit.density.slices import Slice, Vector
-from reluode.fit.density.smooth import NODES
+from reluode.fit.density.slices import REACH
+from reluode.ridges.chain import RidgeChain, Vector
+from reluode.ridges.writing import fixed_knot
 from reluode.tabular.outliers import TAIL_VALUES, tail_weight
 from reluode.tabular.survey import Survey
 
@@ -32,6 +34,22 @@ SMOOTH_GAIN = 0.5
 TAIL_STEPS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 9])
 LONGEST_TAIL = 40.0  # The logarithm of a tail's reach, in units of that of the rows, ends here.
 LARGEST = 1e300  # Nor does it reach further than this, which leaves room to compute with its knots.
+
+
+class ColumnMap(NamedTuple):
+    """The increasing broken line that takes a column's `knots` to the `images`."""
+
+    knots: Vector
+    images: Vector
+
+    @property
+    def centre(self) -> float:
+        """The knot that the map's neurons leave in place."""
+        return self.knots[fixed_knot(self.slice(0, 1).pieces)]
+
+    def slice(self, axis: int, d: int, origin: float = 0.0) -> RidgeChain:
+        """The map of one of d columns, for values that are measured from this origin."""
+        return RidgeChain.of_knots(np.eye(1, d, axis)[0], self.knots - origin, self.images)
 
 
 def spread_repeats(survey: Survey, rng: np.random.Generator) -> tuple[Points, Vector]:
@@ -64,25 +82,24 @@ def _own_gaps(values: Vector, counts: Int[np.ndarray, " n"]) -> Vector:
     return np.where(gaps < np.inf, gaps, nearest)
 
 
-def column_map(rows: Rows, is_original: Bool[np.ndarray, " N"], axis: int, later: int) -> Slice:
+def column_map(rows: Rows, is_original: Bool[np.ndarray, " N"], axis: int, later: int) -> ColumnMap:
     """The quantile map of one column, with as many knots as pay for themselves. So many `later`
     slices may follow it."""
     d = rows.fitted.shape[1]
-    a = np.eye(1, d, axis)[0]
     h = np.sort(rows.fitted[:, axis])
     values = np.unique(rows.fitted[is_original, axis])
     # Dividing first keeps the squares of a column in huge units finite.
     unit = np.abs(h).max()
     ends = h[[0, -1]]
-    affine = Slice(a, ends, (ends - h.mean()) / ((h / unit).std() * unit))
+    affine = ColumnMap(ends, (ends - h.mean()) / ((h / unit).std() * unit))
 
-    def merit(option: Slice) -> float:
-        new, log_det = option.on_heights(h)
+    def merit(option: ColumnMap) -> float:
+        (new,), log_det = option.slice(0, 1)(h[None])
         return (log_det - new * new / 2).mean() - KNOT_PRICE * len(option.knots) / rows.observations
 
-    options = (Slice(a, *pair) for pair in _quantile_knots(h, values))
+    options = (ColumnMap(*pair) for pair in _quantile_knots(h, values))
     best = max(affine, *options, key=merit)
-    smooth = later and 1 < d <= FEW_DIMENSIONS and np.abs(affine.images).max() < NODES[-1]
+    smooth = later and 1 < d <= FEW_DIMENSIONS and np.abs(affine.images).max() < REACH
     if smooth and merit(best) < merit(affine) + SMOOTH_GAIN:
         best = affine
     return with_tails(best, values)
@@ -114,8 +131,8 @@ def _gap_ends(values: Vector) -> Vector:
     return values[np.r_[gaps, gaps + 1]]
 
 
-def with_tails(one: Slice, values: Vector) -> Slice:
-    """The slice with pieces beyond its end knots, which continue the tails of the rising values.
+def with_tails(one: ColumnMap, values: Vector) -> ColumnMap:
+    """The map with pieces beyond its end knots, which continue the tails of the rising values.
 
     A tail falls as a power, whose exponent is known only from a few values. Averaging over that
     doubt gives the chance S, relative to that of passing the end knot, of passing t times its
@@ -139,4 +156,4 @@ def with_tails(one: Slice, values: Vector) -> Slice:
         further = knots[end] + side * np.maximum(lengths, straight).cumsum()
         knots = np.sort(np.r_[knots, further])
         images = np.sort(np.r_[images, beyond[within]])
-    return Slice(one.a, knots, images)
+    return ColumnMap(knots, images)

@@ -14,10 +14,11 @@ from reluode._base.results import Result
 from reluode._base.scales import spreads
 from reluode.fit.density import columns, quantiles
 from reluode.fit.density.quantiles import Rows
-from reluode.fit.density.slices import Slice, control_of
-from reluode.fit.density.smooth import Smooth
+from reluode.fit.density.slices import control_of, piecewise
+from reluode.fit.smooth import SmoothChain
 from reluode.models.density import Density
 from reluode.models.transport import Transport
+from reluode.ridges import RidgeChain
 from reluode.tabular.rounding import precision_of
 from reluode.tabular.survey import Survey
 
@@ -103,11 +104,13 @@ def fit_density(
     fitted_observations = int(survey.is_original[~held].sum())
     rows = Rows(spread[~held], spread[held], np.zeros(held.sum()), fitted_observations)
     with threadpool_limits(1, "blas"):
-        first = [columns.column_map(rows, survey.is_original[~held], j, slices) for j in range(d)]
-        later, refined = _slices(rows.through(*first), slices, refine, rng)
-    centre = np.array([one.knots[one.steepest] for one in first])
-    first = [one._replace(knots=one.knots - c) for one, c in zip(first, centre, strict=True)]
-    model = Density(control_of(first + later, centre, horizon), columns=column_names(x))
+        maps = [columns.column_map(rows, survey.is_original[~held], j, slices) for j in range(d)]
+        rows = rows.through(*(one.slice(j, d) for j, one in enumerate(maps)))
+        later, refined = _slices(rows, slices, refine, rng)
+    centre = np.array([one.centre for one in maps])
+    first = [one.slice(j, d, centre[j]) for j, one in enumerate(maps)]
+    control = control_of(RidgeChain.joined(*first, *later), centre, horizon)
+    model = Density(control, columns=column_names(x))
     return FittedDensity(
         **vars(model),
         held_out=float(model.log_prob(spread[held]).mean()),
@@ -119,7 +122,7 @@ def fit_density(
 
 def _slices(
     rows: Rows, count: int, refine: bool, rng: np.random.Generator
-) -> tuple[list[Slice], bool]:
+) -> tuple[list[RidgeChain], bool]:
     """The slices after those of the columns, and whether they were trained."""
     if rows.fitted.shape[1] == 1:  # The column's map has done the whole job.
         return [], False
@@ -135,10 +138,10 @@ def _slices(
     return [*principal, *results[best][0]], best > 0
 
 
-def _piecewise(rows: Rows, smooth: list[Smooth]) -> tuple[list[Slice], float]:
+def _piecewise(rows: Rows, smooth: list[SmoothChain]) -> tuple[list[RidgeChain], float]:
     found = []
     for one in smooth:
-        found.append(one.piecewise(rows.fitted))
+        found.append(piecewise(one, rows.fitted))
         rows = rows.through(found[-1])
     return found, rows.likelihood
 

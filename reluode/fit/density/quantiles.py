@@ -11,8 +11,9 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 
 from reluode._base.checks import Points
-from reluode.fit.density.slices import Slice, Vector, log_likelihoods
-from reluode.fit.density.smooth import NODES, Smooth
+from reluode.fit.density.slices import NODES, log_likelihoods, piecewise, standardising, still
+from reluode.fit.smooth import SmoothChain
+from reluode.ridges.chain import RidgeChain, Vector
 
 SHRINKAGES = (0.0, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)
 # Directions are judged on so many rows. The best of the random ones is improved for some steps.
@@ -33,20 +34,20 @@ class Rows(NamedTuple):
     log_det: Vector
     observations: int
 
-    def through(self, *slices: Slice) -> "Rows":
-        fitted, held, total, _ = self
-        for one in slices:
-            fitted = one(fitted)[0]
-            held, log_det = one(held)
-            total = total + log_det
-        return Rows(fitted, held, total, self.observations)
+    def through(self, *slices: RidgeChain) -> "Rows":
+        if not slices:
+            return self
+        chain = RidgeChain.joined(*slices)
+        held, log_det = chain(self.held.T)
+        fitted = chain(self.fitted.T)[0]
+        return Rows(fitted.T, held.T, self.log_det + log_det, self.observations)
 
     @property
     def likelihood(self) -> float:
         return float(log_likelihoods(self.held, self.log_det).mean())
 
 
-def whitening(rows: Rows) -> list[Slice]:
+def whitening(rows: Rows) -> list[RidgeChain]:
     """Affine slices along the principal axes. With few rows the least variances come out too small,
     so they are drawn towards 1 as far as the held-out rows ask."""
     centre = rows.fitted.mean(0)
@@ -55,7 +56,7 @@ def whitening(rows: Rows) -> list[Slice]:
     options = [share + (1 - share) * np.maximum(variances, 1e-14) for share in SHRINKAGES]
     best = min(options, key=lambda v: (squares / v + np.log(v)).sum())
     return [
-        Slice.affine(a, a @ centre, v**0.5) for a, v in zip(axes.T, best, strict=True) if v != 1
+        standardising(a, a @ centre, v**0.5) for a, v in zip(axes.T, best, strict=True) if v != 1
     ]
 
 
@@ -77,7 +78,7 @@ def _least_normal(z: Points, rng: np.random.Generator) -> Vector:
     return a
 
 
-def _smooth_map(rows: Rows, a: Vector) -> Smooth:
+def _smooth_map(rows: Rows, a: Vector) -> SmoothChain:
     """The damped quantile map of a kernel estimate of the heights' density."""
     z = rows.fitted
     edges = np.linspace(NODES[0] - 2, NODES[-1] + 2, 641)
@@ -91,18 +92,16 @@ def _smooth_map(rows: Rows, a: Vector) -> Smooth:
     images = ndtri(np.r_[0, np.cumsum(masses / masses.sum())].clip(1e-9, 1 - 1e-9))
     above, below = (np.interp(NODES + side * spacing / 2, edges, images) for side in (1, -1))
     log_slopes = np.log(DAMPING * (above - below) / spacing + 1 - DAMPING)
-    return Smooth.still(a)._replace(
-        log_slopes=log_slopes, middle=DAMPING * np.interp(0, edges, images)
-    )
+    return still(a).replace(log_slopes=log_slopes, middle=DAMPING * np.interp(0, edges, images))
 
 
-def smooth_maps(rows: Rows, count: int, rng: np.random.Generator) -> list[Smooth]:
+def smooth_maps(rows: Rows, count: int, rng: np.random.Generator) -> list[SmoothChain]:
     """Up to so many quantile maps, each of which raises the held-out likelihood."""
-    found: list[Smooth] = []
+    found: list[SmoothChain] = []
     failures = 0
     while len(found) < count and failures < PATIENCE:
         smooth = _smooth_map(rows, _least_normal(rows.fitted, rng))
-        after = rows.through(smooth.piecewise(rows.fitted))
+        after = rows.through(piecewise(smooth, rows.fitted))
         failures = 0 if after.likelihood > rows.likelihood else failures + 1
         if not failures:
             rows = after

@@ -1,88 +1,65 @@
 """Training all the smooth slices together, for as long as the held-out likelihood rises."""
 
-from typing import NamedTuple
+import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from reluode._backend.devices import idle_cores, thread_pool
 from reluode._backend.processor import using_cpu
+from reluode.fit import chains
+from reluode.fit.chains import Recipe, Trainee
 from reluode.fit.density.quantiles import Rows
-from reluode.fit.density.smooth import Smooth
-from reluode.fit.profiles import damped_cosines, orthonormal_pairs
-from reluode.training.descent import Descent, begin, clipped_adam, descend, warmed_up
+from reluode.fit.density.slices import still
+from reluode.fit.smooth import SmoothChain
 
-BATCH = 128
-RATE = 0.005
-# Training takes a step for every four rows, within these limits, in so many rounds.
+# Training takes a step for so many rows, but at least the second number of steps.
+ROWS_PER_STEP = 4
 LEAST_STEPS = 600
-MOST_STEPS = 9000
-ROUNDS = 12
+ROUNDS = 12  # The held-out rows are scored so many times.
 PATIENCE = 4  # It stops after so many rounds without a better held-out likelihood.
-# The batches are drawn once. One size for all tables means one compilation for each dimension.
-POOL = 2**17
-POOL_ENTRIES = 2**22
+POOL = 2**17  # The batches hold at most this many rows.
+# A large sample can afford detail, and a small one needs a penalty. The held-out rows choose.
+RECIPES = (
+    Recipe(LEAST_STEPS, rate=0.005, roughness=5.0),
+    Recipe(LEAST_STEPS, rate=0.005, roughness=1.5, decay=5.0),
+)
 
 
-class Recipe(NamedTuple):
-    """Changes are sums of cosines, damped beyond the frequency `roughness`. `decay` penalises their
-    squared coefficients, against the summed loss."""
-
-    roughness: float
-    decay: float
-
-
-RECIPES = (Recipe(5.0, 0.0), Recipe(1.5, 5.0))
-
-
-def _slices(start: Smooth, change: Smooth, recipe: Recipe) -> Smooth:
-    a, u = orthonormal_pairs(start.a + change.a, start.u + change.u)
-    log_slopes, shear = (damped_cosines(v, recipe.roughness) for v in change[2:4])
-    return Smooth(a, u, start.log_slopes + log_slopes, shear, start.middle + change.middle)
+def _loss(head: None, z: Float[Array, "d B"], log_det: Array, *_: object) -> Float[Array, ""]:
+    """The mean negative log-likelihood, up to a constant."""
+    return ((z * z).sum(0) / 2 - log_det).mean()
 
 
 @jax.jit
-def _loss(slices: Smooth, z: Float[Array, "d B"]) -> Float[Array, ""]:
-    z, log_det = jax.lax.scan(lambda z, one: one.step(z), z, slices)
-    return ((z * z).sum(0) / 2 - log_det.sum(0)).mean()
+def _held_out_loss(slices: SmoothChain, z: Float[Array, "d B"]) -> Float[Array, ""]:
+    return _loss(None, *slices(z))
 
 
-@jax.jit
-def _round(
-    state: Descent, start: Smooth, batches: Array, recipe: Recipe, steps: int
-) -> tuple[Descent, Smooth]:
-    def objective(change: Smooth, step: Array) -> Array:
-        penalty = recipe.decay * ((change.log_slopes**2).sum() + (change.shear**2).sum())
-        return _loss(_slices(start, change, recipe), batches[step % len(batches)]) + penalty
-
-    optimiser = clipped_adam(warmed_up(RATE, steps), steps)
-    stop = jnp.asarray(steps // ROUNDS)
-    state = descend(optimiser, jax.value_and_grad(objective), state, MOST_STEPS, stop=stop)[0]
-    return state, _slices(start, state.params, recipe)
-
-
-def refine(rows: Rows, smooth: list[Smooth], count: int, rng: np.random.Generator) -> list[Smooth]:
+def refine(
+    rows: Rows, smooth: list[SmoothChain], count: int, rng: np.random.Generator
+) -> list[SmoothChain]:
     """So many trained slices, which start as the given ones followed by some that move nothing."""
     size, d = rows.fitted.shape
-    more = [Smooth.still(a) for a in rng.normal(0, d**-0.5, (count - len(smooth), d))]
-    start = jax.tree.map(lambda *parts: np.array(parts, np.float32), *smooth, *more)
-    start = start._replace(u=rng.normal(0, d**-0.5, (count, d)).astype(np.float32))
-    pool = max(min(POOL, POOL_ENTRIES // d) // BATCH, 1) * BATCH
-    order = np.concatenate([rng.permutation(size) for _ in range(-(-pool // size))])[:pool]
-    batches = rows.fitted[order].reshape(-1, BATCH, d).transpose(0, 2, 1).astype(np.float32)
-    steps = int(np.clip(rows.observations // 4, LEAST_STEPS, MOST_STEPS))
+    more = [still(a) for a in rng.normal(0, d**-0.5, (count - len(smooth), d))]
+    start = jax.tree.map(lambda *parts: np.array(parts), *smooth, *more)
+    start = chains.in_float32(start.replace(u=rng.normal(0, d**-0.5, (count, d))))
+    pool = chains.pool_size(POOL, d)
+    order = np.concatenate([rng.permutation(size) for _ in range(math.ceil(pool / size))])[:pool]
+    batches = chains.batches_of(rows.fitted[order])
+    steps = int(np.clip(rows.observations // ROWS_PER_STEP, LEAST_STEPS, chains.MOST_STEPS))
 
-    def train(recipe: Recipe) -> tuple[float, Smooth]:
-        recipe = recipe._replace(decay=recipe.decay / rows.observations)
+    def train(recipe: Recipe) -> tuple[float, SmoothChain]:
+        recipe = recipe._replace(steps=steps).per_row(rows.observations)
         tried = []
         with using_cpu(), jax.enable_x64(False):
-            data, held = jax.device_put((batches, rows.held.T.astype(np.float32)))
-            state = begin(clipped_adam(RATE, steps), jax.tree.map(np.zeros_like, start))
+            data, held = jax.device_put(((batches, None), rows.held.T.astype(np.float32)))
+            state = chains.starting(Trainee(jax.tree.map(np.zeros_like, start)), recipe)
             for done in range(ROUNDS):
-                state, slices = _round(state, start, data, recipe, steps)
-                tried.append((float(np.nan_to_num(_loss(slices, held), nan=np.inf)), slices))
+                state, slices = chains.train(_loss, state, start, data, recipe, steps // ROUNDS)
+                loss = np.nan_to_num(_held_out_loss(slices, held), nan=np.inf)
+                tried.append((float(loss), slices))
                 # While the rate is high, the held-out loss of a large sample is only noisy.
                 if steps == LEAST_STEPS and done - np.argmin([t[0] for t in tried]) >= PATIENCE:
                     break
@@ -90,8 +67,4 @@ def refine(rows: Rows, smooth: list[Smooth], count: int, rng: np.random.Generato
 
     with thread_pool(idle_cores(None)) as threads:
         best = min(threads.map(train, RECIPES), key=lambda pair: pair[0])[1]
-    a, u = orthonormal_pairs(*(np.asarray(v, float) for v in best[:2]))
-    return [
-        Smooth(*parts)
-        for parts in zip(a, u, *(np.asarray(v, float) for v in best[2:]), strict=True)
-    ]
+    return list(chains.in_float64(best).maps())

@@ -1,0 +1,65 @@
+"""Whether a control's runs of neurons are long enough for ridge maps to beat its single layers.
+
+Every function takes ReLU layers whose closed form holds.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from reluode._base.floats import Numbers, is_traced
+from reluode.control import Control
+from reluode.fields.neural.runs import moving_neurons
+from reluode.ridges.chain import RidgeChain
+from reluode.ridges.reading import Reading
+
+# A search costs about as much as this many layers, so a map must stand for so many on average.
+LEAST_MEAN_RUN = 4
+# With fewer neurons than this, reading them costs more than any search saves.
+LEAST_NEURONS = 16
+
+
+def possible(control: Control) -> bool:
+    """False for the usual control, whose layers each have a normal of their own. It is quick."""
+    if control.b.size < LEAST_NEURONS:
+        return False
+    if is_traced(control):
+        return True
+    normals = np.abs(np.asarray(control.a)[:, 0])
+    turns = np.count_nonzero((normals[1:] != normals[:-1]).any(1))
+    return LEAST_MEAN_RUN * turns <= control.b.size
+
+
+def _is_long(reading: Reading) -> Bool[Numbers, ""]:
+    return (reading.count > 0) & (LEAST_MEAN_RUN * reading.count <= reading.moving.sum())
+
+
+def read(control: Control) -> Reading | None:
+    """The reading of known neurons, in float64, or None if none of them moves anything."""
+    neurons = moving_neurons(control.params, control.durations)
+    if not len(neurons[0]):
+        return None
+    return Reading.of(*(array.astype(np.float64, copy=False) for array in neurons))
+
+
+def chain_of(control: Control) -> RidgeChain | None:
+    """The chain of a known control, if its runs are long."""
+    reading = read(control)
+    return reading.chain() if reading and _is_long(reading) else None
+
+
+def _traced_reading(control: Control) -> Reading:
+    arrays = jax.tree.map(jnp.asarray, (control.params, control.durations))
+    return Reading.of(*moving_neurons(*jax.lax.stop_gradient(arrays)))
+
+
+def present(control: Control) -> Bool[Array, ""]:
+    """Whether the runs of a traced control are long."""
+    return _is_long(_traced_reading(control))
+
+
+def padded_chain_of(control: Control) -> tuple[RidgeChain, Int[Array, ""]]:
+    """The chain of a traced control with long runs, and how many of its maps are no padding."""
+    reading = _traced_reading(control)
+    return reading.chain(control.b.size // LEAST_MEAN_RUN), reading.count

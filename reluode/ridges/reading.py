@@ -1,0 +1,182 @@
+"""Reading the ridge maps from a list of ReLU neurons, traced or not, in the time of one sort.
+
+In its time t, neuron j moves a point by m_j σ(h − τ_j), where h = a·x is the height, τ_j = −b_j is
+the threshold and m_j = w_j t exprel(z_j). That multiplies h − τ_j by exp(z_j), with z_j = t a·w_j.
+
+An *arm* is a stretch of neurons with one normal whose joint map is a running sum. Number them by
+their thresholds, and let E_j = exp(z_1 + … + z_j). The slope of the profile beyond knot j is
+
+- Σ_{i ≤ j} m_i E_{i−1} if they act from the lowest up. Each reads heights that the lower ones have
+  stretched, so knot j lies (τ_j − τ_{j−1})/E_{j−1} beyond the one before.
+- E_j Σ_{i ≤ j} m_i/E_i if they act from the highest down. The knots are then the thresholds.
+
+Shears have z = 0, so they may come in any order. One arm is a ridge map, and so are two that follow
+each other and act on opposite sides of a slab.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from reluode._base.floats import Numbers, accurate_dot, backend, exact_products
+from reluode._base.special import exprel
+from reluode.fields.neural.commutation import orthogonal
+from reluode.fields.neural.relu_flow import orientation
+from reluode.ridges.chain import Pieces, RidgeChain, with_overwriting
+from reluode.ridges.groups import Groups
+
+# An arm is cut whenever its stretching adds up to this power of the largest float, so that no
+# product of the formulas above overflows.
+STRONGEST = 1 / 8
+
+Scalars = Float[Numbers, " n"]
+Flags = Bool[Numbers, " n"]
+
+
+class Reading(NamedTuple):
+    """Neurons in the order in which they act, grouped into `arms` and those into `maps`.
+
+    Idle neurons, which only a trace keeps, come last. `side` is 1 or −1, by which a neuron's
+    normal is that of its map. An arm is `inward` if it acts from the highest threshold down.
+    """
+
+    w: Float[Numbers, "n d"]
+    a: Float[Numbers, "n d"]
+    threshold: Scalars
+    times: Scalars
+    exponent: Scalars
+    side: Scalars
+    inward: Flags
+    unordered: Flags
+    moving: Flags
+    arms: Groups
+    maps: Groups
+
+    @classmethod
+    @np.errstate(over="ignore", invalid="ignore")
+    def of(cls, w: Numbers, a: Numbers, b: Numbers, times: Numbers) -> "Reading":
+        """From at least one neuron, as `moving_neurons` lists them."""
+        xp, w, a, threshold, times = backend(w, a, -b, times)
+        exponent = _rates(a, w) * times
+        moving = w.any(1)
+        turns = xp.append(True, (a[1:] != a[:-1]).any(1)) | ~moving
+        runs = Groups.of(turns)
+        previous = xp.roll(threshold, 1)
+        falls = runs.count(~turns & (threshold < previous)) > 0
+        unordered = falls & (runs.count(~turns & (threshold > previous)) > 0)
+        shear = exponent == 0
+        strength = abs(exponent) / (STRONGEST * math.log(xp.finfo(w.dtype).max))
+        level = xp.floor(runs.cumsum(strength))
+        too_strong = (level != xp.roll(level, 1)) | (xp.roll(strength, 1) > 1)
+        arms = Groups.of(turns | too_strong | (unordered & ~(shear & xp.roll(shear, 1))))
+
+        lowest = xp.minimum(threshold[arms.first], threshold[arms.last])
+        faces_away = (a == -xp.roll(a, 1, 0)).all(1) & (lowest >= -xp.roll(lowest, 1))
+        can_pair = moving & ~unordered
+        follows = arms.starts & (arms.first > 0) & faces_away & can_pair & xp.roll(can_pair, 1)
+        side = orientation(a)
+        follows &= side != xp.roll(side, 1)
+        joins = follows & ~follows[xp.roll(arms.first, 1)]
+        maps = Groups.of(arms.starts & ~joins)
+        inward = falls & ~unordered
+        return cls(w, a, threshold, times, exponent, side, inward, unordered, moving, arms, maps)
+
+    @property
+    def count(self) -> Int[Numbers, ""]:
+        """The number of maps."""
+        return (self.maps.starts & self.moving).sum()
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def chain(self, room: int | None = None) -> RidgeChain:
+        """The maps. A trace needs `room` for at least `count` of them, and the rest is padding."""
+        xp = backend(*self[:4])[0]
+        maps = self.maps
+        heads = np.flatnonzero(maps.starts) if xp is np else xp.flatnonzero(maps.starts, size=room)
+        arm_pieces = self._arm_pieces()
+
+        # A map lists its lower arm from the outside in, a piece that stays, and its upper arm.
+        lower = maps.count(self.side < 0)
+        still = maps.first + maps.starts.cumsum(dtype=np.int32) - 1 + lower
+        outwards = xp.arange(len(still), dtype=np.int32) - self.arms.first + 1
+        place = still + xp.where(self.side < 0, -outwards, outwards)
+        real = xp.arange(len(heads)) < self.count
+        size = len(place) + len(heads)
+        middle = xp.where(real, still[heads], size)
+
+        # A piece of an upper arm is anchored at its lower end, which is the top of the one before.
+        below = xp.where(self.side < 0, place, place - 1)
+
+        def table(places: Numbers, values: Numbers) -> Numbers:
+            return _put(xp.zeros((size, *values.shape[1:]), values.dtype), places, values)
+
+        places = Pieces(below, below, place, place, place, place, place)
+        pieces = Pieces(*map(table, places, arm_pieces))
+        beside = pieces.anchor[xp.where(lower[heads] > 0, middle - 1, middle + 1)]
+        pieces = pieces._replace(
+            anchor=_put(pieces.anchor, middle, beside),
+            anchor_image=_put(pieces.anchor_image, middle, beside),
+        )
+        sizes = (maps.last[heads] - heads + 2).astype(self.w.dtype)
+        return RidgeChain(self.a[heads] * self.side[heads, None], sizes, pieces)
+
+    def _by_threshold(self) -> Int[Numbers, " n"]:
+        """The order that sorts each arm from its lowest threshold up."""
+        xp, first, last, unordered = backend(self.arms.first, self.arms.last, self.unordered)
+        index = xp.arange(len(first), dtype=np.int32)
+        order = xp.where(self.inward, first + last - index, index)
+        if xp is np and not unordered.any():
+            return order
+        return order[xp.lexsort((self.threshold[order], first))]
+
+    def _arm_pieces(self) -> Pieces:
+        """The piece beyond each knot, in the heights of its map. That knot is also its top."""
+        xp = backend(*self[:4])[0]
+        arms = self.arms
+        order = self._by_threshold()
+        threshold = self.threshold[order]
+        exponent = self.exponent[order]
+        log_det = arms.cumsum(exponent)
+        stretch_below = xp.exp(arms.previous(log_det))
+        gaps = xp.where(arms.starts, 0, threshold - xp.roll(threshold, 1))
+        lengths = xp.where(self.inward, gaps, gaps / stretch_below)
+        summed = threshold[arms.first] + arms.cumsum(
+            xp.where(self.inward, gaps * stretch_below, lengths)
+        )
+        # Summing the gaps of shears again would only round their knots.
+        summed = xp.where(arms.count(exponent != 0) > 0, summed, threshold)
+        knots = xp.where(self.inward, threshold, summed)
+        images = xp.where(self.inward, summed, threshold)
+
+        weights = xp.where(self.inward, xp.exp(-log_det), stretch_below)
+        gains = self.times[order] * exprel(exponent) * weights
+        slope = arms.accurate_cumsum(*exact_products(self.w[order], gains[:, None]))
+        slope *= xp.where(self.inward, xp.exp(log_det), 1)[:, None]
+        # No point reaches a knot beyond the largest float, and it must not spoil the others' sums.
+        reached = xp.where(xp.isfinite(knots), lengths, 0)
+        value = arms.accurate_cumsum(arms.previous(slope) * reached[:, None])
+        knots = self.side * knots
+        images = self.side * images
+        side = self.side[:, None]
+        pieces = Pieces(knots, images, knots, images, log_det, value, side * slope)
+        return with_overwriting(pieces, side * self.a)
+
+
+def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:
+    """a·w, which is exactly 0 for a shear. The host spares shears the accurate product."""
+    xp, a, w = backend(a, w)
+    if xp is not np:
+        return accurate_dot(a, w)[0]
+    rates = np.zeros(len(a), a.dtype)
+    stretching = ~orthogonal(a, w)
+    rates[stretching] = accurate_dot(a[stretching], w[stretching])[0]
+    return rates
+
+
+def _put(table: Numbers, places: Int[Numbers, " n"], values: Numbers) -> Numbers:
+    """The table with these rows set. Under a trace, places beyond its end are ignored."""
+    if isinstance(table, np.ndarray):
+        table[places] = values
+        return table
+    return table.at[places].set(values, mode="drop")
