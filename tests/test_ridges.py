@@ -85,7 +85,7 @@ def test_traced_controls_with_padding_long_runs_or_no_runs():
     function = jax.jit(flow_and_log_det)
     controls = [in_runs(seed, (40, 1, 9, 30)).pad(90) for seed in range(20)]
     controls += [in_runs(1, (1,) * 80).pad(90)]
-    assert [bool(jax.jit(long_runs.present)(c)) for c in controls[-2:]] == [True, False]
+    assert [long_runs.chain_of(c) is None for c in controls[-2:]] == [False, True]
     for control in controls:
         assert_same(function(control, X), one_by_one(control, X))
     batch = jax.tree.map(lambda *parts: jnp.stack(parts), *controls[-3:])

@@ -20,6 +20,11 @@ from reluode.flows import shortcuts
 from reluode.flows.integrator import Points, points_last
 from reluode.ridges import RidgeChain, long_runs
 from reluode.ridges.carried import Carried
+from reluode.ridges.reading import Reading
+
+# Reading traced neurons takes a second to compile. In float64 the constructions need its accuracy,
+# but in float32 only its speed counts, which pays from this many points on.
+MANY_POINTS = 1024
 
 # Final states, and the logarithm of the flow's Jacobian determinant at each point.
 WithLogDet = tuple[Points, Float[Array, "..."]]
@@ -43,10 +48,12 @@ def by_neurons(request: Request, control: Control, x: Points) -> PyTree:
     """By the chain that is read from the neurons, if their runs are long."""
     if control.field != RELU or not long_runs.possible(control):
         return _general(request, control, x)
-    if is_traced(control):
-        route = shortcuts.Shortcut(_by_traced_neurons, _general, None, request)
-        return shortcuts.take(route, long_runs.present(control), control, x)
-    return _by_known(request, long_runs.chain_of(control), control, x)
+    if not is_traced(control):
+        return _by_known(request, long_runs.chain_of(control), control, x)
+    few = x.size < MANY_POINTS * control.dimension
+    if few and jnp.result_type(control.amplitudes, x) != np.float64:
+        return _general(request, control, x)
+    return _by_traced_neurons(request, control, x)
 
 
 def by_carried(request: Request, carried: Carried | None, control: Control, x: Points) -> PyTree:
@@ -57,7 +64,7 @@ def by_carried(request: Request, carried: Carried | None, control: Control, x: P
     if carried is None or intact is False:
         return _general(request, control, x)
     constrained = None if request.boundary else (*control.params, "durations")
-    route = shortcuts.Shortcut(_by_given, _ignoring_chain, constrained, request)
+    route = shortcuts.Shortcut(_by_given, _general_instead, constrained, request)
     return shortcuts.take(route, intact, control, (jax.lax.stop_gradient(carried.chain), x))
 
 
@@ -83,10 +90,17 @@ def _by_known(request: Request, chain: RidgeChain | None, control: Control, x: P
     return fast(x)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _by_traced_neurons(request: Request, control: Control, x: Points) -> PyTree:
-    control = points_last(control, x)[0]
-    chain, count = long_runs.padded_chain_of(control)
-    return _along(request.log_det, control.amplitudes.dtype, chain, x, count)
+    reading = long_runs.traced_reading(points_last(control, x)[0])
+    route = shortcuts.Shortcut(_by_reading, _general_instead, None, request)
+    return shortcuts.take(route, long_runs.is_long(reading), control, (reading, x))
+
+
+def _by_reading(request: Request, control: Control, given: tuple[Reading, Points]) -> PyTree:
+    reading, x = given
+    chain, count = long_runs.padded_chain(reading)
+    return _along(request.log_det, reading.w.dtype, chain, x, count)
 
 
 def _by_given(request: Request, control: Control, given: tuple[RidgeChain, Points]) -> PyTree:
@@ -95,7 +109,7 @@ def _by_given(request: Request, control: Control, given: tuple[RidgeChain, Point
     return _along(request.log_det, control.amplitudes.dtype, chain, x)
 
 
-def _ignoring_chain(request: Request, control: Control, given: tuple[RidgeChain, Points]) -> PyTree:
+def _general_instead(request: Request, control: Control, given: tuple[PyTree, Points]) -> PyTree:
     return _general(request, control, given[1])
 
 

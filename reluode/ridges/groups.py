@@ -26,10 +26,18 @@ class Groups(NamedTuple):
         from_end = running_max(index * xp.roll(starts, -1)[::-1])
         return cls(starts, running_max(index * starts), (len(starts) - 1 - from_end)[::-1])
 
-    def count(self, flags: Bool[Numbers, " n"]) -> Int[Numbers, " n"]:
-        """How many flags of each entry's group are set."""
-        so_far = flags.cumsum(dtype=np.int32)
-        return so_far[self.last] - (so_far - flags)[self.first]
+    def total(self, values: Entries) -> Entries:
+        """The sum of each entry's group."""
+        xp, values, first = backend(values, self.first)
+        totals = xp.zeros_like(values)
+        if xp is not np:
+            return totals.at[first].add(values, indices_are_sorted=True)[first]
+        begins = np.flatnonzero(self.starts)
+        totals[begins] = np.add.reduceat(values, begins)
+        return totals.take(first, 0)
+
+    def any(self, flags: Bool[Numbers, " n"]) -> Bool[Numbers, " n"]:
+        return self.total(flags.astype(np.int32)) > 0
 
     def previous(self, values: Entries) -> Entries:
         """Each entry's predecessor in its group, or 0."""
@@ -54,16 +62,18 @@ class Groups(NamedTuple):
             return 2 * reach, totals + earlier
 
         place = xp.arange(len(first)) - first
-        longest = place.max()
+        longest = place.max() * values.any()
         return jax.lax.while_loop(lambda state: state[0] <= longest, double, (1, values))[1]
 
-    def accurate_cumsum(self, *terms: Entries) -> Entries:
+    def accurate_cumsum(self, *terms: Float[Numbers, "n d"]) -> Float[Numbers, "n d"]:
         """`cumsum` of the summed terms, which may cancel almost entirely. Each is split into a
         coarse part, whose sums are exact, and a small rest."""
-        bound = self.cumsum(sum(abs(term) for term in terms))[self.last]
+        xp = backend(*terms)[0]
+        bound = self.total(sum(abs(term) for term in terms))
         coarse = [snap(term, bound) for term in terms]
         rest = sum(term - part for term, part in zip(terms, coarse, strict=True))
-        return self.cumsum(sum(coarse)) + self.cumsum(rest)
+        totals = self.cumsum(xp.concatenate([sum(coarse), rest], 1))
+        return xp.add(*xp.split(totals, 2, 1))
 
 
 def _column(flags: Bool[Numbers, " n"], like: Entries) -> Bool[Numbers, "n ..."]:

@@ -31,7 +31,7 @@ def possible(control: Control) -> bool:
     return LEAST_MEAN_RUN * turns <= control.b.size
 
 
-def _is_long(reading: Reading) -> Bool[Numbers, ""]:
+def is_long(reading: Reading) -> Bool[Numbers, ""]:
     return (reading.count > 0) & (LEAST_MEAN_RUN * reading.count <= reading.moving.sum())
 
 
@@ -46,20 +46,15 @@ def read(control: Control) -> Reading | None:
 def chain_of(control: Control) -> RidgeChain | None:
     """The chain of a known control, if its runs are long."""
     reading = read(control)
-    return reading.chain() if reading and _is_long(reading) else None
+    return reading.chain() if reading and is_long(reading) else None
 
 
-def _traced_reading(control: Control) -> Reading:
+def traced_reading(control: Control) -> Reading:
+    """The reading of traced neurons, which has no derivative."""
     arrays = jax.tree.map(jnp.asarray, (control.params, control.durations))
     return Reading.of(*moving_neurons(*jax.lax.stop_gradient(arrays)))
 
 
-def present(control: Control) -> Bool[Array, ""]:
-    """Whether the runs of a traced control are long."""
-    return _is_long(_traced_reading(control))
-
-
-def padded_chain_of(control: Control) -> tuple[RidgeChain, Int[Array, ""]]:
-    """The chain of a traced control with long runs, and how many of its maps are no padding."""
-    reading = _traced_reading(control)
-    return reading.chain(control.b.size // LEAST_MEAN_RUN), reading.count
+def padded_chain(reading: Reading) -> tuple[RidgeChain, Int[Array, ""]]:
+    """The chain of a traced reading, and how many of its maps to follow, or 0 unless it is long."""
+    return reading.chain(len(reading.w) // LEAST_MEAN_RUN), reading.count * is_long(reading)

@@ -64,8 +64,8 @@ class Reading(NamedTuple):
         turns = xp.append(True, (a[1:] != a[:-1]).any(1)) | ~moving
         runs = Groups.of(turns)
         previous = xp.roll(threshold, 1)
-        falls = runs.count(~turns & (threshold < previous)) > 0
-        unordered = falls & (runs.count(~turns & (threshold > previous)) > 0)
+        falls = runs.any(~turns & (threshold < previous))
+        unordered = falls & runs.any(~turns & (threshold > previous))
         shear = exponent == 0
         strength = abs(exponent) / (STRONGEST * math.log(xp.finfo(w.dtype).max))
         level = xp.floor(runs.cumsum(strength))
@@ -94,32 +94,35 @@ class Reading(NamedTuple):
         xp = backend(*self[:4])[0]
         maps = self.maps
         heads = np.flatnonzero(maps.starts) if xp is np else xp.flatnonzero(maps.starts, size=room)
-        arm_pieces = self._arm_pieces()
+        index = xp.arange(len(self.side), dtype=np.int32)
+        size = len(index) + len(heads)
 
         # A map lists its lower arm from the outside in, a piece that stays, and its upper arm.
-        lower = maps.count(self.side < 0)
+        is_lower = self.side < 0
+        lower, length = maps.total(xp.stack([is_lower, self.moving], 1).astype(np.int32)).T
         still = maps.first + maps.starts.cumsum(dtype=np.int32) - 1 + lower
-        outwards = xp.arange(len(still), dtype=np.int32) - self.arms.first + 1
-        place = still + xp.where(self.side < 0, -outwards, outwards)
-        real = xp.arange(len(heads)) < self.count
-        size = len(place) + len(heads)
-        middle = xp.where(real, still[heads], size)
-
+        outwards = index - self.arms.first + 1
+        place = still + xp.where(is_lower, -outwards, outwards)
+        # The piece that stays shares its anchor with the innermost piece of the first arm.
+        middle = xp.where(xp.arange(len(heads)) < self.count, still[heads], size)
+        source = _placed(size, xp.append(place, middle), xp.append(index, heads))
+        moves = place[source] == xp.arange(size)
         # A piece of an upper arm is anchored at its lower end, which is the top of the one before.
-        below = xp.where(self.side < 0, place, place - 1)
+        top = _placed(size, xp.where(is_lower, place, place - 1), index)
 
-        def table(places: Numbers, values: Numbers) -> Numbers:
-            return _put(xp.zeros((size, *values.shape[1:]), values.dtype), places, values)
-
-        places = Pieces(below, below, place, place, place, place, place)
-        pieces = Pieces(*map(table, places, arm_pieces))
-        beside = pieces.anchor[xp.where(lower[heads] > 0, middle - 1, middle + 1)]
-        pieces = pieces._replace(
-            anchor=_put(pieces.anchor, middle, beside),
-            anchor_image=_put(pieces.anchor_image, middle, beside),
+        knots, images, log_det, value, slope = self._beyond_knots()
+        pieces = Pieces(
+            top=knots[top],
+            top_image=images[top],
+            anchor=knots[source],
+            anchor_image=images[source],
+            log_det=xp.where(moves, log_det[source], 0),
+            value=xp.where(moves[:, None], value.take(source, 0), 0),
+            slope=xp.where(moves[:, None], slope.take(source, 0), 0),
         )
-        sizes = (maps.last[heads] - heads + 2).astype(self.w.dtype)
-        return RidgeChain(self.a[heads] * self.side[heads, None], sizes, pieces)
+        normals = self.a * self.side[:, None]
+        sizes = (length[heads] + 1).astype(self.w.dtype)
+        return RidgeChain(normals[heads], sizes, with_overwriting(pieces, normals.take(source, 0)))
 
     def _by_threshold(self) -> Int[Numbers, " n"]:
         """The order that sorts each arm from its lowest threshold up."""
@@ -130,8 +133,9 @@ class Reading(NamedTuple):
             return order
         return order[xp.lexsort((self.threshold[order], first))]
 
-    def _arm_pieces(self) -> Pieces:
-        """The piece beyond each knot, in the heights of its map. That knot is also its top."""
+    def _beyond_knots(self) -> tuple[Numbers, ...]:
+        """Each arm's knots from the inside out, in the heights of its map. With them come their
+        images, and the log-determinant, value and slope of the piece beyond each."""
         xp = backend(*self[:4])[0]
         arms = self.arms
         order = self._by_threshold()
@@ -141,11 +145,10 @@ class Reading(NamedTuple):
         stretch_below = xp.exp(arms.previous(log_det))
         gaps = xp.where(arms.starts, 0, threshold - xp.roll(threshold, 1))
         lengths = xp.where(self.inward, gaps, gaps / stretch_below)
-        summed = threshold[arms.first] + arms.cumsum(
-            xp.where(self.inward, gaps * stretch_below, lengths)
-        )
         # Summing the gaps of shears again would only round their knots.
-        summed = xp.where(arms.count(exponent != 0) > 0, summed, threshold)
+        stretching = arms.any(exponent != 0)
+        steps = xp.where(self.inward, gaps * stretch_below, lengths) * stretching
+        summed = xp.where(stretching, threshold[arms.first] + arms.cumsum(steps), threshold)
         knots = xp.where(self.inward, threshold, summed)
         images = xp.where(self.inward, summed, threshold)
 
@@ -156,11 +159,7 @@ class Reading(NamedTuple):
         # No point reaches a knot beyond the largest float, and it must not spoil the others' sums.
         reached = xp.where(xp.isfinite(knots), lengths, 0)
         value = arms.accurate_cumsum(arms.previous(slope) * reached[:, None])
-        knots = self.side * knots
-        images = self.side * images
-        side = self.side[:, None]
-        pieces = Pieces(knots, images, knots, images, log_det, value, side * slope)
-        return with_overwriting(pieces, side * self.a)
+        return self.side * knots, self.side * images, log_det, value, self.side[:, None] * slope
 
 
 def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:
@@ -174,9 +173,11 @@ def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:
     return rates
 
 
-def _put(table: Numbers, places: Int[Numbers, " n"], values: Numbers) -> Numbers:
-    """The table with these rows set. Under a trace, places beyond its end are ignored."""
-    if isinstance(table, np.ndarray):
-        table[places] = values
-        return table
-    return table.at[places].set(values, mode="drop")
+def _placed(size: int, places: Int[Numbers, " n"], values: Int[Numbers, " n"]) -> Numbers:
+    """Zeros with these entries set. Under a trace, places beyond the end are ignored."""
+    xp, places, values = backend(places, values)
+    table = xp.zeros(size, values.dtype)
+    if xp is not np:
+        return table.at[places].set(values, mode="drop")
+    table[places] = values
+    return table
