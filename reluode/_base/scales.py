@@ -14,6 +14,7 @@ Points = TypeVar("Points", np.ndarray, Array)
 
 def spreads(x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, " d"]:
     """Each column's deviation. A constant column gets a length that rounding cannot swamp."""
+    x = np.asfortranarray(x)  # NumPy reduces long, thin tables many times faster by columns.
     size = np.maximum(np.abs(x).max(0), np.finfo(x.dtype).tiny)
     # Subtracting first keeps the digits of a distant column, and a power of two divides exactly.
     unit = np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)

@@ -7,6 +7,8 @@ computed as expm1 + 1, which is 0 below −37.
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from reluode._base.floats import Numbers, backend
 
 
@@ -17,6 +19,8 @@ def _patched(
     formula: Callable[[Numbers, Numbers], Numbers],
 ) -> Numbers:
     xp, z = backend(z)
+    if xp is np and not z.any():  # Shears are the usual case on the host.
+        return z + coefficient(0)
     near = xp.abs(z) < radius
     small = xp.where(near, z, 0)
     series = xp.zeros_like(z)

@@ -21,7 +21,7 @@ from reluode._base.errors import ReluodeError
 from reluode._base.floats import backend, is_traced
 from reluode._base.keys import Key, as_key
 from reluode.control.editing import Editable
-from reluode.control.layers import Held, Scheme
+from reluode.control.layers import Held, Scheme, require_single
 from reluode.fields import ActivationLike, Field, Momentum, Neurons
 from reluode.fields.affine.systems import VectorFields
 
@@ -217,7 +217,7 @@ def require_control(control: object) -> None:
     if not isinstance(control, Control):
         hint = "; pass its .control" if hasattr(control, "control") else ""
         raise ReluodeError(f"this takes a Control, not a {type(control).__name__}{hint}")
-    control._require_single()
+    require_single(control)
 
 
 def own_precision(control: Control) -> contextlib.AbstractContextManager[object]:

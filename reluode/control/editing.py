@@ -15,7 +15,7 @@ from reluode._base.checks import (
 )
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, backend, is_traced, safe_norm
-from reluode.control.layers import Layers
+from reluode.control.layers import Layers, require_single
 from reluode.control.regrouping import regrouped
 
 
@@ -24,10 +24,10 @@ class Editable(Layers):
 
     def _like(self, params: dict[str, Numbers], durations: Numbers) -> Self:
         """A copy with other layers, whose durations are held if these are."""
-        copy = self.replace(params=jax.device_put(params), durations=durations)
+        params, free = jax.device_put((params, durations))
         if self.held is None or is_traced(durations):
-            return copy.replace(durations=jax.device_put(durations))
-        return copy.hold_durations()
+            return self.replace(params=params, durations=free)
+        return self.replace(params=params, durations=durations).hold_durations()
 
     def _map(self, function: Callable[..., Numbers], *others: Self) -> Self:
         """`function(xp, *arrays)`, applied to each parameter and to the durations."""
@@ -36,7 +36,7 @@ class Editable(Layers):
 
     def __getitem__(self, layers: slice | ArrayLike | list[int]) -> Self:
         """The control made of one layer, or of a slice, a mask or a list of them."""
-        self._require_single()
+        require_single(self)
         if isinstance(layers, slice):
             return self._map(lambda _, array: array[layers])
         xp, chosen = backend(layers)

@@ -57,30 +57,25 @@ class Layers(Module):
         """The same control with its durations as an array, which trains like the parameters."""
         return self if self.held is None else self.replace(durations=jnp.asarray(self.durations))
 
-    def _param(self, name: str) -> Array:
-        if name not in self.params:
-            raise AttributeError(f"this control has {', '.join(self.params)}, and no {name}")
-        return self.params[name]
-
     @property
     def w(self) -> Float[Array, "K P d"]:
         """The direction and speed with which each neuron moves points."""
-        return self._param("w")
+        return _param(self.params, "w")
 
     @property
     def a(self) -> Float[Array, "K P d"]:
         """The normal of each neuron's hyperplane a·x + b = 0."""
-        return self._param("a")
+        return _param(self.params, "a")
 
     @property
     def b(self) -> Float[Array, "K P"]:
         """The bias of each neuron."""
-        return self._param("b")
+        return _param(self.params, "b")
 
     @property
     def u(self) -> Float[Array, "K q"]:
         """The inputs of a control that was made by `affine`, with a column for each field."""
-        return self._param("u")
+        return _param(self.params, "u")
 
     @property
     def amplitudes(self) -> Float[Array, "K P ..."]:
@@ -178,12 +173,20 @@ class Layers(Module):
             changes |= {"free": changes.pop("durations"), "held": None}
         return dataclasses.replace(self, **changes)
 
-    def _require_single(self) -> None:
-        if self.durations.ndim != 1:
-            raise ReluodeError(
-                "this is a batch of controls; map over it with jax.vmap, or take one of them by "
-                "jax.tree.map(lambda v: v[i], batch)"
-            )
+
+# These are functions because equinox takes far longer to look up a method than they take to run.
+def require_single(control: Layers) -> None:
+    if control.durations.ndim != 1:
+        raise ReluodeError(
+            "this is a batch of controls; map over it with jax.vmap, or take one of them by "
+            "jax.tree.map(lambda v: v[i], batch)"
+        )
+
+
+def _param(params: Params, name: str) -> Array:
+    if name not in params:
+        raise AttributeError(f"this control has {', '.join(params)}, and no {name}")
+    return params[name]
 
 
 def _scalar(value: Numbers) -> Numbers:

@@ -25,7 +25,7 @@ MOST_STEPS = 9000
 POOL_ENTRIES = 2**22
 
 # A loss of the head, the moved points [d, B], their log-determinants, the targets and the decay.
-Loss = Callable[[PyTree, Array, Array, PyTree, Array], Float[Array, ""]]
+Loss = Callable[[PyTree, Array, Array, PyTree, float], Float[Array, ""]]
 
 
 class Recipe(NamedTuple):

@@ -64,16 +64,11 @@ def _is_eligible(control: Control) -> bool:
 
 
 def _checksum(control: Control) -> Float[Numbers, ""]:
-    arrays = (control.w, control.a, control.b, control.durations)
+    arrays = [control.w, control.a, control.b, control.durations]
     xp, *arrays = backend(*(jax.lax.stop_gradient(arrays) if is_traced(arrays) else arrays))
-    sums = []
-    offset = 0
-    for array in arrays:
-        places = xp.arange(offset, offset + array.size, dtype=np.uint64)
-        words = array.astype(np.float64, copy=False).ravel().view(np.uint64) + places * INCREMENT
-        words ^= words >> HALF_WORD
-        words *= MULTIPLIER
-        words ^= words >> HALF_WORD
-        sums.append(words.sum())
-        offset += array.size
-    return (xp.stack(sums).sum() >> DROPPED_BITS).astype(np.float64)
+    words = xp.concatenate([array.ravel() for array in arrays], dtype=np.float64).view(np.uint64)
+    words += xp.arange(len(words), dtype=np.uint64) * INCREMENT
+    words ^= words >> HALF_WORD
+    words *= MULTIPLIER
+    words ^= words >> HALF_WORD
+    return (words.sum() >> DROPPED_BITS).astype(np.float64)

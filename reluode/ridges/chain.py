@@ -58,10 +58,10 @@ def overwrites(normals: Float[Numbers, "*n d"], log_det: Float[Numbers, " n"]) -
 def with_overwriting(pieces: Pieces, normals: Float[Numbers, "*pieces d"]) -> Pieces:
     """Pieces whose `value` and `slope` are all displacements, in the form that a chain holds."""
     xp, normals = backend(normals, *pieces)[:2]
+    if xp is np and not (pieces.log_det < CANCELLING).any():
+        return pieces
     normals = normals.reshape(-1, normals.shape[-1])
     replaced = overwrites(normals, pieces.log_det)
-    if xp is np and not replaced.any():
-        return pieces
     entries = xp.where(replaced, normals, 1)
     return pieces._replace(
         value=xp.where(replaced, pieces.anchor_image[:, None] / entries, pieces.value),

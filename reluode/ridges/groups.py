@@ -63,7 +63,8 @@ class Groups(NamedTuple):
 
         place = xp.arange(len(first)) - first
         longest = place.max() * values.any()
-        return jax.lax.while_loop(lambda state: state[0] <= longest, double, (1, values))[1]
+        start = (xp.ones((), place.dtype), values)
+        return jax.lax.while_loop(lambda state: state[0] <= longest, double, start)[1]
 
     def accurate_cumsum(self, *terms: Float[Numbers, "n d"]) -> Float[Numbers, "n d"]:
         """`cumsum` of the summed terms, which may cancel almost entirely. Each is split into a

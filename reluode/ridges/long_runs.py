@@ -28,7 +28,7 @@ def possible(control: Control) -> bool:
         return True
     normals = np.abs(np.asarray(control.a)[:, 0])
     turns = np.count_nonzero((normals[1:] != normals[:-1]).any(1))
-    return LEAST_MEAN_RUN * turns <= control.b.size
+    return LEAST_MEAN_RUN * int(turns) <= control.b.size
 
 
 def is_long(reading: Reading) -> Bool[Numbers, ""]:

@@ -154,12 +154,19 @@ class Reading(NamedTuple):
 
         weights = xp.where(self.inward, xp.exp(-log_det), stretch_below)
         gains = self.times[order] * exprel(exponent) * weights
-        slope = arms.accurate_cumsum(*exact_products(self.w[order], gains[:, None]))
+        # The host leaves out the coordinates that nothing moves.
+        moved = np.flatnonzero(self.w.any(0)) if xp is np else slice(None)
+        slope = arms.accurate_cumsum(*exact_products(self.w[:, moved][order], gains[:, None]))
         slope *= xp.where(self.inward, xp.exp(log_det), 1)[:, None]
         # No point reaches a knot beyond the largest float, and it must not spoil the others' sums.
         reached = xp.where(xp.isfinite(knots), lengths, 0)
         value = arms.accurate_cumsum(arms.previous(slope) * reached[:, None])
-        return self.side * knots, self.side * images, log_det, value, self.side[:, None] * slope
+        tables = (value, self.side[:, None] * slope)
+        if xp is np:
+            whole = np.zeros((2, *self.w.shape))
+            whole[..., moved] = tables
+            tables = tuple(whole)
+        return self.side * knots, self.side * images, log_det, *tables
 
 
 def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:

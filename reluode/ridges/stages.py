@@ -66,7 +66,8 @@ def squashing(
         for gentle in gentle_factors(factor, dtype):
             steps[side, done[axis, side]].append((side * np.eye(1, d, axis)[0], knot, gentle))
             done[axis, side] += 1
-    return [scaling(*map(np.array, zip(*rows, strict=True)), scheme) for rows in steps.values()]
+    columns = (map(np.array, zip(*rows, strict=True)) for rows in steps.values())
+    return [scaling(axes, knots, factors, scheme) for axes, knots, factors in columns]
 
 
 def layer_count(stages: Sequence[Stage], width: int) -> int:
@@ -95,4 +96,5 @@ def control_of(stages: Sequence[Stage], width: int, horizon: float) -> Control:
     """The ReLU control that does the stages in turn, in layers of equal duration."""
     count = layer_count(stages, width)
     durations = np.full(count, horizon / count)
-    return Control(*jax.device_put((layers_of(stages, width, durations[0]), durations)), RELU)
+    params = layers_of(stages, width, durations[0])
+    return Control(jax.device_put(params), jax.device_put(durations), RELU)

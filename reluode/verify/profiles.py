@@ -73,8 +73,8 @@ def enclose(
         # A height within its doubt of a knot may lie on a neighbouring piece, or farther.
         above = np.append(r.knots[1:], np.inf)[piece] - h
         near = np.flatnonzero(np.minimum(np.abs(rise[:, 0]), above) <= doubt)
-        low, high = (np.searchsorted(r.knots[1:], h[near] + s * doubt[near]) for s in (-1, 1))
-        adjacent = np.maximum(np.abs(r.slopes[low]), np.abs(r.slopes[high]))
+        low, high = (pieces_of(r.knots[1:], h[near] + s * doubt[near]) for s in (-1, 1))
+        adjacent = np.maximum(np.abs(r.slopes.take(low, 0)), np.abs(r.slopes.take(high, 0)))
         slopes[near] = np.where((high - low <= 1)[:, None], adjacent, steepest)
         radius += slopes * doubt[:, None]
         if len(run.knots) == 1:

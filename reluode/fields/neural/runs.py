@@ -33,8 +33,8 @@ def moving_neurons(params: Params, durations: Durations) -> list[Numbers]:
     if xp is not np:
         w = xp.where(moving[..., None], w, 0)
     order = np.flatnonzero(moving) if xp is np else xp.argsort(~moving.ravel(), stable=True)
-    layer, neuron = xp.divmod(order, b.shape[1])
-    return [w[layer, neuron], a[layer, neuron], b[layer, neuron], times[layer]]
+    listed = [array.reshape(b.size, *array.shape[2:]).take(order, 0) for array in (w, a, b)]
+    return [*listed, times[order // b.shape[1]]]
 
 
 def runs_of(params: Params, durations: Durations) -> Iterator[Run]:

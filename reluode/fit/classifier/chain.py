@@ -70,7 +70,7 @@ class Teacher(NamedTuple):
     linear: Linear | None
 
 
-def _loss(head: Head, z: Array, log_det: Array, wanted: Array, decay: Array) -> Array:
+def _loss(head: Head, z: Array, log_det: Array, wanted: Array, decay: float) -> Array:
     """The cross-entropy of sheared points [d, B], with the penalty on the head."""
     summary = head.summary
     scores = summary[:, :-1] @ z + summary[:, -1:]
