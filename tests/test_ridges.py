@@ -41,6 +41,12 @@ def in_runs(seed, lengths=(20, 1, 27), kinds=ARMS[:5]):
     return Control.neurons(rows[:, :2], rows[:, 2:4], rows[:, 4], rng.uniform(0, 0.3, len(rows)))
 
 
+def long(seed):
+    """A control that is long enough for a model to carry its chain."""
+    control = in_runs(seed, (120, 1, 167))
+    return control.replace(durations=control.durations / 8)
+
+
 def one_by_one(control, x):
     log_det = np.zeros(len(x))
     arrays = (np.asarray(v)[:, 0] for v in (control.w, control.a, control.b))
@@ -95,7 +101,7 @@ def test_traced_controls_with_padding_long_runs_or_no_runs():
 
 def test_a_model_that_is_an_argument_of_jit_follows_its_own_chain():
     """The chain is spoiled on purpose, so that the result shows which of the two was used."""
-    model = Transport(in_runs(0))
+    model = Transport(long(0))
     other = eqx.tree_at(lambda m: m._carried.chain.pieces.value, model, replace_fn=lambda v: v + 1)
     transform = jax.jit(lambda model, x: model.transform(x))
     assert_same([transform(model, X)], one_by_one(model.control, X)[:1])
@@ -103,17 +109,17 @@ def test_a_model_that_is_an_argument_of_jit_follows_its_own_chain():
 
 
 def test_a_known_model_keeps_its_chain_under_transformations():
-    density = Density(in_runs(0))
+    density = Density(long(0))
     mapped = jax.jit(jax.vmap(density.log_prob))
     assert_allclose(mapped(X), density.log_prob(X), rtol=1e-12)
     sample = jax.jit(lambda key: density.sample(key, len(X)))
     assert_allclose(sample(3), density.sample(3, len(X)), rtol=1e-12)
     for program in (mapped.lower(X).as_text(), sample.lower(3).as_text()):
-        assert "tensor<48x1x2xf64>" not in program  # That is the shape of the layers' w.
+        assert "tensor<288x1x2xf64>" not in program  # That is the shape of the layers' w.
 
 
 def test_saved_and_pickled_models_carry_a_chain_again(tmp_path):
-    model = Density(in_runs(0))
+    model = Density(long(0))
     save(tmp_path / "model.npz", model)
     for copy in (load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))):
         assert copy._carried.belongs_to(copy.control)
@@ -137,9 +143,9 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_leaves_no_stale_chain(edit):
-    model = EDITS[edit](Density(in_runs(0)))
+    model = EDITS[edit](Density(long(0)))
     ends, log_det = one_by_one(model.control, X)
-    assert np.abs(ends - one_by_one(in_runs(0), X)[0]).max() > 0.01
+    assert np.abs(ends - one_by_one(long(0), X)[0]).max() > 0.01
     assert_same([model.transform(X), flow(model, X)], [ends, ends])
     assert_allclose(model.log_prob(X), stats.norm.logpdf(ends).sum(1) + log_det, rtol=1e-11)
     assert_same(
@@ -160,7 +166,7 @@ def test_a_model_trains_through_its_neurons():
         updates, moments = optimiser.update(gradient, moments, model)
         return (optax.apply_updates(model, updates), moments), value
 
-    control = in_runs(0)
+    control = long(0)
     expected = jax.grad(lambda control: loss(Density(control)))(control)
     assert_same(*map(jax.tree.leaves, (jax.grad(loss)(Density(control)).control, expected)))
     model = Density(control)
@@ -173,7 +179,7 @@ def test_a_model_trains_through_its_neurons():
 
 @pytest.mark.slow
 def test_samples_and_scores_of_a_model_that_is_an_argument():
-    model = Density(in_runs(2))
+    model = Density(long(2))
     for call in (lambda m: m.sample(0, 50), lambda m: m.score(X), lambda m: m.log_prob(X[0])):
         assert_same([jax.jit(call)(model)], [call(model)])
 

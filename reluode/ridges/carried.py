@@ -18,6 +18,8 @@ from reluode.fields import RELU
 from reluode.ridges import long_runs
 from reluode.ridges.chain import RidgeChain
 
+# A shorter control is read in about the time that it takes to check a seal and pass a chain.
+LEAST_NEURONS = 256
 # These are the increment and a multiplier of the generator SplitMix64, which mix a word's bits.
 INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
@@ -45,8 +47,9 @@ def carried_by(control: object, old: Carried | None) -> Carried | None:
         return None
     if old is not None and old.belongs_to(control):
         return old
-    long = long_runs.possible(control) and control.is_ridge_flow
-    if not long or (chain := long_runs.chain_of(control)) is None:
+    if control.b.size < LEAST_NEURONS or not long_runs.possible(control):
+        return None
+    if not control.is_ridge_flow or (chain := long_runs.chain_of(control)) is None:
         return None
     carried = Carried(chain, _checksum(control))
     if not at_top_level():
