@@ -22,10 +22,10 @@ from reluode.flows import Integrator
 from reluode.gradients.losses import Logistic
 from reluode.models.calibration import Calibration, favouring
 from reluode.models.classifier import Classifier
-from reluode.sweeps.front import regress, train
-from reluode.sweeps.results import Fitted
 from reluode.tabular.rounding import precision_of, without_rounding
+from reluode.training.results import Fitted
 from reluode.training.settings import Optimiser
+from reluode.training.train import regress, train
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

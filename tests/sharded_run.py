@@ -15,9 +15,9 @@ if cluster:
 
 import numpy as np  # noqa: E402
 import optax  # noqa: E402
-from reluode.learn import execution  # noqa: E402
 
 import reluode  # noqa: E402
+from reluode.training.groups import execution  # noqa: E402
 
 rng, devices = np.random.default_rng(0), jax.devices()
 x, y = rng.normal(size=(101, 2)), rng.integers(2, size=101)

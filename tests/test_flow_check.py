@@ -16,7 +16,7 @@ from reluode import (
     flow,
     polynomial_fields,
 )
-from reluode.training.diagnosis import measure_flow
+from reluode.training.flow_check import measure_flow
 
 X = np.array([[-1.0, 0.5], [0.5, 1], [2, 2]])
 

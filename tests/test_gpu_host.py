@@ -13,7 +13,7 @@ from reluode import Euler, Exact, datasets, five_fields, steer, sweep
 from reluode._backend import devices, lanes, mosaic, processor
 from reluode.fields.activations import NAMED
 from reluode.steering.search.attempts import Search
-from reluode.sweeps import batches, execution, fused_training, members
+from reluode.training.groups import batches, execution, fused_training, members
 
 X, Y = datasets.cloud()
 

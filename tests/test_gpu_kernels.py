@@ -14,7 +14,7 @@ from reluode import Control, Euler, Exact, Objective, adjoint_grad, optimise, sw
 from reluode._backend import fused, mosaic
 from reluode.fields.activations import NAMED
 from reluode.gradients.losses import Logistic, Squared
-from reluode.sweeps import batches, fused_training, members
+from reluode.training.groups import batches, fused_training, members
 
 pytestmark = [
     pytest.mark.slow,

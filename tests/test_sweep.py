@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from reluode import ReluodeError, datasets, sweep, train
 from reluode._backend import devices, mosaic
-from reluode.sweeps import execution
-from reluode.sweeps import results as training
+from reluode.training.groups import execution, trained
 
 X, Y = datasets.cloud()
 TINY = {"layers": 2, "width": 4}
@@ -125,7 +124,7 @@ def test_neither_calls_nor_data_nor_models_grow_with_the_members(monkeypatch):
 
     monkeypatch.setattr(execution, "compiled", counting)
     monkeypatch.setattr(devices, "idle_cores", lambda _: 1)
-    monkeypatch.setattr(training, "Training", None)
+    monkeypatch.setattr(trained, "Training", None)
     monkeypatch.setattr(mosaic, "device", lambda: None)
     grid = {"key": range(300), "learning_rate": [0.01, 0.02]}
     result = sweep(X, Y, grid=grid, steps=100, **TINY)

@@ -13,7 +13,7 @@ from reluode.cli.options import Data, Label, Out, Reading
 from reluode.cli.terminal import Report, attributes
 
 if TYPE_CHECKING:
-    from reluode.sweeps.results import Fitted
+    from reluode.training.results import Fitted
 
 Activation = Literal["relu", "tanh", "sigmoid", "softplus"]
 IntegratorName = Annotated[

@@ -16,7 +16,7 @@ from reluode.control import Control
 from reluode.flows import Diffrax
 from reluode.models.landing import TRAINED_SHARE, Landing, Tolerance
 from reluode.models.transport import Approximation, Transport, distinct_pairs
-from reluode.sweeps.front import train
+from reluode.training.train import train
 from reluode.training.units import conjugate
 from reluode.verify.misses import tolerance_of
 

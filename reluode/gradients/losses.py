@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode.fields import State
+from reluode.models.regions import Region
 
 
 class Loss(ABC):
@@ -114,6 +115,18 @@ class Logistic(Loss):
             for sign, past, real in self._edges(x, y)
         )
         return jnp.pad(self.sharpness * sum(rest, first)[None], [(0, len(x) - 1), (0, 0)])
+
+
+@dataclass(frozen=True)
+class RegionLoss(Loss):
+    """The logistic loss of a state's depth in the region of its class, in units of its size."""
+
+    regions: tuple[Region, ...]
+    sharpness: float
+
+    def values(self, x: State, y: Int[Array, " N"]) -> Float[Array, " N"]:
+        depths = [region.depth(x.T) / float(2 * region.core().radius) for region in self.regions]
+        return jax.nn.softplus(-self.sharpness * jax.lax.select_n(y, *depths))
 
 
 @dataclass(frozen=True)

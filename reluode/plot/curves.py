@@ -15,8 +15,8 @@ from reluode.plot.views import MAX_NAMED
 if TYPE_CHECKING:
     from reluode.gradients.gradcheck import GradientCheck
     from reluode.lie.rank import Rank
-    from reluode.sweeps.front import Sweep
-    from reluode.sweeps.results import Fitted
+    from reluode.sweeps.results import Sweep
+    from reluode.training.results import Fitted
 
 
 def history(result: "Fitted", *, ax: Axes | None = None) -> Axes:

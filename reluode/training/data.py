@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 
 from reluode._base import checks
 from reluode._base.columns import Names, column_names, select
 from reluode._base.errors import ReluodeError
 from reluode._base.floats import Numbers, as_array
 from reluode._base.labels import Label, classes_of, encode
-from reluode._base.scales import Units, spreads
-from reluode.fields import State
-from reluode.gradients.losses import Logistic, Loss, Squared, as_loss
+from reluode._base.scales import Units
+from reluode.gradients.losses import Logistic, Loss, RegionLoss, Squared, as_loss
 from reluode.gradients.objective import Batch
 from reluode.models.base import lift
 from reluode.models.regions import Region
@@ -25,6 +24,7 @@ from reluode.tabular.copies import originals
 from reluode.tabular.rounding import precision_of, without_rounding
 from reluode.tabular.survey import WildPoints
 from reluode.training.embedding import Embedding
+from reluode.training.neighbours import class_distance, roughness
 from reluode.training.rows import Part, Preparation, Table, bands, beside, hold_out
 from reluode.training.settings import Settings
 from reluode.training.units import STRIPS, bridged
@@ -95,18 +95,6 @@ class Dataset:
     original: Original | None = None
 
 
-@dataclass(frozen=True)
-class RegionLoss(Loss):
-    """The logistic loss of a state's depth in the region of its class, in units of its size."""
-
-    regions: tuple[Region, ...]
-    sharpness: float
-
-    def values(self, x: State, y: Int[Array, " N"]) -> Float[Array, " N"]:
-        depths = [region.depth(x.T) / float(2 * region.core().radius) for region in self.regions]
-        return jax.nn.softplus(-self.sharpness * jax.lax.select_n(y, *depths))
-
-
 def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
     known = Layout.of(settings)
     layout = known._replace(columns=known.columns or column_names(x))
@@ -171,7 +159,7 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         source, target = bridged(inputs, outputs)
     noise = 0.0
     if layout.labels and settings.start is None:
-        noise = NOISE * _class_distance(training, source)
+        noise = NOISE * class_distance(training, source)
 
     observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
     arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
@@ -253,8 +241,7 @@ def _warn_of_memorising(data: Batch, is_original: np.ndarray, features: int, uni
     y = np.asarray(data.y)
     if y.shape[1] >= max(features, 2) or len(y) < 30:  # These are points to be taken to points.
         return
-    rows, nearest = _neighbours(data, units, 256)
-    if (((y[rows] - y[nearest]) / spreads(y)) ** 2).mean() > ROUGH:
+    if roughness(data, units) > ROUGH:
         warnings.warn(
             'loss="squared" fits each given row, and these targets differ much between nearby '
             "rows, so new rows may be predicted badly. To predict them, use reluode.regress",
@@ -306,43 +293,3 @@ def _require_discrete(labels: Sequence[Label], count: int) -> None:
             f'pass loss="squared" to fit these rows, or use regress to predict new ones; if these '
             f"are classes, pass loss=Logistic({len(labels)})"
         )
-
-
-def _distances(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sample of rows, and the squared distances from the first `count` of them to them all."""
-    rows = np.random.default_rng(0).permutation(len(data.x))[:4096]
-    z = units.standard(np.asarray(data.x)[rows])
-    z -= z.mean(0)
-    lengths = (z**2).sum(1)
-    return rows, lengths[:count, None] + lengths - 2 * z[:count] @ z.T
-
-
-def _neighbours(data: Batch, units: Units, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Up to `count` rows, and the nearest other row to each."""
-    rows, squares = _distances(data, units, count)
-    np.fill_diagonal(squares, np.inf)
-    return rows[: len(squares)], rows[squares.argmin(1)]
-
-
-def _class_distance(data: Batch, units: Units) -> float:
-    """The median distance from a point to the nearest of another class, on a sample."""
-    rows, squares = _distances(data, units, 128)
-    classes = data.y[rows]
-    nearest = np.where(classes[:128, None] != classes, squares, np.inf).min(1)
-    return float(np.sqrt(max(np.median(nearest), 0))) if np.isfinite(nearest).all() else 0.0
-
-
-def calibration_rows(data: Arrays, is_original: np.ndarray) -> Batch:
-    """Points and classes to fit probabilities to: the validation rows, if there are any.
-
-    A network can memorise the label of a training row, which then says nothing about new rows. So
-    without validation rows, each label is paired with the nearest other point in its own stead.
-    """
-    if data.validation is not None:
-        x, y, _ = data.validation
-        rows = np.random.default_rng(0).permutation(len(x))[:4096]
-        return Batch(x[rows], y[rows], None)
-    x = data.training.x[is_original]
-    y = data.training.y[is_original]
-    rows, nearest = _neighbours(Batch(x, y, None), Units(0 * data.spread, data.spread), 1024)
-    return Batch(x[nearest], y[rows], None)

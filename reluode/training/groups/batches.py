@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from reluode._backend.devices import SPLIT, WHOLE, sharded
-from reluode.sweeps import fused_training
-from reluode.sweeps.members import Members, Shared
 from reluode.training import engine
 from reluode.training.engine import ROUND, Count, Outcome, Plan, State, Task
+from reluode.training.groups import fused_training
+from reluode.training.groups.members import Members, Shared
 
 ROUNDS = 40  # One call takes at most this many rounds, so that its records have a fixed size.
 

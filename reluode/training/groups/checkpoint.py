@@ -16,9 +16,9 @@ from jaxtyping import Array, PyTree
 from reluode._base.errors import ReluodeError
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing, require_writable
-from reluode.sweeps import batches
-from reluode.sweeps.members import Group, Members, Shared
 from reluode.training.engine import State
+from reluode.training.groups import batches
+from reluode.training.groups.members import Group, Members, Shared
 
 SECONDS = 10  # This much time passes between two writes.
 ROUNDS = 40  # Several processes must agree on the moment, so they count rounds instead.

@@ -15,10 +15,10 @@ from reluode._backend import devices, mosaic
 from reluode._backend.kernels import compiled, compiles, is_small, uncompiled
 from reluode._backend.processor import on_cpu
 from reluode.gradients.adjoint import points_in_a_pass
-from reluode.sweeps import batches, fused_training
-from reluode.sweeps.checkpoint import Checkpoint
-from reluode.sweeps.members import Group
 from reluode.training.engine import ROUND, RUNNING, Outcome, State
+from reluode.training.groups import batches, fused_training
+from reluode.training.groups.checkpoint import Checkpoint
+from reluode.training.groups.members import Group
 
 CACHE_BYTES = 2**22  # On a CPU, a batch that needs more than this falls out of the cache.
 DEVICE_BYTES = 2**31  # This bounds both a batch on an accelerator and the states kept there.

@@ -16,10 +16,10 @@ from reluode._backend import fused
 from reluode._backend.lanes import is_elementwise
 from reluode.control import Control
 from reluode.gradients import fused_gradient
-from reluode.sweeps.members import Group
 from reluode.training import descent, engine
 from reluode.training.descent import Descent, Scalar
 from reluode.training.engine import ROUND, Count, Hyperparameters, Plan, State, Task
+from reluode.training.groups.members import Group
 
 
 def wins(group: Group, members: int, states: State) -> bool:
