@@ -21,6 +21,7 @@ from reluode import (
     flow,
     steer,
 )
+from reluode.steering.optimal import energy
 
 
 def pairing(n, m=2, seed=0):
@@ -58,6 +59,37 @@ def steered(x, y, checked=3, **options):
     assert np.abs(true_flow(result.control, x[:checked]) - y[:checked]).max() <= result.error
     assert np.abs(result.predict(x) - y).max() == result.predict_error
     return result
+
+
+def test_a_key_has_no_say_in_the_method(monkeypatch):
+    """Seven points suit both the optimal method and the explicit one."""
+
+    def minimisation(*args, **options):
+        raise LookupError("the optimal method")
+
+    monkeypatch.setattr(energy, "Minimisation", minimisation)
+    for key in ({}, {"key": 0}, {"key": jax.random.key(5)}):
+        with pytest.raises(LookupError, match="the optimal method"):
+            steer(five_fields(2), *pairing(7), **key)
+        assert steer(five_fields(2), *pairing(20), **key).method == "explicit"
+
+
+@pytest.mark.slow
+def test_seven_points_land_without_a_key():
+    x, y = pairing(7)
+    result = steer(five_fields(2), x, y)
+    assert result.ok and certify(result, x, y).proved
+
+
+def test_goals_that_a_batch_misses_are_constructed(monkeypatch):
+    def give_up(job, goals, key, report):
+        return [job._unfinished(goal, "optimal") for goal in goals]
+
+    monkeypatch.setattr("reluode.steering.steer._Job._minimise_all", give_up)
+    x, y = pairing(7)
+    results = steer(five_fields(2), x, [y, y[::-1]])
+    assert [(result.ok, result.method) for result in results] == [(True, "explicit")] * 2
+    assert not steer(five_fields(2), x, [y], method="optimal")[0].ok
 
 
 def test_a_hundred_points_by_default_and_without_a_key():

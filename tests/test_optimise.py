@@ -97,7 +97,7 @@ def test_a_schedule_free_optimiser_returns_its_averaged_iterate():
         ({"optimiser": optax.lookahead(optax.sgd(0.1), 5, 0.5)}, "lookahead"),
         ({"optimiser": optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01))}, "sam"),
         ({"optimiser": optax.adam}, r"optax.adam\(0.01\)"),
-        ({"batch_size": 8}, "key="),
+        ({"batch_size": 8, "key": None}, "a key must be"),
         ({"steps": -1}, "steps"),
     ],
 )

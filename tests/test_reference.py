@@ -79,3 +79,14 @@ def test_an_argument_that_is_only_mentioned_is_not_described(docstring):
 def test_every_public_name_is_in_the_reference():
     pages = "".join(page.read_text(encoding="utf-8") for page in (DOCS / "api").glob("*.md"))
     assert set(PUBLIC) - set(re.findall(r"^::: (\S+)", pages, re.M)) == set()
+
+
+def test_a_key_is_the_first_argument_of_a_sampler_or_else_0_by_default():
+    defaults = {}
+    for name, value in PUBLIC.items():
+        if inspect.isfunction(value):
+            parameters = inspect.signature(value).parameters
+            if "key" in list(parameters)[1:]:
+                defaults[name] = parameters["key"].default
+    assert "reluode.steer" in defaults and reluode.Settings().key == 0
+    assert {name for name, default in defaults.items() if default != 0} == set()

@@ -288,7 +288,7 @@ def test_command(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "key="),
+        ({"key": None}, "a key must be"),
         ({"key": 0, "depth": 3}, "a setting must be one of"),
         ({"key": 0, "patience": 5}, "needs validation"),
         ({"key": 0, "l2": -1}, "l2"),

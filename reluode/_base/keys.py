@@ -12,10 +12,8 @@ from reluode._base.errors import ReluodeError
 Key = PRNGKeyArray | Int[Array, ""] | int
 
 
-def as_key(key: Key | None) -> PRNGKeyArray:
+def as_key(key: Key) -> PRNGKeyArray:
     """A JAX key, from one of either style or from a seed. It can be traced."""
-    if key is None:
-        raise ReluodeError("this draws random numbers: pass key=jax.random.key(0), or key=0")
     if isinstance(key, numbers.Integral):
         require_count(key, "a seed", 0)
         return jax.random.key(int(key))
@@ -29,7 +27,7 @@ def as_key(key: Key | None) -> PRNGKeyArray:
     raise ReluodeError(f"a key must be one JAX key or a whole number, not {key!r}")
 
 
-def generator(key: Key | None) -> np.random.Generator:
+def generator(key: Key) -> np.random.Generator:
     """Random numbers on the host. A seed gives the same ones as the JAX key made from it."""
     if isinstance(key, numbers.Integral):  # This spares a call to the device.
         require_count(key, "a seed", 0)

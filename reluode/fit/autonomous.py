@@ -26,7 +26,7 @@ def steer_autonomous(
     targets: Any,
     width: int,
     *,
-    key: Key,
+    key: Key = 0,
     horizon: float = 1.0,
     steps: int = 3000,
     tolerance: Tolerance = None,

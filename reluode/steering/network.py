@@ -50,7 +50,7 @@ def train_network(
     sources: Any,
     targets: Any,
     *,
-    key: keys.Key,
+    key: keys.Key = 0,
     depth: int = 32,
     steps: int = 5000,
     learning_rate: float = 0.05,

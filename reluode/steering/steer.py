@@ -109,7 +109,7 @@ def steer(
     sources: ArrayLike,
     targets: ArrayLike,
     *,
-    key: keys.Key | None = None,
+    key: keys.Key = 0,
     method: Method = "auto",
     layers: int | None = None,
     horizon: float = 1.0,
@@ -129,7 +129,7 @@ def steer(
         sources: The points to move, of shape [N, m].
         targets: One target for each source. A leading axis, here or on the sources, makes a
             batch of separate problems.
-        key: A seed or a JAX key. Only the "explicit" method needs none.
+        key: A JAX key or an integer, for the random starts and the search.
         method: "optimal" minimises the energy ∫ |u|² dt locally. "explicit" constructs and proves
             a control of the five fields, for any N. "search" takes any fields without a drift,
             and minimises nothing. "auto" is "optimal" for N·m ≤ 16, and whenever there are
@@ -180,8 +180,8 @@ def steer(
         report = bar or (lambda *_: None)
         if not batch:
             return job.solve(goals[0], method, key, report)
-        if all(job.chosen(goal, method, key) == "optimal" for goal in goals):
-            return job.minimise_all(goals, key, report)
+        if all(job.chosen(goal, method) == "optimal" for goal in goals):
+            return job.solve_together(goals, method, key, report)
         return [job.solve_in_time(goal, method, key, report) for goal in goals]
 
 
@@ -214,21 +214,19 @@ class _Job:
                 "the optimal method, layers, bounds and drift need the identity readout"
             )
 
-    def chosen(self, goal: Goal, method: Method, key: keys.Key | None) -> Method:
-        if method != "auto" or self.constrained:
-            return "optimal" if method == "auto" else method
-        other = self._without_optimising(goal)
-        # The explicit method is the one that works without a key.
+    def chosen(self, goal: Goal, method: Method) -> Method:
+        if method != "auto":
+            return method
         tractable = self.direct and goal.x.size <= TRACTABLE
-        return "optimal" if tractable and (key is not None or other == "search") else other
+        return "optimal" if self.constrained or tractable else self._without_optimising(goal)
 
     def _without_optimising(self, goal: Goal) -> Method:
         possible = self.direct and explicit.applies(self.fields)
         suits = possible and not _few(goal) and explicit.suits(self.fields, goal.x, goal.y)
         return "explicit" if suits else "search"
 
-    def solve(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
-        chosen = self.chosen(goal, method, key)
+    def solve(self, goal: Goal, method: Method, key: keys.Key, report: Report) -> Steering:
+        chosen = self.chosen(goal, method)
         with using_cpu():
             if chosen != "explicit":
                 limit = MAX_STATE if chosen == "search" else MAX_OPTIMAL
@@ -239,9 +237,32 @@ class _Job:
             return self._reach(goal, chosen, key, report)
         if method == "optimal" or self.constrained:
             return self._minimise(goal, key, report)
-        # Half the budget is kept for a method that merely lands.
-        hurried = replace(self, deadline=(time.monotonic() + self.deadline) / 2)
-        if (result := hurried._minimise(goal, key, report, PATIENCE)).ok:
+        result = self._hurried()._minimise(goal, key, report, PATIENCE)
+        return self._or_landing(result, goal, key, report)
+
+    def solve_together(
+        self, goals: list[Goal], method: Method, key: keys.Key, report: Report
+    ) -> list[Steering]:
+        """A batch for the optimal method. A goal that it misses is constructed if that can be done,
+        but never searched for, since one search could take the time of all the others."""
+        free = method == "auto" and not self.constrained
+        constructible = [free and self._without_optimising(goal) == "explicit" for goal in goals]
+        job = self._hurried() if any(constructible) else self
+        results = job._minimise_all(goals, key, report)
+        for k in np.flatnonzero(constructible):
+            if time.monotonic() > self.deadline:
+                break
+            with contextlib.suppress(ReluodeError):  # A refusal must not take the others away.
+                results[k] = self._or_landing(results[k], goals[k], key, report)
+        return results
+
+    def _hurried(self) -> "_Job":
+        """This job with half its remaining time, so that another method can have the rest."""
+        return replace(self, deadline=(time.monotonic() + self.deadline) / 2)
+
+    def _or_landing(self, result: Steering, goal: Goal, key: keys.Key, report: Report) -> Steering:
+        """The result if it is `ok`, or else the better of it and a control that merely lands."""
+        if result.ok:
             return result
         try:
             other = self._reach(goal, self._without_optimising(goal), key, report)
@@ -249,14 +270,12 @@ class _Job:
             return result
         return min(result, other, key=lambda r: (not r.ok, r.error))
 
-    def solve_in_time(
-        self, goal: Goal, method: Method, key: keys.Key | None, report: Report
-    ) -> Steering:
+    def solve_in_time(self, goal: Goal, method: Method, key: keys.Key, report: Report) -> Steering:
         """One goal of a batch, whose other results a spent budget must not take away."""
         if time.monotonic() <= self.deadline:
             with contextlib.suppress(OutOfTime):
                 return self.solve(goal, method, key, report)
-        return self._unfinished(goal, self.chosen(goal, method, key))
+        return self._unfinished(goal, self.chosen(goal, method))
 
     @functools.cached_property
     def _idle(self) -> Transport:
@@ -270,28 +289,26 @@ class _Job:
         figures = {"stretch": math.nan} | ({"optimality": math.nan} if method == "optimal" else {})
         return self._result(self._idle, method, Landing(unknown, goal.aim), unknown, figures)
 
-    def _search(self, goal: Goal, key: keys.Key | None, report: Report, attempts: int) -> Outcome:
+    def _search(self, goal: Goal, key: keys.Key, report: Report, attempts: int) -> Outcome:
         ends = (goal.x, goal.y, self.direct, goal.tolerance, goal.aim)
         rng = keys.generator(key)
         return Search(self.fields, *ends, self.deadline, rng, report, goal.own_units).solve(
             attempts
         )
 
-    def _reach(self, goal: Goal, method: Method, key: keys.Key | None, report: Report) -> Steering:
+    def _reach(self, goal: Goal, method: Method, key: keys.Key, report: Report) -> Steering:
         """A control that lands, at whatever energy."""
         if not (explicit.applies(self.fields) and self.direct and _has_noise(goal)):
             return self._attempt(goal, method, key, report)
         # A tiny move may be meant, so it is tried first. But magnifying it can cost more digits
         # than float64 has, and it is more often the miss of an earlier control.
-        brief = replace(self, attempts=1, deadline=(time.monotonic() + self.deadline) / 2)
+        brief = replace(self._hurried(), attempts=1)
         with contextlib.suppress(ReluodeError):
             if (result := brief._attempt(goal, method, key, report)).ok:
                 return result
         return self._attempt(goal._replace(own_units=False), method, key, report)
 
-    def _attempt(
-        self, goal: Goal, method: Method, key: keys.Key | None, report: Report
-    ) -> Steering:
+    def _attempt(self, goal: Goal, method: Method, key: keys.Key, report: Report) -> Steering:
         with using_cpu():
             if method == "search":
                 model, landing, stretch = self._search(goal, key, report, self.attempts)
@@ -306,7 +323,7 @@ class _Job:
         return self._result(model, method, landing, _rounded(model, goal), {"stretch": stretch})
 
     def _minimise(
-        self, goal: Goal, key: keys.Key | None, report: Report, patience: float = math.inf
+        self, goal: Goal, key: keys.Key, report: Report, patience: float = math.inf
     ) -> Steering:
         with using_cpu():
             rng = keys.generator(key)
@@ -326,9 +343,7 @@ class _Job:
         model = Transport(control)
         return self._result(model, "optimal", landing, _rounded(model, goal), optimum.figures)
 
-    def minimise_all(
-        self, goals: list[Goal], key: keys.Key | None, report: Report
-    ) -> list[Steering]:
+    def _minimise_all(self, goals: list[Goal], key: keys.Key, report: Report) -> list[Steering]:
         """Each goal on whichever core is free, for as long as the budget lasts."""
 
         def minimise(goal: Goal, rng: np.random.Generator) -> Steering:

@@ -30,7 +30,7 @@ def optimise(
     steps: int,
     integrator: Integrator | None = None,
     batch_size: int | None = None,
-    key: Key | None = None,
+    key: Key = 0,
     durations: bool = False,
     devices: Sequence[jax.Device] | None = None,
 ) -> tuple[Control, Float[Array, " steps"]]:
@@ -52,7 +52,7 @@ def optimise(
             an ODE of ReLU layers of width 1, and otherwise `Diffrax()`.
         batch_size: The number of rows to draw for each step, with replacement. By default every
             step uses all the rows.
-        key: A JAX key or an integer, for those draws. It is needed only with a `batch_size`.
+        key: A JAX key or an integer, for those draws.
         durations: Whether the layers' durations are trained too. They are trained through their
             logarithms, so that they stay positive.
         devices: The JAX devices among which the points are shared. By default they are not shared
@@ -68,9 +68,9 @@ def optimise(
     objective = as_objective(objective)
     batch = objective.batch(control, x, y)
     integrator = trainable(control, integrator)
-    key = None if batch_size is None else as_key(key)
+    draws = None if batch_size is None else as_key(key)
     static = optimiser, steps, integrator, batch_size, durations
-    result = on_devices(devices, _dispatch, static, control, batch, objective, key)
+    result = on_devices(devices, _dispatch, static, control, batch, objective, draws)
     return marked(objective, result, batch)
 
 

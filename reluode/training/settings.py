@@ -42,7 +42,6 @@ class Settings:
 
     Args:
         key: A JAX key or an integer, for the initial control, the minibatches and the noise.
-            Training from scratch needs one.
         start: A control or a model to go on from, which is called a warm start. It fixes `layers`,
             `width`, `horizon` and `activation`. By default training starts from a random control.
         layers: The number of layers. The default is 8, or 4 for a regression, or 64 with `Exact()`.
@@ -91,7 +90,7 @@ class Settings:
             By default training goes on.
     """
 
-    key: Key | None = None
+    key: Key = 0
 
     start: Control | Model | None = None
     layers: int | None = None

@@ -33,7 +33,6 @@ def train(
         devices: The JAX devices among which the points are shared. By default they are not shared
             out, unless x is sharded already.
         **settings: Any of the keywords that `Settings` lists, such as `layers` and `steps`.
-            Training from scratch needs `key`.
 
     Returns:
         The trained model, with its losses, accuracies and history.
@@ -61,8 +60,8 @@ def regress(
         progress: As for `train`.
         checkpoint: As for `train`.
         devices: As for `train`.
-        **settings: The keywords of `train`, of which `key` is needed. `validation=None` trains on
-            every row, with no early stopping. `loss`, `start` and `standardise` do not apply.
+        **settings: The keywords of `train`. `validation=None` trains on every row, with no early
+            stopping. `loss`, `start` and `standardise` do not apply.
 
     Returns:
         A model whose `predict` has the shape and the units of y. Its `r2` is the held-out R².

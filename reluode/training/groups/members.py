@@ -177,8 +177,7 @@ def _variant(
     if settings.noise is None and default:
         values["noise"] = dataset.noise or None
     rate = 0.02 if schedule or settings.learning_rate is None else settings.learning_rate
-    random = not warm or values["noise"] or plan.batch_size
-    key = columns["key"] if "key" in columns else _key_words([settings.key if random else 0])
+    key = columns["key"] if "key" in columns else _key_words([settings.key])
     values |= {"learning_rate": rate, "steps": settings.steps}
     for name, value in values.items():
         dtype = np.int32 if name in ("steps", "patience") else x.dtype
