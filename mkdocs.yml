@@ -55,6 +55,7 @@ nav:
       - tutorial/densities.md
   - Controls:
       - controls.md
+      - results.md
       - integrators.md
       - extending.md
   - Classifying and interpolating:

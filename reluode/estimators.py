@@ -273,7 +273,7 @@ class TrainedClassifier(_Classifier):
     def _classify(self, x: Points, taught: Labels, y: Labels, key: int, added: int) -> Classifier:
         settings = self.get_params(deep=False) | {"key": key, "added_dimensions": added}
         del settings["random_state"]
-        return _converged(train(_in_float64(x), y, loss=Logistic(len(self.classes_)), **settings))
+        return _undiverged(train(_in_float64(x), y, loss=Logistic(len(self.classes_)), **settings))
 
 
 class TrainedRegressor(RegressorMixin, Estimator):
@@ -344,7 +344,7 @@ class TrainedRegressor(RegressorMixin, Estimator):
         settings.pop("random_state", None)
         if not settings.pop("early_stopping"):
             settings |= {"validation": None, "patience": None}
-        return _converged(regress(_in_float64(x), y, key=seed, **settings))
+        return _undiverged(regress(_in_float64(x), y, key=seed, **settings))
 
     def predict(self, X: Any) -> np.ndarray:
         """The targets of new points.
@@ -363,7 +363,8 @@ def _in_float64(x: Points) -> Points:
     return without_rounding(x.astype(np.float64, copy=False), precision_of(x))
 
 
-def _converged(result: Trained) -> Trained:
-    if not result.ok:
+def _undiverged(result: Trained) -> Trained:
+    """A search must be able to score a poor model, so only a useless control is refused."""
+    if result.diverged:
         raise ReluodeError(f"training diverged by step {result.step}; lower the learning rate")
     return result

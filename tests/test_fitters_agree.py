@@ -177,9 +177,9 @@ def test_a_rare_flag_is_signal(share):
 
 
 @slow
-def test_train_and_sweep_keep_a_rare_flag():
+def test_regress_and_sweep_keep_a_rare_flag():
     table, new = flagged(0, 1000, 0.05), flagged(1, 5000, 0.05)
-    assert train(*table, loss="regression", key=0).score(*new) > 0.99
+    assert regress(*table, key=0).score(*new) > 0.99
     assert sweep(*table, loss="regression", grid={"key": [0]}).results[0].score(*new) > 0.99
 
 

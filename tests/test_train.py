@@ -185,7 +185,7 @@ def test_units_ignore_outliers_but_not_sparse_columns_or_far_clusters():
 
 @pytest.mark.parametrize("y", [MOONS[:, 0], MOONS[:, 0].astype(str), np.arange(300) * 7], ids=type)
 def test_continuous_labels_are_refused(y):
-    with pytest.raises(ReluodeError, match='continuous. For regression pass loss="squared"'):
+    with pytest.raises(ReluodeError, match="continuous. To predict numbers, use regress"):
         train(MOONS, y, key=0)
 
 
@@ -302,6 +302,7 @@ def test_command(tmp_path):
         ({"key": 0, "validation": (X, Y + 5)}, "not one of"),
         ({"key": 0, "optimiser": optax.adam(1), "learning_rate": 1}, "built in"),
         ({"key": 0, "activation": jnp.square, "loss": "hinge"}, "logistic, squared"),
+        ({"loss": "regression"}, "call regress"),
         ({"start": random_control(0), "layers": 3}, "fixes layers"),
         ({"start": random_control(0, d=3)}, "dimension 3"),
     ],

@@ -37,5 +37,8 @@ class Result(Module):
     @property
     @abc.abstractmethod
     def ok(self) -> bool:
-        """Whether the work met its goal. Like every figure of a result, it records that work, and
-        says nothing about a copy whose arrays have been edited since."""
+        """Whether the stated goal was met, and checked on the stored numbers.
+
+        A weaker fact, such as that the numbers are finite, takes a name of its own. Like every
+        figure of a result, this says nothing about a copy whose arrays have been edited since.
+        """

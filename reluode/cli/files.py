@@ -33,6 +33,13 @@ def require_control_output(out: Path, *inputs: Path | None) -> None:
         raise ReluodeError(f"{out} exists and is not a saved control; remove it, or name another")
 
 
+def best_effort_output(out: Path, *inputs: Path | None) -> Path:
+    """The file for a control that missed its goal, which must never replace one that met it."""
+    beside = out.with_suffix(".unconverged.npz")
+    require_control_output(beside, *inputs)
+    return beside
+
+
 def require_text_output(out: Path) -> None:
     """Refuse to write a table over any file, or under the name of another format."""
     if out.suffix.lower() in OTHER_FORMATS:

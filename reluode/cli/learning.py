@@ -62,9 +62,16 @@ def keywords(settings: object) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def require_converged(result: "Fitted") -> None:
-    if not result.ok:
+def save_fit(result: "Fitted", out: Path, *inputs: Path | None) -> str | None:
+    """Save a trained model, and give the cause if it missed its goal."""
+    if result.diverged:
         raise ReluodeError(f"training diverged by step {result.step}; lower --learning-rate")
+    if result.ok:
+        reluode.save(out, result)
+        return None
+    beside = files.best_effort_output(out, *inputs)
+    reluode.save(beside, result)
+    return f"{result.failure}; it is in {beside}"
 
 
 def train(
@@ -81,13 +88,13 @@ def train(
     with reading.open(data, label) as given:
         x, y, names = given.labelled(None if isinstance(model, reluode.Control) else model)
         result = reluode.train(x, y, start=model, progress=True, **keywords(settings))
-    require_converged(result)
-    reluode.save(out, result.replace(**names))
+    failure = save_fit(result.replace(**names), out, data, settings.checkpoint)
     figures = attributes(result, "status step loss") | {"accuracy": result.train_accuracy}
     if settings.validation is not None:
         figures |= attributes(result, "validation_loss validation_accuracy")
     check = "is_flow checked folds flips failures drift relative_drift"
-    return Report(figures | {"layers": result.layers} | attributes(result.flow_check, check))
+    figures |= {"layers": result.layers} | attributes(result.flow_check, check)
+    return Report(figures, failure)
 
 
 def gradcheck(

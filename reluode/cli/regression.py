@@ -8,7 +8,7 @@ from typer import Option
 
 import reluode
 from reluode.cli import files, options
-from reluode.cli.learning import Activation, IntegratorName, keywords, require_converged
+from reluode.cli.learning import Activation, IntegratorName, keywords, save_fit
 from reluode.cli.options import Data, Out, Reading
 from reluode.cli.terminal import Report, attributes, note
 
@@ -58,8 +58,7 @@ def regress(
             last = given.table.describe(len(given.table.cells) - 1)
             note(f"note: the target is {last}; name others with --target")
         result = reluode.regress(x, y, progress=True, **chosen)
-    require_converged(result)
-    reluode.save(out, result.replace(**names))
+    failure = save_fit(result.replace(**names), out, data, settings.checkpoint)
     sizes = {"points": len(x), "dimension": x.shape[1], "targets": result.offset.size}
     figures = attributes(result, "r2 linear_r2 train_r2 status step layers")
-    return Report(sizes | figures | {"outliers": given.lines(result.outliers)})
+    return Report(sizes | figures | {"outliers": given.lines(result.outliers)}, failure)

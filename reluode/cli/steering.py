@@ -58,8 +58,7 @@ def steer(
     assert not isinstance(result, list)  # A table is never a batch.
     failure = None
     if not result.converged:
-        out = out.with_suffix(".unconverged.npz")  # A best effort never replaces a solution.
-        files.require_control_output(out, *inputs)
+        out = files.best_effort_output(out, *inputs)
         spent = f" in {result.seconds:.3g} s" * (result.method != "explicit")
         failure = (
             f"no convergence{spent}: the best control misses by {result.error:.2g}, and is in {out}"

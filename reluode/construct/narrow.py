@@ -19,12 +19,17 @@ MAX_POINTS = 30_000
 
 
 class NarrowClassification(NarrowNetwork, Result):
-    """A verified network. `margin` is a lower bound on its outputs' depth in their strips."""
+    """The result of `classify_narrow`, which is verified on the rows that it was built from.
+
+    Attributes:
+        margin: A lower bound on the depth of those rows' outputs in their strips.
+    """
 
     margin: float = eqx.field(kw_only=True)
 
     @property
     def ok(self) -> bool:
+        """Whether the margin is positive, so that every row gets its label."""
         return self.margin > 0
 
 

@@ -24,6 +24,7 @@ class Sweep(Result):
     Attributes:
         axes: The name of each axis of the grid, with the names of its values.
         results: The members, as a sequence. `results[i]` was trained at the grid point `points[i]`.
+            It is a `Training`, or with `loss="regression"` a `Regression`.
     """
 
     axes: tuple[tuple[str, tuple[Hashable, ...]], ...] = eqx.field(static=True)
@@ -41,8 +42,8 @@ class Sweep(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether at least one member did not diverge."""
-        return bool((self._figures["status"] != "diverged").any())
+        """Whether at least one member is `ok`."""
+        return self.results.any_ok()
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -78,9 +79,10 @@ class Sweep(Result):
         require_choice(by, "the figure", (*SCORES, "step"))
         figures = self._figures
         sign = -1 if by.endswith("accuracy") else 1
-        scores = np.where(figures["status"] == "diverged", np.nan, sign * figures[by])
+        diverged = figures["status"] == "diverged"
+        scores = np.where(diverged, np.nan, sign * figures[by])
         if np.isnan(scores).all():
-            cause = 'there are no such data; try best("loss")' if self.ok else "all diverged"
+            cause = "all diverged" if diverged.all() else 'there are no such data; try best("loss")'
             raise ReluodeError(f"no member has a {by}: {cause}")
         return int(np.nanargmin(scores))
 

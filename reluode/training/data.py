@@ -1,4 +1,4 @@
-"""From a user's tables to the arrays, the units and the loss that training works with."""
+"""From a user's table to the arrays, the units, the loss and the goal that training works with."""
 
 import dataclasses
 import warnings
@@ -22,15 +22,18 @@ from reluode.models.base import lift
 from reluode.models.regions import Region
 from reluode.tabular.copies import originals
 from reluode.tabular.rounding import precision_of, without_rounding
-from reluode.tabular.survey import WildPoints
+from reluode.tabular.survey import Survey, WildPoints
+from reluode.training import goals
 from reluode.training.embedding import Embedding
+from reluode.training.goals import Goal, Judges
 from reluode.training.neighbours import class_distance, roughness
 from reluode.training.rows import Part, Preparation, Table, bands, beside, hold_out
 from reluode.training.settings import Settings
 from reluode.training.units import STRIPS, bridged
 
 NOISE = 0.125  # The default noise is this share of the distance between the classes.
-MANY_CLASSES = 20
+MANY_CLASSES = 20  # Numbers with more distinct values than this are more often measurements.
+FEW_ROWS = 30  # Fewer rows than this do not show whether their targets are rough.
 # Fitting every row is unsafe if the nearest other row misses more than this share of the variance.
 ROUGH = 0.1
 LARGEST_SINGLE = 1e30  # A neuron could take a greater coordinate past the range of float32.
@@ -90,54 +93,36 @@ class Dataset:
     arrays: Arrays
     layout: Layout
     loss: Loss
+    goal: Goal
     noise: float
     preparation: Preparation
     original: Original | None = None
 
 
 def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
+    """Read the table, split it, and find the units and the precision to train in."""
     known = Layout.of(settings)
     layout = known._replace(columns=known.columns or column_names(x))
-    if settings.regression:
+    if settings.regression:  # Each target gets a coordinate of its own.
         m = checks.as_points(y, "the targets").shape[1]
         layout = layout._replace(added_dimensions=layout.added_dimensions + m)
     loss, layout = _loss(y, len(_points(x, layout)), settings, layout)
     squared = isinstance(loss, Squared)
     table = _read(x, y, loss, layout)
-    wild_points = _wild_points(table, layout, settings)
-    survey = table.survey(wild_points)
-    given = table.rows
-    d = given.x.shape[1]
-    layout = layout._replace(
-        target_shape=np.shape(y)[1:2] and given.y.shape[1:] if squared else None
-    )
+    target_shape = table.rows.y.shape[1:] if np.ndim(y) > 1 else ()
+    layout = layout._replace(target_shape=target_shape if squared else None)
 
-    kept = Part.of(given, survey)
-    held = None
-    if isinstance(settings.validation, tuple | list):
-        other = _read(settings.validation[0], settings.validation[1], loss, layout).rows
-        if other.x.shape[1] != d or other.y.shape[1:] != given.y.shape[1:]:
-            raise ReluodeError("the validation data have another dimension than the training data")
-        held = beside(table, other, wild_points)
-    elif settings.validation is not None:
-        strata: Numbers = given.y if layout.labels else None
-        if settings.regression:
-            strata = bands(np.asarray(given.y), settings.validation)
-        kept, held = hold_out(given, survey, settings.validation, strata)
+    survey = table.survey(_wild_points(table, layout, settings))
+    kept, held = _split(table, survey, loss, layout, settings)
     squashes = survey.squashes if settings.squashes else ()
     training = kept.near(squashes)
     validation = held and held.near(squashes)
+    judges = Judges.of(training, validation, int(held.is_original.sum()) if held else 0)
 
     inputs = Units.of(np.asarray(training.x))
-    outputs = Units.of(np.asarray(training.y)) if squared else STRIPS if layout.labels else inputs
-    if layout.regions:
-        cores = [region.core() for region in layout.regions]
-        size = np.full(d, 2 * min(core.radius for core in cores))
-        outputs = Units(np.abs(np.array([core.centre for core in cores])).max(0), size)
-    given_type = np.asarray(x).dtype if hasattr(x, "__array__") else float
-    single = given_type == np.float32 or not jax.enable_x64.value
+    outputs = _output_units(training, inputs, layout)
     fits = inputs.fit_float32 and outputs.fit_float32 and np.abs(survey.x).max() < LARGEST_SINGLE
-    dtype = np.float32 if single and fits else np.float64
+    dtype = np.float32 if fits and _asks_for_single(x) else np.float64
     points = np.asarray(kept.read.x, dtype) if squashes else None
     preparation = Preparation(squashes, points, kept.is_original, np.flatnonzero(survey.filled))
     if settings.regression:
@@ -150,21 +135,62 @@ def prepare(x: Any, y: Any, settings: Settings) -> Dataset:
         original = Original(kept.scored, held and held.scored, embedding, np.zeros(0, dtype))
         copies = 1 / held.is_original.mean() if held else 1.0
         arrays = _embedded(embedding, training, validation, copies, settings.added_dimensions)
-        return Dataset(arrays, layout, loss, 0.0, preparation, original)
-    if squared and settings.start is None and validation is None:
-        _warn_of_memorising(training, kept.is_original, d - layout.added_dimensions, inputs)
+        goal = goals.of_regression(judges)
+        return Dataset(arrays, layout, loss, goal, 0.0, preparation, original)
 
+    d = training.x.shape[1]
+    features = d - layout.added_dimensions
+    from_scratch = settings.start is None
+    if squared and from_scratch and validation is None:
+        _warn_of_memorising(training, kept.is_original, features, inputs)
     source = target = Units.identity(d)
-    if settings.standardise and settings.start is None and (squared or layout.labels):
+    if settings.standardise and from_scratch and (squared or layout.labels):
         source, target = bridged(inputs, outputs)
-    noise = 0.0
-    if layout.labels and settings.start is None:
-        noise = NOISE * class_distance(training, source)
-
-    observed = 1.0 * (np.arange(d) < d - layout.added_dimensions)
+    noise = NOISE * class_distance(training, source) if layout.labels and from_scratch else 0.0
+    observed = 1.0 * (np.arange(d) < features)
     arrays = Arrays(training, validation, source, target, observed, inputs.scale, outputs.scale)
     arrays = jax.tree.map(lambda v: v.astype(dtype if v.dtype.kind == "f" else np.int32), arrays)
-    return Dataset(arrays, layout, loss, noise, preparation)
+    # The baseline is measured on the very numbers that the model will be.
+    judges = Judges.of(arrays.training, arrays.validation, judges.held)
+    with jax.enable_x64(dtype == np.float64 or jax.enable_x64.value):
+        goal = goals.of_labels(judges) if layout.labels else goals.of_targets(judges, loss)
+    return Dataset(arrays, layout, loss, goal, noise, preparation)
+
+
+def _split(
+    table: Table, survey: Survey, loss: Loss, layout: Layout, settings: Settings
+) -> tuple[Part, Part | None]:
+    """The training rows, and the validation rows if there are any."""
+    given = table.rows
+    if settings.validation is None:
+        return Part.of(given, survey), None
+    if isinstance(settings.validation, tuple | list):
+        other = _read(settings.validation[0], settings.validation[1], loss, layout).rows
+        if other.x.shape[1] != given.x.shape[1] or other.y.shape[1:] != given.y.shape[1:]:
+            raise ReluodeError("the validation data have another dimension than the training data")
+        return Part.of(given, survey), beside(table, other, _wild_points(table, layout, settings))
+    strata: Numbers = given.y if layout.labels else None
+    if settings.regression:
+        strata = bands(np.asarray(given.y), settings.validation)
+    return hold_out(given, survey, settings.validation, strata)
+
+
+def _output_units(training: Batch, inputs: Units, layout: Layout) -> Units:
+    """Where the final states belong, and the distance that matters there."""
+    if layout.regions:
+        cores = [region.core() for region in layout.regions]
+        centre = np.abs(np.array([core.centre for core in cores])).max(0)
+        diameter = 2 * min(core.radius for core in cores)
+        return Units(centre, np.full(training.x.shape[1], diameter))
+    if layout.target_shape is not None:
+        return Units.of(np.asarray(training.y))
+    return STRIPS if layout.labels else inputs
+
+
+def _asks_for_single(x: Any) -> bool:
+    """Whether the points are in float32, or JAX has nothing finer."""
+    given_type = np.asarray(x).dtype if hasattr(x, "__array__") else float
+    return given_type == np.float32 or not jax.enable_x64.value
 
 
 def _read(x: Any, y: Any, loss: Loss, layout: Layout) -> Table:
@@ -221,7 +247,7 @@ def _embedded(
     faster, and whose rounding hides that of the user's units."""
 
     def embed(rows: Batch) -> Batch:
-        pair: tuple[Numbers, Numbers] = embedding.standard(*map(np.asarray, rows[:2]))
+        pair: tuple[Numbers, Numbers] = embedding.standard(np.asarray(rows.x), np.asarray(rows.y))
         return Batch(*pair, None)
 
     training = embed(training)
@@ -239,7 +265,8 @@ def _warn_of_memorising(data: Batch, is_original: np.ndarray, features: int, uni
     """Warn if the targets are measurements, and too noisy or sparse to be fitted one by one."""
     data = Batch(data.x[is_original], data.y[is_original], None)
     y = np.asarray(data.y)
-    if y.shape[1] >= max(features, 2) or len(y) < 30:  # These are points to be taken to points.
+    to_points = y.shape[1] >= max(features, 2)
+    if to_points or len(y) < FEW_ROWS:
         return
     if roughness(data, units) > ROUGH:
         warnings.warn(
@@ -287,9 +314,10 @@ def _require_discrete(labels: Sequence[Label], count: int) -> None:
         fractional = bool((np.array(labels, float) % 1).any())
     except ValueError:
         return
-    if fractional + (len(labels) > MANY_CLASSES) + (len(labels) > max(count / 2, 2)) >= 2:
+    many = len(labels) > MANY_CLASSES
+    seldom_repeated = len(labels) > max(count / 2, 2)
+    if fractional + many + seldom_repeated >= 2:
         raise ReluodeError(
-            f"y takes {len(labels)} values in {count} rows, so it looks continuous. For regression "
-            f'pass loss="squared" to fit these rows, or use regress to predict new ones; if these '
-            f"are classes, pass loss=Logistic({len(labels)})"
+            f"y takes {len(labels)} values in {count} rows, so it looks continuous. To predict "
+            f"numbers, use regress; if these are classes, pass loss=Logistic({len(labels)})"
         )

@@ -51,14 +51,14 @@ class FlowCheck(Result):
     relative_drift: float
 
     @property
-    def ok(self) -> bool:
-        """Whether there are no folds, flips or failures, and the relative drift is at most 0.01.
-
-        `is_flow` is the same.
-        """
+    def is_flow(self) -> bool:
+        """Whether there are no folds, flips or failures, and the relative drift is at most 0.01."""
         return (self.folds + self.flips + self.failures == 0) & (self.relative_drift <= MAX_DRIFT)
 
-    is_flow = ok
+    @property
+    def ok(self) -> bool:
+        """The same as `is_flow`."""
+        return self.is_flow
 
 
 def check_flow(

@@ -47,6 +47,7 @@ class Fitted(Model, Result):
         loss: The mean loss on the training rows, without penalties.
         validation_loss: The same on the validation rows, or NaN if there are none.
         history: The objective and the validation figures as training went on.
+        failure: Why the model is not `ok`, in words, or None if it is.
     """
 
     status: str = eqx.field(static=True, kw_only=True)
@@ -54,14 +55,30 @@ class Fitted(Model, Result):
     loss: float = eqx.field(kw_only=True)
     validation_loss: float = eqx.field(kw_only=True)
     history: History = eqx.field(kw_only=True)
+    failure: str | None = eqx.field(static=True, kw_only=True)
 
     @property
     def ok(self) -> bool:
-        """Whether training did not diverge."""
-        return self.status != "diverged"
+        """Whether the stored model beats a baseline, and reaches any `target_accuracy`.
+
+        The baseline is the commonest label, the targets' mean, or else the points left where they
+        are. On validation rows the gain must be more than luck. Without them, the training rows
+        judge. A model that is not `ok` can still be used and saved, unless it has `diverged`.
+        """
+        return self.failure is None
+
+    @property
+    def diverged(self) -> bool:
+        """Whether the objective grew out of bounds, so that the control is of no use."""
+        return self.status == "diverged"
+
+    def _summary(self, figures: list[str]) -> str:
+        verdict = [] if self.ok or self.diverged else ["NOT OK"]
+        parts = [self.status, *verdict, f"step={self.step}", *figures]
+        return f"{type(self).__name__}({', '.join(parts)})"
 
     def require_sound(self) -> None:
-        if not self.ok:
+        if self.diverged:
             raise ReluodeError(
                 f"this training diverged by step {self.step}, and a file would not say so. Lower "
                 "the learning rate, or save result.control to keep the control all the same"
@@ -87,8 +104,9 @@ class Regression(Fitted, Regressor):
 
     def __repr__(self) -> str:
         figures = [f"{name}={getattr(self, name):.4g}" for name in ("r2", "train_r2", "linear_r2")]
-        figures += [f"outliers={len(self.outliers)}"] * bool(len(self.outliers))
-        return f"Regression({self.status}, step={self.step}, {', '.join(figures)})"
+        if len(self.outliers):
+            figures.append(f"outliers={len(self.outliers)}")
+        return self._summary(figures)
 
 
 class Training(Fitted, Classifier):
@@ -147,7 +165,7 @@ class Training(Fitted, Classifier):
 
     def __repr__(self) -> str:
         figures = [f"{n}={getattr(self, n):.4g}" for n in SCORES if not np.isnan(getattr(self, n))]
-        return f"Training({self.status}, step={self.step}, {', '.join(figures)})"
+        return self._summary(figures)
 
 
 def trained_layers(control: Control, x: Numbers, unit_layers: int) -> tuple[Control, Array]:

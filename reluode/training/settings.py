@@ -59,9 +59,9 @@ class Settings:
         standardise: Whether to optimise in standard units, in which each column has mean 0 and
             deviation 1. The control costs are then measured in them too. The result always takes
             your own units.
-        loss: "logistic" for labels, "squared" for target points, or "regression" for numbers, with
-            the readout and the defaults of `regress`. It may also be a `Loss`, or a function of one
-            state and its target.
+        loss: "logistic" for labels, or "squared" for target points. It may also be a `Loss`, or a
+            function of one state and its target. In `sweep`, "regression" makes each member a call
+            of `regress`.
         running: The weight of the running cost, which is the loss integrated over time. It rewards
             points for arriving early.
         l2: The weight of the squared parameters, integrated over time. It keeps them small.

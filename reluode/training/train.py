@@ -25,7 +25,8 @@ def train(
 
     Args:
         x: The points, of shape [N, d], as an array or a data frame.
-        y: One label for each point, or with `loss="squared"` one target point.
+        y: One label for each point, or with `loss="squared"` one target point. To predict
+            measurements, use `regress`.
         progress: True draws a progress bar on stderr. A function is called from time to time with
             the steps done, the steps in all and the objective. By default nothing is shown.
         checkpoint: A file in which the state of training is saved as it goes. If the file exists,
@@ -35,9 +36,14 @@ def train(
         **settings: Any of the keywords that `Settings` lists, such as `layers` and `steps`.
 
     Returns:
-        The trained model, with its losses, accuracies and history.
+        The trained model, with its losses, accuracies and history. It is `ok` if it beats a
+        baseline that needs no training.
     """
-    return train_grid({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)[0]
+    if settings.get("loss") == "regression":
+        raise ReluodeError("to predict numbers, call regress(x, y) with the same other settings")
+    (result,) = train_grid({**settings, "data": (x, y)}, {}, progress, checkpoint, devices)
+    assert isinstance(result, Training)
+    return result
 
 
 def regress(
@@ -69,4 +75,6 @@ def regress(
     if "loss" in settings:
         raise ReluodeError("regress minimises squared misses; for another loss, use train")
     options = {**settings, "loss": "regression", "data": (x, y)}
-    return train_grid(options, {}, progress, checkpoint, devices)[0]
+    (result,) = train_grid(options, {}, progress, checkpoint, devices)
+    assert isinstance(result, Regression)
+    return result

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -16,8 +16,11 @@ from reluode._base.results import Module
 from reluode.training.groups.execution import Progress, execute
 from reluode.training.groups.members import groups_of
 from reluode.training.groups.trained import Trained
+from reluode.training.results import Regression, Training
 
 FILLED = "a cell lies far beyond the rest of its column, so training takes that of a similar row"
+
+Member = Training | Regression
 
 
 class Results(Module, Sequence):
@@ -29,11 +32,20 @@ class Results(Module, Sequence):
     def __len__(self) -> int:
         return len(self.where)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Member: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Member, ...]: ...
+
+    def __getitem__(self, index: int | slice) -> Member | tuple[Member, ...]:
         if isinstance(index, slice):
             return tuple(self[i] for i in range(len(self))[index])
         group, row = self.where[index]
         return self.groups[group].member(row)
+
+    def any_ok(self) -> bool:
+        return any(self.groups[group].is_ok(row) for group, row in self.where)
 
     def columns(self, parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Each group's columns joined, in the order of the grid."""

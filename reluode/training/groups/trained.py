@@ -19,6 +19,7 @@ from reluode.tabular.outliers import squashed
 from reluode.training.data import Arrays, Layout, Original
 from reluode.training.engine import ROUND, STATUSES, Outcome, Score
 from reluode.training.flow_check import Classes, FlowCheck, measure_flow
+from reluode.training.goals import Goal, of_accuracy
 from reluode.training.groups.execution import Records
 from reluode.training.groups.members import Group
 from reluode.training.neighbours import calibration_rows
@@ -34,7 +35,8 @@ class Trained(Module):
 
     The members' controls are padded to one shape: first come `unit_layers` layers that change
     units, and then the trained ones. Padding has the duration 0. `held` counts the validation
-    points, and `data`, `preparations`, `originals` and `layouts` have an entry for each data set.
+    points, and `data`, `preparations`, `originals`, `layouts` and `goals` have an entry for each
+    data set. `kept` counts each member's real layers of both kinds.
     """
 
     outcomes: Outcome
@@ -42,10 +44,12 @@ class Trained(Module):
     places: Int[np.ndarray, " members"]
     dataset: Int[np.ndarray, " members"]
     kept: Int[np.ndarray, "members 2"]
+    target_accuracy: Float[np.ndarray, " members"] | None
     data: Arrays
     preparations: tuple[Preparation, ...]
     originals: tuple[Original | None, ...]
     layouts: tuple[Layout, ...] = eqx.field(static=True)
+    goals: tuple[Goal, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
     held: int = eqx.field(static=True)
     integrator: Integrator = eqx.field(static=True)
@@ -56,27 +60,29 @@ class Trained(Module):
         opening = group.shared.unit_layers
         unit_layers = 0 if opening is None else opening.durations.shape[1]
         # An integrator with several steps in a layer has given each step a layer of its own.
-        pieces = (outcomes.control.durations.shape[1] - unit_layers) // len(
-            group.variants[0].start.durations
-        )
+        depth = outcomes.control.durations.shape[1] - unit_layers
+        pieces = depth // len(group.variants[0].start.durations)
         kept = [
             (len(getattr(v.unit_layers, "durations", ())), pieces * len(v.start.durations))
             for v in group.variants
         ]
         datasets = dict.fromkeys(v.dataset for v in group.variants)
+        targets = group.members.hyper.target_accuracy
         return cls(
-            outcomes,
-            records,
-            np.concatenate([variant.places for variant in group.variants]),
-            group.members.dataset,
-            np.array(kept)[group.members.variant],
-            jax.device_get(data),
-            tuple(d.preparation for d in datasets),
-            tuple(d.original for d in datasets),
-            tuple(d.layout for d in datasets),
-            unit_layers,
-            0 if data.validation is None else data.validation.x.shape[1],
-            group.plan.integrator,
+            outcomes=outcomes,
+            records=records,
+            places=np.concatenate([variant.places for variant in group.variants]),
+            dataset=group.members.dataset,
+            kept=np.array(kept)[group.members.variant],
+            target_accuracy=None if targets is None else np.asarray(targets),
+            data=jax.device_get(data),
+            preparations=tuple(d.preparation for d in datasets),
+            originals=tuple(d.original for d in datasets),
+            layouts=tuple(d.layout for d in datasets),
+            goals=tuple(d.goal for d in datasets),
+            unit_layers=unit_layers,
+            held=0 if data.validation is None else data.validation.x.shape[1],
+            integrator=group.plan.integrator,
         )
 
     @property
@@ -123,34 +129,87 @@ class Trained(Module):
         accuracy = right / count if count and self.layouts[0].labels else unknown
         return loss if count else unknown, accuracy
 
-    def member(self, row: int) -> Training | Regression:
-        opening, trained = self.kept[row].tolist()
+    def is_ok(self, row: int) -> bool:
+        """The member's `ok`. Only a regression needs its model for that."""
+        if self.originals[self.dataset[row]] is not None:
+            return self.member(row).ok
+        return self._failure(row, self._figures_of(row)) is None
+
+    def _figures_of(self, row: int) -> dict[str, Any]:
+        return {name: figure.item() for name, figure in self.figures(row).items()}
+
+    def _failure(self, row: int, figures: dict[str, Any]) -> str | None:
+        """The first goal that these figures of the member miss, in words."""
+        if figures["status"] == "diverged":
+            return "training diverged"
+        goals = [self.goals[self.dataset[row]]]
+        if self.target_accuracy is not None:
+            goals.append(of_accuracy(float(self.target_accuracy[row])))
+        return next((goal.failure for goal in goals if not goal.is_met(figures)), None)
+
+    def _history(self, row: int) -> History:
         steps = self.outcomes.steps[row]
-        layers = np.r_[:opening, self.unit_layers : self.unit_layers + trained]
-        control = jax.tree.map(lambda v: v[row, layers], self.outcomes.control)
-        records = self.records[row, : -(-steps // ROUND) + 1]
-        history = History(
+        rounds = -(-steps // ROUND)
+        records = self.records[row, : rounds + 1]  # Round 0 takes no step, and scores the start.
+        return History(
             records[1:, :ROUND].ravel()[:steps],
             np.minimum(ROUND * np.arange(len(records)), steps),
             *self._scores(Score(*records[:, ROUND:].T), self.held),
         )
-        layout = self.layouts[self.dataset[row]]
+
+    def _control(self, row: int) -> Control:
+        """The member's control without padding."""
+        opening, trained = self.kept[row].tolist()
+        layers = np.r_[:opening, self.unit_layers : self.unit_layers + trained]
+        return jax.tree.map(lambda v: v[row, layers], self.outcomes.control)
+
+    def member(self, row: int) -> Training | Regression:
         original = self.originals[self.dataset[row]]
-        figures = {name: figure.item() for name, figure in self.figures(row).items()}
+        return self._training(row) if original is None else self._regression(row, original)
+
+    def _regression(self, row: int, original: Original) -> Regression:
+        """The trained control on the user's coordinates, with its readout, scored as stored."""
+        layout = self.layouts[self.dataset[row]]
         preparation = self.preparations[self.dataset[row]]
-        if original is not None:
-            return _regression(control, layout, original, preparation, figures, history)
+        dtype = original.like.dtype
+        control = original.embedding.control(self._control(row), dtype)
+        control = _placed(_after_squashes(control, preparation))
+        readout, offset = (v.astype(dtype) for v in original.embedding.readout())
+        scores = _r_squares(control, readout, offset, original, preparation)
+        figures = self._figures_of(row)
+        shape = layout.target_shape or ()
+        return Regression(
+            control,
+            readout.reshape(-1, *shape),
+            offset.reshape(shape),
+            columns=layout.columns,
+            target_columns=layout.target_columns,
+            added_dimensions=layout.added_dimensions,
+            **{name: figures[name] for name in ("status", "step", "loss", "validation_loss")},
+            **scores,
+            history=self._history(row),
+            failure=self._failure(row, figures | scores),
+            outliers=preparation.filled,
+        )
+
+    def _training(self, row: int) -> Training:
+        dataset = self.dataset[row]
+        preparation = self.preparations[dataset]
+        control = self._control(row)
+        opening = int(self.kept[row, 0])
+        figures = self._figures_of(row)
         model = Training(
             _placed(control),
-            **layout._asdict(),
+            **self.layouts[dataset]._asdict(),
             **figures,
-            history=history,
+            history=self._history(row),
+            failure=self._failure(row, figures),
             unit_layers=opening,
             integrator=self.integrator,
-            points=self.points[self.dataset[row]],
+            points=self.points[dataset],
         )
-        if model.ok and model.labels:
-            model = self._calibrated(model, self.dataset[row])
+        if model.labels and not model.diverged:
+            model = self._calibrated(model, dataset)
         if not preparation.squashes:
             return model
         whole = _after_squashes(control, preparation)
@@ -183,44 +242,30 @@ def _after_squashes(control: Control, preparation: Preparation) -> Control:
         return jax.device_get(squashing_layers(preparation.squashes, control).concatenate(control))
 
 
-def _regression(
-    trained: Control,
-    layout: Layout,
+@np.errstate(over="ignore", invalid="ignore")
+def _r_squares(
+    control: Control,
+    readout: np.ndarray,
+    offset: np.ndarray,
     original: Original,
     preparation: Preparation,
-    figures: dict[str, Any],
-    history: History,
-) -> Regression:
-    """The trained control on the user's coordinates, with its readout, scored as it is stored."""
-    dtype = original.like.dtype
-    shape = layout.target_shape or ()
-    control = _placed(_after_squashes(original.embedding.control(trained, dtype), preparation))
-    readout, offset = (v.astype(dtype) for v in original.embedding.readout())
-    parts = [rows for rows in (original.training, original.validation) if rows is not None]
-    # One call serves both parts, so that only one shape is compiled.
-    ends = np.asarray(flow(control, np.vstack([rows.x for rows in parts]).astype(dtype)))
-    count = len(original.training.x)
+) -> dict[str, Any]:
+    """The `r2`, `train_r2` and `linear_r2` of a regression."""
 
-    @np.errstate(over="ignore", invalid="ignore")
     def score(states: np.ndarray, rows: Batch | None) -> float:
         return r_squared(states @ readout + offset, np.asarray(rows.y)) if rows else np.nan
 
-    return Regression(
-        control,
-        readout.reshape(-1, *shape),
-        offset.reshape(shape),
-        columns=layout.columns,
-        target_columns=layout.target_columns,
-        added_dimensions=layout.added_dimensions,
-        **{name: figures[name] for name in ("status", "step", "loss", "validation_loss")},
-        history=history,
-        r2=score(ends[count:], original.validation),
-        train_r2=score(ends[:count], original.training),
-        linear_r2=score(
-            squashed(np.asarray(parts[-1].x), preparation.squashes), original.validation
-        ),
-        outliers=preparation.filled,
-    )
+    parts = [rows for rows in (original.training, original.validation) if rows is not None]
+    # One call serves both parts, so that only one shape is compiled.
+    points = np.vstack([rows.x for rows in parts]).astype(readout.dtype)
+    ends = np.asarray(flow(control, points))
+    count = len(original.training.x)
+    unmoved = squashed(np.asarray(parts[-1].x), preparation.squashes)
+    return {
+        "r2": score(ends[count:], original.validation),
+        "train_r2": score(ends[:count], original.training),
+        "linear_r2": score(unmoved, original.validation),
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
