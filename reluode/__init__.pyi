@@ -12,6 +12,7 @@ from .construct.dynamics import classify_momentum as classify_momentum
 from .construct.dynamics import classify_power as classify_power
 from .construct.interpolation import interpolate as interpolate
 from .construct.job import Classification as Classification
+from .construct.narrow import NarrowClassification as NarrowClassification
 from .construct.narrow import classify_narrow as classify_narrow
 from .construct.problem import Construction as Construction
 from .construct.regions import classify_into as classify_into
@@ -50,6 +51,7 @@ from .gradients.objective import Objective as Objective
 from .io.controls import load as load
 from .io.controls import save as save
 from .io.formats import read_table as read_table
+from .io.tables import Table as Table
 from .lie.brackets import lie_bracket as lie_bracket
 from .lie.rank import Rank as Rank
 from .lie.rank import hormander_rank as hormander_rank
@@ -61,7 +63,9 @@ from .models.regions import Ball as Ball
 from .models.regions import Box as Box
 from .models.regions import HalfSpace as HalfSpace
 from .models.regressor import Regressor as Regressor
+from .models.transport import Approximation as Approximation
 from .models.transport import Transport as Transport
+from .steering.network import EulerNetwork as EulerNetwork
 from .steering.network import train_network as train_network
 from .steering.steer import Steering as Steering
 from .steering.steer import steer as steer
@@ -70,6 +74,8 @@ from .sweeps.sweep import sweep as sweep
 from .training.flow_check import FlowCheck as FlowCheck
 from .training.flow_check import check_flow as check_flow
 from .training.optimisation import optimise as optimise
+from .training.results import Fitted as Fitted
+from .training.results import History as History
 from .training.results import Regression as Regression
 from .training.results import Training as Training
 from .training.settings import Settings as Settings

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,27 @@ def test_a_key_is_the_first_argument_of_a_sampler_or_else_0_by_default():
                 defaults[name] = parameters["key"].default
     assert "reluode.steer" in defaults and reluode.Settings().key == 0
     assert {name for name, default in defaults.items() if default != 0} == set()
+
+
+def library_types(annotation):
+    """The library's own classes in an annotation, also within unions and containers."""
+    if parts := typing.get_args(annotation):
+        return {kind for part in parts for kind in library_types(part)}
+    ours = inspect.isclass(annotation) and annotation.__module__.startswith("reluode")
+    return {annotation} if ours else set()
+
+
+def test_every_type_that_a_function_returns_is_public():
+    returned = set()
+    for name, value in PUBLIC.items():
+        if callable(value) and not inspect.isclass(value):
+            function = inspect.unwrap(value)
+            annotation = inspect.signature(function).return_annotation
+            assert annotation is not inspect.Signature.empty, name
+            if isinstance(annotation, str):
+                annotation = eval(annotation, vars(reluode) | function.__globals__)
+            returned |= library_types(annotation)
+    assert {reluode.Training, reluode.Steering, reluode.Control} <= returned
+    public_types = {value for value in PUBLIC.values() if inspect.isclass(value)}
+    hidden = {kind.__name__ for kind in returned - public_types}
+    assert hidden == {"Draft", "Frame", "SmoothClassification"}

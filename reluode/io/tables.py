@@ -27,9 +27,15 @@ SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE
 class Table:
     """Columns as the file spells them, converted only when asked for.
 
-    `lines` holds each row's line in the file, `empty_lines` those of the rows of empty cells,
-    and `notes` what else was passed over. Unless the `decimal` mark is given, the numbers
-    show it, and failing that it is the `usual_decimal` of files with this delimiter.
+    Attributes:
+        source: The name of the file, as messages give it.
+        cells: One array for each column.
+        names: The names of the columns, or None without a header.
+        lines: Each row's line in the file.
+        notes: What was passed over, besides empty rows.
+        empty_lines: The lines of the rows of empty cells.
+        decimal: The decimal mark, if it was given. Otherwise the numbers show it.
+        usual_decimal: The mark of files with this delimiter, for numbers that do not show it.
     """
 
     source: str
@@ -42,7 +48,11 @@ class Table:
     usual_decimal: str | None = None
 
     def find(self, name: str | int) -> int | None:
-        """The index of the column of this name. Case and spacing matter only to break a tie."""
+        """The index of the column of this name. Case and spacing matter only to break a tie.
+
+        Args:
+            name: The name to look for. None is returned if no column has it.
+        """
         names = [own.removeprefix("# ") for own in self.names or ()]
         found = places_of(str(name).removeprefix("# "), names)  # `np.savetxt` adds this prefix.
         if len(found) > 1:
@@ -50,7 +60,11 @@ class Table:
         return found[0] if found else None
 
     def position(self, column: str | int) -> int:
-        """The index of a column given by name, or by number counted from 1."""
+        """The index of a column given by name, or by number counted from 1.
+
+        Args:
+            column: The name or the number.
+        """
         if (j := self.find(column)) is not None:
             return j
         name = str(column).strip()
@@ -60,14 +74,22 @@ class Table:
         raise ReluodeError(f"{self.source} has no column {name!r}; its columns are {known}")
 
     def describe(self, j: int) -> str:
-        """The column at this index, as messages call it."""
+        """The column at this index, as messages call it.
+
+        Args:
+            j: The index of the column, from 0.
+        """
         return f"column {j + 1} ({self.names[j]})" if self.names else f"column {j + 1}"
 
     def _refuse(self, row: int, j: int, cause: str) -> ReluodeError:
         return ReluodeError(f"{self.source}, row {self.lines[row]}, {self.describe(j)}: {cause}")
 
     def points(self, positions: Sequence[int] | None = None) -> Points:
-        """The columns at these indices, all by default, as finite float64 numbers."""
+        """The columns at these indices, all by default, as finite float64 numbers.
+
+        Args:
+            positions: The indices of the columns, from 0.
+        """
         positions = range(len(self.cells)) if positions is None else positions
         if not len(positions):
             raise ReluodeError(f"{self.source} has no column left for the coordinates")
@@ -77,14 +99,23 @@ class Table:
         return x
 
     def unrounded(self, positions: Sequence[int]) -> Shaped[np.ndarray, "N d"]:
-        """The same numbers for exact arithmetic: integers stay whole, and text stays text."""
+        """The same numbers for exact arithmetic: integers stay whole, and text stays text.
+
+        Args:
+            positions: The indices of the columns, from 0.
+        """
         self.points(positions)  # This refuses the cells that are no numbers.
         cells = np.array([_entries(self.cells[j]) for j in positions], object).T
         plain = str.maketrans(",−", ".-")
         return np.frompyfunc(lambda c: c.translate(plain) if isinstance(c, str) else c, 1, 1)(cells)
 
     def values(self, j: int, decimal: str = ".") -> Float[np.ndarray, " N"]:
-        """The column at this index as numbers, with NaN for each cell that is none."""
+        """The column at this index as numbers, with NaN for each cell that is none.
+
+        Args:
+            j: The index of the column, from 0.
+            decimal: The decimal mark, "." or ",".
+        """
         cells = self.cells[j]
         return parse(cells.tolist(), decimal) if cells.dtype == TEXT else cells.astype(float)
 
@@ -132,7 +163,11 @@ class Table:
                 raise self._refuse(-1, j, f"{cause}; delete the row, or move it up if it is data")
 
     def labels(self, j: int) -> Column:
-        """The column at this index, spelled as in the file."""
+        """The column at this index, spelled as in the file.
+
+        Args:
+            j: The index of the column, from 0.
+        """
         cells = self.cells[j]
         if cells.dtype != TEXT:
             values = self._numbers(j, ".")

@@ -1,8 +1,11 @@
+from .algebra import Generation as Generation
 from .algebra import generates_polynomials as generates_polynomials
 from .brackets import bracket_field as bracket_field
 from .brackets import stacked as stacked
+from .numerical import NumericalRank as NumericalRank
 from .numerical import bracket_values as bracket_values
 from .numerical import rank_kernel as rank_kernel
+from .variation import Variation as Variation
 from .variation import commutator as commutator
 from .variation import commutator_order as commutator_order
 from .variation import first_variation as first_variation
