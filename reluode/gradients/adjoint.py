@@ -76,9 +76,11 @@ def _adjoint_grad(
     amplitudes = control.amplitudes
     top = at_top_level()
     depth, width = amplitudes.shape[:2]
-    parts = parallel_parts(n, depth * width, d, amplitudes.dtype.itemsize) if top else 1
-    parts = parts if objective.pointwise else 1
-    parts = min(parts, spread.idle_cores(mesh)) if parts > 1 else 1
+    parts = 1
+    if top and objective.pointwise:
+        parts = max(parallel_parts(n, depth * width, d, amplitudes.dtype.itemsize), 1)
+    if parts > 1:
+        parts = min(parts, spread.idle_cores(mesh))
     small = mesh is None and is_small(d, width, -(-n // parts))
     if small and not top:
         return _embedded(integrator, control, batch, objective)
@@ -110,7 +112,7 @@ def _part(
 ) -> Gradient:
     """The k-th of equal parts. The last overlaps its neighbour, with weight 0 where it does."""
     n = len(batch.x)
-    size = -(-len(batch.x) // parts)
+    size = -(-n // parts)
     start = jnp.minimum(k * size, n - size)
     x, y = (jax.lax.dynamic_slice_in_dim(v, start, size) for v in (batch.x, batch.y))
     weights = jnp.where(start + jnp.arange(size) >= k * size, parts / n, 0)
@@ -190,10 +192,8 @@ def over_chunks(
         return padded.reshape(-1, size, *values.shape[1:])
 
     # Padding repeats a real point, whose flow is as finite as the data's, with weight 0.
-    weights = chunked(
-        jnp.broadcast_to(jnp.asarray(1 / n if batch.weights is None else batch.weights, dtype), n),
-        "constant",
-    )
+    given = jnp.asarray(1 / n if batch.weights is None else batch.weights, dtype)
+    weights = chunked(jnp.broadcast_to(given, n), "constant")
     y = batch.y.astype(dtype) if jnp.issubdtype(batch.y.dtype, jnp.floating) else batch.y
     chunks = Batch(chunked(batch.x.astype(dtype), "edge"), chunked(y, "edge"), weights)
 
@@ -237,12 +237,17 @@ def _by_hand(
     deferred = form.deferred and depth is None
     # In a loop a layer's results are one row, since small kernels cost more than their work.
     looped = not deferred and (depth is not None or unroll < len(control.durations))
-    packed = (lambda *parts: ravel_pytree(parts)[0]) if looped else (lambda *parts: parts)
     assert weights is not None
+
+    def packed(*parts: PyTree) -> PyTree:
+        return ravel_pytree(parts)[0] if looped else parts
 
     def advance(x: State, layer: tuple[Params, Array]) -> tuple[State, PyTree]:
         moved, saved = integrator.forward(control.field, *layer, x)
-        return moved, (None, x) if deferred else (saved, None if objective.running is None else x)
+        if deferred:
+            return moved, (None, x)
+        # Only the running cost reads the states on the way back.
+        return moved, (saved, None if objective.running is None else x)
 
     def retreat(p: State, step: PyTree) -> tuple[State, PyTree]:
         (params, h), (saved, x) = step
@@ -257,17 +262,18 @@ def _by_hand(
         p += length * objective.running * weights[None] * along.gradients(x, y)
         return p, packed(to_params, to_h + cost, h * cost)
 
+    def costate_only(p: State, step: PyTree) -> tuple[State, State]:
+        return retreat(p, step)[0], p
+
     end, tape = scan_to(advance, batch.x.T, layers, depth, unroll=unroll)
     terminal = weights[None] * objective.loss.gradients(end, y)
     steps = layers, tape
     if deferred:
         # The compiler drops the half of `retreat` that each of its two uses ignores.
-        costates = scan_to(
-            lambda p, step: (retreat(p, step)[0], p), terminal, steps, None, True, unroll
-        )[1]
-        rows = jax.vmap(retreat)(costates, steps)[1]
+        _, costates = scan_to(costate_only, terminal, steps, None, reverse=True, unroll=unroll)
+        _, rows = jax.vmap(retreat)(costates, steps)
     else:
-        rows = scan_to(retreat, terminal, steps, depth, True, unroll)[1]
+        _, rows = scan_to(retreat, terminal, steps, depth, reverse=True, unroll=unroll)
     if looped:
         unravel = ravel_pytree(jax.tree.map(lambda v: v[0], (*layers, control.durations)))[1]
         rows = jax.vmap(unravel)(rows)

@@ -20,15 +20,17 @@ from reluode.gradients.objective import Batch, Objective
 # The mean loss of weighted points, and its gradient.
 OfChunk = Callable[[Control, Batch, Objective], tuple[Array, Control]]
 
+SPARE_POINTS = 8  # The kernel's trial has so many more points than lanes, to need a second program.
+WEIGHTED_POINTS = 32  # About so many of them have a weight, so that hardly any lies at a kink.
+
 
 def shape_of(integrator: Integrator, control: Control, objective: Objective) -> Shape | None:
     """The shape of the network, if the kernels cover it, its integrator and its losses."""
     field = control.field
     losses = {type(objective.loss), type(objective.running_loss)}
     neurons = field.driftless and field.sigma in NAMED.values() and set(control.params) == {*"wab"}
-    if not (
-        mosaic.device() and neurons and integrator.has_adjoint and losses <= {Logistic, Squared}
-    ):
+    covered = neurons and integrator.has_adjoint and losses <= {Logistic, Squared}
+    if not (covered and mosaic.device()):
         return None
     sizes = len(control.w), control.width, control.dimension
     return Shape.of(*sizes, control.w.dtype, integrator.scheme == "euler")
@@ -133,7 +135,7 @@ def _example(
 ) -> tuple[Control, Batch, Objective]:
     """Two networks like this one, which move points gently, and points for two programs."""
     rng = np.random.default_rng(0)
-    n = lanes + 8
+    n = lanes + SPARE_POINTS
     dtype = control.w.dtype
 
     def draw(*shape: int) -> PyTree:
@@ -143,8 +145,8 @@ def _example(
     params["w"] /= control.width
     durations = (1 + draw(2, len(control.durations))) / len(control.durations)
     y: PyTree = rng.integers(objective.loss.classes or 2, size=(n, *batch.y.shape[1:]))
-    # Few points have a weight, so that none is likely to lie within rounding of a ReLU's kink.
-    weights = (np.arange(n) % (lanes // 32 + 1) == 0) * (1 + draw(n)) / 32
+    is_weighted = np.arange(n) % (lanes // WEIGHTED_POINTS + 1) == 0
+    weights = is_weighted * (1 + draw(n)) / WEIGHTED_POINTS
     points = Batch(draw(n, control.dimension), y.astype(batch.y.dtype), weights)
     controls = control.replace(params=params, durations=durations)
     return controls, points, jax.tree.map(lambda _: dtype.type(0.5), objective)

@@ -20,10 +20,17 @@ from reluode.gradients.adjoint import adjoint_grad
 from reluode.gradients.differences import RESOLUTION, STEP, TAYLOR_STEPS, Vector, scales
 from reluode.gradients.objective import Objective, as_objective
 
+# These are the relative errors allowed. A hand adjoint differs from autodiff by rounding alone, a
+# solver's gradient by its error control too, and a difference by its own truncation.
+ADJOINT_TOLERANCE = 1e-9
+SOLVER_TOLERANCE = 1e-5
 DIFFERENCES_TOLERANCE = 1e-6
+LEAST_SLOPE = 1.5  # Taylor remainders fall with the slope 2 for a right gradient, and 1 otherwise.
 MAX_ENTRIES = 2000  # The differences take a sample from every layer of a larger gradient.
 FLOOR = 1e-4  # A layer's gradient below this share of the largest may be mostly cancellation.
 KINK = 30 * STEP  # A pre-activation this near 0, relatively, may change sign within a difference.
+KINK_SAFETY = 4  # A step grows to at most KINK over this, since a difference also looks further.
+NEAR_ZERO = 1e-3  # A parameter or a duration this small is near the kink of its absolute value.
 
 Claim = tuple[Partial, PyTree]  # This pairs a function with its claimed gradient.
 
@@ -121,7 +128,7 @@ def _check_function(
     function: Callable[[PyTree], ArrayLike],
     params: PyTree,
     gradient: PyTree | Callable[[PyTree], PyTree],
-    tolerance: float = 1e-9,
+    tolerance: float = ADJOINT_TOLERANCE,
 ) -> GradientCheck:
     params = jax.tree.map(lambda v: np.asarray(v, float), params)
     # The wrapper is fresh, since the function may read state that has changed since its last trace.
@@ -150,15 +157,17 @@ def _check_control(
 
     kinked = _at_kinks(*stepper.single_steps(control), np.asarray(points))
     whole = on(np.ones(len(points), bool))
-    smooth = None if kinked.all() else on(~kinked) if kinked.any() else whole
+    smooth: Claim | None = whole
+    if kinked.any():
+        smooth = None if kinked.all() else on(~kinked)
     # The costs have kinks of their own, from |θ|₁ and from each duration's absolute value.
-    clear = jax.tree.map(lambda v: (np.abs(v) >= 1e-3) | (cost.l1 is None), control)
+    clear = jax.tree.map(lambda v: (np.abs(v) >= NEAR_ZERO) | (cost.l1 is None), control)
     if control.held is None:
-        clear = clear.replace(free=np.abs(control.durations) >= 1e-3)
-    tolerance = tolerance or (1e-9 if stepper.has_adjoint else 1e-5)
+        clear = clear.replace(free=np.abs(control.durations) >= NEAR_ZERO)
+    tolerance = tolerance or (ADJOINT_TOLERANCE if stepper.has_adjoint else SOLVER_TOLERANCE)
     kinks = tuple(np.flatnonzero(kinked).tolist())
     # The remaining rows are clear of kinks only within KINK, so the steps must not outgrow it.
-    growth = KINK / STEP / 4 if _has_kinks(control) else np.inf
+    growth = KINK / STEP / KINK_SAFETY if _has_kinks(control) else np.inf
     return _compare(control, whole, smooth, tolerance, _flat(clear, control) > 0, kinks, growth)
 
 
@@ -194,7 +203,9 @@ def _at_kinks(
         for states, w, a, b, h in zip(path[:-1], *layers, strict=True):
             heights = states @ a.T + b
             size = 1 + np.abs(states) @ (1 + np.abs(a.T))
-            kinked |= ((np.abs(heights) < KINK * (size + motion @ np.abs(a.T))) & w.any(1)).any(1)
+            is_near = np.abs(heights) < KINK * (size + motion @ np.abs(a.T))
+            acts = w.any(1)
+            kinked |= (is_near & acts).any(1)
             pushes = (size * (heights > 0)).max(1)
             motion = np.maximum(motion, np.outer(pushes, np.abs(h * w).max(0)))
     return kinked
@@ -214,12 +225,10 @@ def _compare(
     Parameters that are not `movable` are near a kink at 0, which no step may cross."""
     require_positive(tolerance, "the tolerance")
     theta = _flat(params, params)
-    leaves, structure = jax.tree.flatten(params)
     cells = _cells(params)
     claimed = _flat(whole[1], params)
     places = [cell[2] for cell in cells]
     unknown = np.full_like(theta, np.nan)
-    ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
     try:
         value, gradient = _value_and_grad(whole[0], params)
         exact = _flat(gradient, params) if np.isfinite(value) else unknown
@@ -227,22 +236,13 @@ def _compare(
     except TypeError:  # JAX cannot trace NumPy code, which differences can still check.
         exact = unknown
         traced = False
-    function = (smooth or whole)[0]
-    smooth_claimed = _flat((smooth or whole)[1], params)
+    function, smooth_gradient = smooth or whole
+    smooth_claimed = _flat(smooth_gradient, params)
+    f = _on_vectors(function, params, traced)
 
-    def f(vector: Vector) -> float:
-        pieces = zip(np.split(vector.copy(), ends), leaves, strict=True)
-        moved = jax.tree.unflatten(structure, [v.reshape(leaf.shape) for v, leaf in pieces])
-        value = _value(function, moved) if traced else function(moved)
-        if np.size(value) != 1:
-            raise ReluodeError(f"the function must give one number, not shape {np.shape(value)}")
-        return np.asarray(value, float).item()
-
-    # A block whose entries are all small is in small units, and so needs short steps.
-    units = [np.full(v.size, min(np.abs(v).max(initial=0), 1) or 1) for v in map(np.array, leaves)]
-    steps = STEP * np.maximum(np.abs(theta), np.concatenate(units))
+    steps = _first_steps(params, theta)
     rng = np.random.default_rng(0)
-    share = min(1, MAX_ENTRIES / len(theta)) * (smooth is not None)
+    share = 0 if smooth is None else min(1, MAX_ENTRIES / len(theta))
     usable = [cell[(movable | (theta != 0))[cell]] for cell in places]
     groups = [rng.permutation(cell)[: int(np.ceil(share * len(cell)))] for cell in usable]
     estimate, noise, steps = differences.gradient(f, theta, steps, groups, exact, growth)
@@ -250,7 +250,7 @@ def _compare(
     slope, remainders = differences.taylor(
         f if smooth else lambda _: np.nan, theta, smooth_claimed, direction
     )
-    if slope >= 1.5 and not smooth_claimed.any():
+    if slope >= LEAST_SLOPE and not smooth_claimed.any():
         # No relative error can confirm a zero, but a function seen to curve and not to slope does.
         level = np.abs(estimate) <= noise
         estimate[level] = noise[level] = 0
@@ -269,9 +269,10 @@ def _compare(
         figures = float(by_autodiff[entries].max()), float(max(errors, default=np.nan))
         passed = bool(confirmed and not wrong[entries].any())
         table.append(Cell(block, layer, *figures, passed))
-    references = " and ".join(["autodiff"] * traced + ["differences"] * bool(measured.any()))
-    passed = all(cell.passed for cell in table) and not slope < 1.5
-    if wrong.any() or slope < 1.5:
+    used = {"autodiff": traced, "differences": measured.any()}
+    references = " and ".join(name for name in used if used[name])
+    passed = all(cell.passed for cell in table) and not slope < LEAST_SLOPE
+    if wrong.any() or slope < LEAST_SLOPE:
         reason = "the gradient is wrong, or the function is not smooth here"
     elif passed:
         reason = f"the gradient agrees with {references}"
@@ -281,6 +282,31 @@ def _compare(
     return GradientCheck(
         passed, tuple(table), reason, worst, slope, TAYLOR_STEPS, remainders, kinks
     )
+
+
+def _on_vectors(function: Partial, params: PyTree, traced: bool) -> differences.Function:
+    """The function of flattened parameters, which is compiled if it can be `traced`."""
+    leaves, structure = jax.tree.flatten(params)
+    ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
+
+    def f(vector: Vector) -> float:
+        pieces = zip(np.split(vector.copy(), ends), leaves, strict=True)
+        moved = jax.tree.unflatten(structure, [v.reshape(leaf.shape) for v, leaf in pieces])
+        value = _value(function, moved) if traced else function(moved)
+        if np.size(value) != 1:
+            raise ReluodeError(f"the function must give one number, not shape {np.shape(value)}")
+        return np.asarray(value, float).item()
+
+    return f
+
+
+def _first_steps(params: PyTree, theta: Vector) -> Vector:
+    """A block whose entries are all small is in small units, and so needs short steps."""
+    units = []
+    for block in map(np.asarray, jax.tree.leaves(params)):
+        largest = np.abs(block).max(initial=0)
+        units.append(np.full(block.size, min(largest, 1) or 1))
+    return STEP * np.maximum(np.abs(theta), np.concatenate(units))
 
 
 def _flat(gradient: PyTree, params: PyTree) -> Vector:
@@ -301,7 +327,7 @@ def _cells(params: PyTree) -> list[tuple[str, int | None, Int[np.ndarray, " k"]]
         name = "durations" if name == "free" and isinstance(params, Control) else name
         name = name or "params"
         places = start + np.arange(leaf.size)
-        start = start + leaf.size
+        start += leaf.size
         if leaf.ndim == 0 or (len(leaf) > MAX_ENTRIES and not isinstance(params, Control)):
             cells.append((name, None, places))
         elif leaf.size:

@@ -116,7 +116,8 @@ class Objective:
                 for the squared loss. A `Likelihood` takes none.
         """
         require_control(control)
-        x, y = as_array(x), as_array(aligned(x, y) if hasattr(y, "columns") else y)
+        y = as_array(aligned(x, y) if hasattr(y, "columns") else y)
+        x = as_array(x)
         if x.shape[1:] != (control.dimension,) or y.shape[:1] != x.shape[:1] or not x.size:
             raise ReluodeError(
                 f"need points [N, {control.dimension}] and N targets, not {x.shape} and {y.shape}"

@@ -14,7 +14,7 @@ from reluode.sweeps.results import Sweep
 from reluode.training.groups.execution import Progress
 from reluode.training.groups.run import train_grid
 
-MAX_MEMBERS = 100_000
+MAX_MEMBERS = 100_000  # A larger grid is more likely a slip than a plan, and would exhaust memory.
 
 
 def sweep(
@@ -60,7 +60,8 @@ def sweep(
                 'the axis data must list pairs, as in {"data": [(x1, y1), (x2, y2)]}, but its '
                 f"entry {name!r} is no pair (x, y)"
             )
-    if not 0 < (count := math.prod(len(names) for names, _ in named.values())) <= MAX_MEMBERS:
+    count = math.prod(len(names) for names, _ in named.values())
+    if not 0 < count <= MAX_MEMBERS:
         raise ReluodeError(f"the grid has {count} members; it needs from 1 to {MAX_MEMBERS}")
     axes = {axis: values for axis, (_, values) in named.items()}
     results = train_grid({**settings, "data": (x, y)}, axes, progress, checkpoint, devices)
@@ -71,17 +72,23 @@ def _named(axis: str, values: Any) -> tuple[tuple[Hashable, ...], Any]:
     """The names in the table, and the values. Plain values name themselves; others are numbered."""
     if isinstance(values, Mapping):
         return tuple(values), list(values.values())
-    array = getattr(values, "shape", None), getattr(values, "dtype", None)
-    single = array[0] == () or (axis == "key" and array == ((2,), np.uint32))
+    shape = getattr(values, "shape", None)
+    is_raw_key = axis == "key" and shape == (2,) and getattr(values, "dtype", None) == np.uint32
+    single = shape == () or is_raw_key
     if single or isinstance(values, str) or not isinstance(values, Iterable):
         raise ReluodeError(f"the axis {axis} must list its values, not be {values!r}")
     if isinstance(values, jax.Array):
         if axis == "key":
             return tuple(range(len(values))), values
         values = np.asarray(values)
-    listed = (
-        v.item() if isinstance(v, np.generic) else v
-        for v in itertools.islice(values, MAX_MEMBERS + 1)
-    )
-    plain = [v.item() if getattr(v, "shape", None) == () and axis != "key" else v for v in listed]
-    return tuple(v if v is None or np.isscalar(v) else i for i, v in enumerate(plain)), plain
+    # The axis may be an endless iterator, and one value too many is enough to refuse the grid.
+    plain = [_plain(axis, value) for value in itertools.islice(values, MAX_MEMBERS + 1)]
+    names = tuple(v if v is None or np.isscalar(v) else i for i, v in enumerate(plain))
+    return names, plain
+
+
+def _plain(axis: str, value: Any) -> Any:
+    """Python's own number for a scalar of NumPy or JAX. A JAX key has none."""
+    if isinstance(value, np.generic) or (getattr(value, "shape", None) == () and axis != "key"):
+        return value.item()
+    return value

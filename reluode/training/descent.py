@@ -16,6 +16,9 @@ Scalar = Float[Array, ""]
 ValueAndGrad = Callable[[PyTree, Int[Array, ""]], tuple[Scalar, PyTree]]
 Part = TypeVar("Part")
 
+MAX_GRADIENT_NORM = 1.0  # Clipping keeps one steep step out of Adam's moments.
+WARM_UP_PARTS = 20  # The rate rises in the first of so many parts, while Adam's moments settle.
+
 
 class Descent(NamedTuple):
     """The state of the loop after `step` steps. `notes` belong to the caller's `review`."""
@@ -49,7 +52,7 @@ def clipped_adam(rate: optax.ScalarOrSchedule, steps: ScalarLike) -> optax.Gradi
         return rate * jnp.cos(jnp.pi / 2 * done) ** 2
 
     schedule = rate if callable(rate) else decayed
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    return optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optax.adam(schedule))
 
 
 def warmed_up(rate: ScalarLike, steps: ScalarLike) -> optax.Schedule:
@@ -57,7 +60,7 @@ def warmed_up(rate: ScalarLike, steps: ScalarLike) -> optax.Schedule:
 
     def schedule(step: Array) -> Array:
         done = (step + 1).astype(jnp.float32) / steps
-        return rate * jnp.minimum(20 * done, 1) * jnp.cos(jnp.pi / 2 * done) ** 2
+        return rate * jnp.minimum(WARM_UP_PARTS * done, 1) * jnp.cos(jnp.pi / 2 * done) ** 2
 
     return schedule  # type: ignore[return-value]
 
@@ -116,6 +119,8 @@ def stepper(
         )
         params = optax.apply_updates(state.params, updates)
         moved = Descent(params, inner, state.step + 1, state.notes)
-        return moved if review is None else review(state, moved, value), value
+        if review is not None:
+            moved = review(state, moved, value)
+        return moved, value
 
     return step

@@ -16,6 +16,8 @@ from reluode._base.scales import Units, spreads
 from reluode.control import Control
 
 RIDGES = np.geomspace(1e-12, 1e3, 46)  # These penalties are tried, relative to the number of rows.
+MAX_DECADES = 290  # A slope between units further apart would come near the range of float64.
+LEAST_FREEDOM = 0.5  # A fit that leaves fewer degrees of freedom cannot be judged by its misses.
 
 
 class Embedding(NamedTuple):
@@ -40,13 +42,15 @@ class Embedding(NamedTuple):
         varies = np.ptp(y, axis=0) > 0
         targets = Units(np.where(varies, y.mean(0), y[0]), spreads(y) * varies)
         added = np.arange(d) >= d - added_dimensions
-        kept = np.flatnonzero(((np.ptp(x, axis=0) > 0) | added)[:-m])
+        takes_part = (np.ptp(x, axis=0) > 0) | added
+        kept = np.flatnonzero(takes_part[:-m])
         z = units.standard(x)[:, kept]
         slopes = _ridge(z - z.mean(0), _standard(targets, y), observations)
 
         axes = np.eye(d)
         scale = units.scale[kept]
-        if (np.abs(np.log10(scale) - np.log10(targets.scale[varies, None])) > 290).any():
+        decades = np.abs(np.log10(scale) - np.log10(targets.scale[varies, None]))
+        if (decades > MAX_DECADES).any():
             raise ReluodeError(
                 "the targets and the points differ in size by more than float64 can hold; "
                 "rescale one of them"
@@ -88,9 +92,10 @@ def _ridge(
     left, singular, right = np.linalg.svd(x, full_matrices=False)
     along = left.T @ y
     gains = singular / (singular**2 + len(x) * RIDGES[:, None])
-    shares = gains * singular
-    misses = ((y - left @ along) ** 2).sum(0) + (1 - shares) ** 2 @ along**2
-    # A penalty that leaves no degree of freedom cannot be judged by its misses.
-    freedom = observations - 1 - shares.sum(1, keepdims=True)
-    errors = np.where(freedom > 0.5, misses / np.maximum(freedom, 0.5) ** 2, np.inf)
+    filters = gains * singular  # Each penalty keeps this share of each singular direction.
+    unreachable = ((y - left @ along) ** 2).sum(0)
+    residuals = unreachable + (1 - filters) ** 2 @ along**2
+    freedom = observations - 1 - filters.sum(1, keepdims=True)
+    errors = residuals / np.maximum(freedom, LEAST_FREEDOM) ** 2
+    errors = np.where(freedom > LEAST_FREEDOM, errors, np.inf)
     return right.T @ (gains[errors.argmin(0)].T * along)

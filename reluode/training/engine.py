@@ -33,12 +33,18 @@ from reluode.training.optimisation import minibatch
 from reluode.training.settings import Optimiser
 from reluode.training.units import conjugate, step_scales
 
-ROUND = 25
+ROUND = 25  # An evaluation costs about as much as a step, so one follows only so many steps.
 RUNAWAY = 1e8  # An objective this many times both its start and 1 has diverged.
+BLOWN_UP = 10  # So has one that ends this many times above both, though it may pass that level.
+ROW_ROUNDING = 1e-3  # A share times the number of rows may round to this much above a whole number.
+HYPERPLANE_JITTER = 0.1  # A first hyperplane misses its point by about this, in standard units.
+# A uniform float32 number can be 0, where the normal quantile is infinite. This is one step above.
+UNIFORM_STEP = 2**-23
 STATUSES = ("running", "finished", "stopped early", "reached target", "diverged")
 RUNNING, FINISHED, STOPPED, REACHED, DIVERGED = range(5)
 
 Count = Int[Array, ""]
+Kernel = Literal["gradient", "training"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Plan:
     scales_steps: bool
     cautious: bool
     mesh: Mesh | None = None
-    kernel: Literal["gradient", "training"] | None = None
+    kernel: Kernel | None = None
 
 
 class Hyperparameters(NamedTuple):
@@ -139,8 +145,9 @@ def begin(plan: Plan, task: Task) -> State:
     count = jnp.zeros((), jnp.int32)
     value = jnp.zeros_like(task.hyper.learning_rate)
     loop = descent.begin(optimiser_of(plan, task.hyper), params, Health(count, value, value))
-    tracks = plan.keeps_best or task.hyper.patience is not None
-    best = Best(params, value + jnp.finfo(value.dtype).max, count) if tracks else None
+    best = None
+    if plan.keeps_best or task.hyper.patience is not None:
+        best = Best(params, value + jnp.finfo(value.dtype).max, count)
     # With weak types in its first state, `advance` would be compiled twice.
     return jax.tree.map(
         lambda v: v.astype(v.dtype) if jax.typeof(v).weak_type else v,
@@ -199,8 +206,7 @@ def advance(
     score = _score(plan, through, control, validation)
     if hyper.target_accuracy is not None:
         right = _score(plan, through, control, training).right
-        # The small allowance is for rounding in the product.
-        reached = right >= hyper.target_accuracy * len(training.x) - 1e-3
+        reached = right >= hyper.target_accuracy * len(training.x) - ROW_ROUNDING
         loop = _with_status(loop, reached, REACHED)
     if best is not None:
         value = score.loss
@@ -208,6 +214,7 @@ def advance(
             value = _cost(plan, task, state, depth, params, training)[0]
         elif plan.cautious and validation is not None:
             error = _standard_error(plan, through, control, validation, score.loss)
+            # Copies of a row share its noise, so they do not average it out.
             value += error * jnp.sqrt(1 if data.copies is None else data.copies[0])
         better = (value < best.score) | (loop.notes.status == REACHED)
         better &= state.loop.notes.status == RUNNING
@@ -250,10 +257,11 @@ def conclude(plan: Plan, task: Task, state: State) -> Outcome:
         for batch in (data.training, data.validation)
     )
     # A member that ends far above where it began has diverged, even if it stayed finite.
-    blown = (latest > 10 * jnp.maximum(first, 1)) & (not plan.keeps_best)
+    ceiling = BLOWN_UP * jnp.maximum(first, 1)
+    blown = (latest > ceiling) & (not plan.keeps_best)
     if not plan.integrator.has_adjoint and plan.classes:
         # Steps that are too long can train a map that the ODE itself is nowhere near.
-        blown |= (training.loss > 10 * jnp.maximum(first, 1)) & (state.loop.step > 0)
+        blown |= (training.loss > ceiling) & (state.loop.step > 0)
     status = jnp.where(blown | ~jnp.isfinite(training.loss), DIVERGED, status)
     return Outcome(control, status, step, state.loop.step, training, validation)
 
@@ -316,11 +324,12 @@ def _identity(task: Task) -> Params:
     layers, width, d = task.start.w.shape
     # One draw in float32 compiles fastest, and gives one start in every precision and padding.
     uniform = jax.random.uniform(_key(task), (layers, width, d + 2), jnp.float32).astype(x.dtype)
-    normal = 2**0.5 * jax.lax.erf_inv(2 * uniform - 1 + 2**-23)
+    # Each neuron's first number picks its point, its last the jitter, and the others its normal.
+    normal = 2**0.5 * jax.lax.erf_inv(2 * uniform - 1 + UNIFORM_STEP)
     a = normal[..., 1:-1] / d**0.5
     rows = (uniform[..., 0] * len(x)).astype(jnp.int32)
     through = task.data.source.standard(x[rows.ravel()]).reshape(a.shape)
-    b = 0.1 * normal[..., -1] - (a * through).sum(-1)
+    b = HYPERPLANE_JITTER * normal[..., -1] - (a * through).sum(-1)
     real = task.start.durations[:, None] > 0
     return {"w": jnp.zeros_like(a), "a": a * real[..., None], "b": b * real}
 

@@ -21,9 +21,11 @@ from reluode.models.transport import Transport
 Points = Float[Numbers, "N d"]
 Classes = int | Sequence[Region]
 
-REFINEMENT = 16
+REFINEMENT = 16  # So many Euler steps for one come close enough to the ODE to show the difference.
 MAX_DRIFT = 0.01  # A flow's outputs move by at most this share of their spread when it is refined.
 MAX_WORK = 2e10  # The points are sampled if their determinants would take more operations.
+LEAST_POINTS = 16  # The sample is never smaller, since its quartiles must show the spread.
+JACOBIAN_ENTRIES = 2**20  # The Jacobians are taken in batches with about this many numbers.
 
 
 class FlowCheck(Result):
@@ -104,8 +106,10 @@ def measure_flow(
     With `displacement` the outputs are X − x and not the final states X.
     """
     d = control.dimension
-    affordable = max(int(MAX_WORK / (len(control.durations) * d * d * (d + control.width))), 16)
-    x = x[:: -(-len(x) // affordable)]
+    work_per_point = len(control.durations) * d * d * (d + control.width)
+    affordable = max(int(MAX_WORK / work_per_point), LEAST_POINTS)
+    stride = -(-len(x) // affordable)
+    x = x[::stride]
     ends = flow(control, x)
     if control.scheme == "euler":
         checked = f"folds, and each Euler step against {REFINEMENT} shorter ones"
@@ -160,9 +164,10 @@ def _folded(control: Control, x: Points) -> Bool[Array, " N"]:
         def step(z: Array) -> Array:
             return Euler().step(control.field, layer, z[:, None])[:, 0]
 
-        return step(point), ~(jnp.linalg.slogdet(jax.jacfwd(step)(point))[0] > 0)
+        sign, _ = jnp.linalg.slogdet(jax.jacfwd(step)(point))
+        return step(point), ~(sign > 0)  # A sign of NaN counts as a fold.
 
-    batch = max(2**20 // (control.dimension * (control.dimension + control.width)), 1)
+    batch = max(JACOBIAN_ENTRIES // (control.dimension * (control.dimension + control.width)), 1)
     return jax.lax.map(
         lambda z: jax.lax.scan(advance, z, Euler().prepare(control))[1].any(),
         x.astype(jnp.result_type(x, control.durations)),

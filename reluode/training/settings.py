@@ -22,7 +22,20 @@ from reluode.models.base import Model
 from reluode.models.regressor import Regressor
 
 Optimiser: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
-MOST_HELD = 2000  # A regression holds out no more rows than this unless it is asked to.
+LEARNING_RATE = 0.02  # This is the default, for Adam in standard units.
+
+# These make the defaults of a regression.
+HELD_SHARE = 0.15  # So much is held out, which leaves most rows to learn from.
+MOST_HELD = 2000  # More held-out rows would cost time, and hardly sharpen the choice of a step.
+STEPS_PER_ROOT_ROW = 50  # More rows support a finer fit, so the steps grow with their square root.
+LEAST_STEPS = 1000
+MOST_STEPS = 20_000
+TOTAL_L1 = 0.5  # The penalty's weight against the summed loss, so that more rows outweigh it.
+SMALL_BATCH = 64  # The noise of small batches keeps a small table from being memorised.
+BATCH = 256  # From LARGE_TABLE rows on, the batches have this size, as do those of `train`.
+LARGE_TABLE = 4096
+
+# The settings that are whole numbers, with the least value of each.
 COUNTS = {
     "steps": 0,
     "added_dimensions": 0,
@@ -170,12 +183,12 @@ NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 def _regression_defaults(options: dict[str, Any], rows: int) -> dict[str, Any]:
     """More rows support a longer training and need less of a penalty."""
     defaults: dict[str, Any] = {
-        "validation": min(0.15, MOST_HELD / max(rows, 1)),
-        "steps": int(min(max(50 * math.sqrt(rows), 1000), 20_000)),
-        "l1": 0.5 / max(rows, 1),
+        "validation": min(HELD_SHARE, MOST_HELD / max(rows, 1)),
+        "steps": int(min(max(STEPS_PER_ROOT_ROW * math.sqrt(rows), LEAST_STEPS), MOST_STEPS)),
+        "l1": TOTAL_L1 / max(rows, 1),
     }
     if options.get("optimiser") is None:
-        defaults["batch_size"] = 64 if rows < 4096 else 256
+        defaults["batch_size"] = SMALL_BATCH if rows < LARGE_TABLE else BATCH
     if options.get("validation", True) is not None:
         defaults["patience"] = max(options.get("steps", defaults["steps"]) // 2, 1)
     return defaults
@@ -187,7 +200,7 @@ def check_setting(name: str, value: Any) -> None:
     if name in COUNTS and (value is not None or COUNTS[name] == 0):
         checks.require_count(value, name, COUNTS[name])
         if value > checks.MAX_ENTRIES:
-            hint = "; leave it out never to stop early" * (name == "patience")
+            hint = "; leave it out never to stop early" if name == "patience" else ""
             raise ReluodeError(f"{name} can be at most {checks.MAX_ENTRIES:,}, not {value}{hint}")
     elif value is None or (name == "learning_rate" and callable(value)):
         return

@@ -15,15 +15,22 @@ from reluode._backend import devices, mosaic
 from reluode._backend.kernels import compiled, compiles, is_small, uncompiled
 from reluode._backend.processor import on_cpu
 from reluode.gradients.adjoint import points_in_a_pass
-from reluode.training.engine import ROUND, RUNNING, Outcome, State
+from reluode.training.engine import ROUND, RUNNING, Kernel, Outcome, State
 from reluode.training.groups import batches, fused_training
 from reluode.training.groups.checkpoint import Checkpoint
 from reluode.training.groups.members import Group
+from reluode.training.settings import LEARNING_RATE
 
 CACHE_BYTES = 2**22  # On a CPU, a batch that needs more than this falls out of the cache.
 DEVICE_BYTES = 2**31  # This bounds both a batch on an accelerator and the states kept there.
 # An accelerator that nobody watches is given this many rounds before the host waits for any.
 QUEUED_ROUNDS = 10 * batches.ROUNDS
+ROUNDS_GROWTH = 4  # A call cannot be interrupted, so it takes at most this many times all before.
+# These copies of the parameters are rough counts, which only size the batches. The state holds the
+# parameters, Adam's moments, the scales and the best. A step adds its gradient and a new state.
+STATE_COPIES = 5
+STEP_COPIES = 12
+TRIAL_STEPS = 3  # Over many steps or large ones, rounding would carry two correct programs apart.
 
 Progress = Callable[[int, int, float], None]
 Records = Float[np.ndarray, "members rounds ROUND+2"]
@@ -43,15 +50,20 @@ def execute(
     threads = devices.idle_cores(mesh)
     alone = sum(len(group.members.variant) for group in groups) == 1
     crowded = sum(map(_state_bytes, groups)) > DEVICE_BYTES
-    lanes = -(-threads // len(groups)), 1 if alone or mesh is None else mesh.size
-    teams = [[_Job(g, slots, mesh, alone, crowded) for slots in _slots(g, *lanes)] for g in groups]
+    threads_each = -(-threads // len(groups))
+    shards = 1 if alone or mesh is None else mesh.size
+    teams = [
+        [_Job(group, slots, mesh, alone, crowded) for slots in _slots(group, threads_each, shards)]
+        for group in groups
+    ]
     jobs = [job for team in teams for job in team]
     done = 0
     queued = not on_cpu() and not (progress or path)
     if not queued:
         # Round 0 runs here, before any thread does, so that the program is compiled only once.
         for job in jobs:
-            job.accept(*job.advance(0, done := 1))
+            job.accept(*job.advance(0, 1))
+        done = 1
     for index, team in enumerate(teams):
         if saved := checkpoint.restore(index, team[0].states):
             done = max(done, saved[1].shape[1])
@@ -66,9 +78,12 @@ def execute(
     with devices.thread_pool(threads) as pool:
         try:
             while active := [job for job in jobs if job.running]:
-                # A call cannot be interrupted, so the first ones are short.
-                rounds = 1 if progress or path else min(4 * done, batches.ROUNDS)
-                rounds = QUEUED_ROUNDS if queued else rounds
+                if progress or path:
+                    rounds = 1
+                elif queued:
+                    rounds = QUEUED_ROUNDS
+                else:
+                    rounds = min(ROUNDS_GROWTH * done, batches.ROUNDS)
                 spread = pool.map if threads > 1 and len(active) > 1 else map
                 # The jobs change once all have answered, so an interruption finds them in step.
                 answers = list(spread(methodcaller("advance", done, rounds), active))
@@ -113,11 +128,8 @@ class _Job:
         # Random numbers compile ten times faster as one kernel, so every start counts as small.
         self.states = compiled(batches.begin, *self.static, small=mesh is None)(*self.inputs)
         if mesh is None and mosaic.device():
-            whole = self._suits_kernel(group)
-            self.static = (
-                dataclasses.replace(plan, kernel="training" if whole else "gradient"),
-                None,
-            )
+            kernel: Kernel = "training" if self._suits_kernel(group) else "gradient"
+            self.static = dataclasses.replace(plan, kernel=kernel), None
         self.running = True
         self.objective = np.inf
         if crowded:
@@ -145,10 +157,9 @@ class _Job:
         inputs = shared, members, self.states, self.depths
 
         def example() -> PyTree:
-            # Over many steps or large ones, rounding would carry two correct programs apart.
-            steps = members.hyper.steps
-            rate = jnp.minimum(members.hyper.learning_rate, 0.02)
-            hyper = members.hyper._replace(steps=jnp.full_like(steps, 3), learning_rate=rate)
+            steps = jnp.full_like(members.hyper.steps, TRIAL_STEPS)
+            rate = jnp.minimum(members.hyper.learning_rate, LEARNING_RATE)
+            hyper = members.hyper._replace(steps=steps, learning_rate=rate)
             return shared, members._replace(hyper=hyper), *inputs[2:], np.int32(1), np.int32(1)
 
         plans = dataclasses.replace(group.plan, kernel="training"), group.plan
@@ -178,7 +189,8 @@ class _Job:
         status, _, latest = devices.fetch(states.loop.notes)
         self.running = (status == RUNNING).any()
         self.objective = float(latest.min())
-        self.states, self.records = states, [*self.records, records]
+        self.states = states
+        self.records.append(records)
 
     def resume(self, states: State, records: Records) -> None:
         self.records = []
@@ -213,14 +225,20 @@ def _slots(group: Group, threads: int, shards: int) -> Int[np.ndarray, "jobs bat
     """
     count = len(group.members.variant)
     cpu = on_cpu()
-    jobs = min(max(threads, -(-_state_bytes(group) // DEVICE_BYTES)), count)
-    share = -(-count // (jobs * shards))
-    fit = max((CACHE_BYTES if cpu else DEVICE_BYTES) // _working_bytes(group), 1)
+    jobs_for_memory = -(-_state_bytes(group) // DEVICE_BYTES)
+    jobs = min(max(threads, jobs_for_memory), count)
+    workers = jobs * shards
+    share = -(-count // workers)
+    room = CACHE_BYTES if cpu else DEVICE_BYTES
+    fit = max(room // _working_bytes(group), 1)
     if cpu and shards == 1 and group.plan.integrator.has_adjoint and _is_small(group):
         fit = 1  # One kernel has no launches for a batch to share, and one member is fastest.
     # A batch runs as deep as its deepest member, so a CPU keeps the depths apart.
-    size = -(-share // max(-(-share // fit), len(np.unique(_depths(group))) if cpu else 1))
-    slots = np.arange(-(-share // size) * size * jobs * shards).reshape(-1, size, jobs * shards)
+    least_batches = len(np.unique(_depths(group))) if cpu else 1
+    wanted_batches = max(-(-share // fit), least_batches)
+    size = -(-share // wanted_batches)
+    padded_share = -(-share // size) * size
+    slots = np.arange(padded_share * workers).reshape(-1, size, workers)
     return np.minimum(slots, count - 1).transpose(2, 0, 1).reshape(jobs, -1, size)
 
 
@@ -236,9 +254,9 @@ def _depths(group: Group) -> Int[np.ndarray, " members"]:
 
 
 def _state_bytes(group: Group) -> int:
-    """The parameters of all members, with about four copies for the optimiser and the best."""
+    """What all the members need between steps."""
     params = group.variants[0].start.params.values()
-    return 5 * len(group.members.variant) * sum(array.nbytes for array in params)
+    return STATE_COPIES * len(group.members.variant) * sum(array.nbytes for array in params)
 
 
 def _working_bytes(group: Group) -> int:
@@ -247,4 +265,4 @@ def _working_bytes(group: Group) -> int:
     x = group.variants[0].dataset.arrays.training.x
     points = points_in_a_pass(control, len(x))
     tape = points * len(control.durations) * (control.dimension + control.width)
-    return (tape + x.size + 12 * control.amplitudes.size) * x.itemsize
+    return (tape + x.size + STEP_COPIES * control.amplitudes.size) * x.itemsize

@@ -21,11 +21,29 @@ from reluode._base.floats import Numbers
 from reluode._base.keys import as_key
 from reluode.control import Control
 from reluode.fields import Neurons
-from reluode.flows import trainable
+from reluode.flows import Integrator, trainable
 from reluode.training.data import Arrays, Dataset, Layout, observations, prepare
 from reluode.training.engine import Hyperparameters, Plan
-from reluode.training.settings import Settings, check_setting
+from reluode.training.settings import BATCH, LEARNING_RATE, Settings, check_setting
 from reluode.training.units import unit_layers
+
+PADDING = 4  # A member is padded to at most this many times its depth, to share a deeper program.
+FULL_BATCH = 1024  # Up to so many rows, each step of the default optimiser takes them all.
+# The default width is the dimension, so that a layer can move every coordinate. A narrower one than
+# the least is hardly faster, and a wider one than the most is slow.
+LEAST_WIDTH = 32
+MOST_WIDTH = 256
+
+
+class Architecture(NamedTuple):
+    layers: int
+    width: int
+    horizon: float
+
+
+RESNET = Architecture(layers=8, width=LEAST_WIDTH, horizon=2)
+REGRESSION = RESNET._replace(layers=4)  # It has to learn only what the linear model misses.
+CLOSED_FORM = Architecture(layers=64, width=1, horizon=16)  # One neuron a layer needs many layers.
 
 
 class Variant(NamedTuple):
@@ -72,8 +90,7 @@ def groups_of(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
     for variant in variants:
         similar = alike.setdefault(_signature(variant), [])
         depth = len(variant.start.durations)
-        # A depth within a factor 4 of a deeper one shares its program.
-        if not similar or 4 * depth < len(similar[-1][0].start.durations):
+        if not similar or PADDING * depth < len(similar[-1][0].start.durations):
             similar.append([])
         similar[-1].append(variant)
     return [_group(variants) for similar in alike.values() for variants in similar]
@@ -82,39 +99,54 @@ def groups_of(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) ->
 def _variants(settings: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[Variant]:
     numeric = {name: values for name, values in axes.items() if _is_numeric(name, values)}
     others = {name: values for name, values in axes.items() if name not in numeric}
-    places = np.arange(math.prod(map(len, axes.values()))).reshape([*map(len, axes.values())])
-    places = places.transpose([list(axes).index(name) for name in others | numeric])
-    choices = np.indices([*map(len, numeric.values())])
+    # The grid is numbered in the user's order. Each row of `rows` then holds one variant's members.
+    shape = [len(values) for values in axes.values()]
+    order = [list(axes).index(name) for name in others | numeric]
+    places = np.arange(math.prod(shape)).reshape(shape).transpose(order)
+    rows = places.reshape(math.prod(map(len, others.values())), -1)
+
     columns = {}
     settings = dict(settings)
+    choices = np.indices([len(values) for values in numeric.values()])
     for (name, values), choice in zip(numeric.items(), choices, strict=True):
-        for value in values if name != "key" else ():
+        if name == "key":
+            columns[name] = _key_words(values)[choice.ravel()]
+            continue
+        for value in values:
             check_setting(name, value)
-        columns[name] = (_key_words(values) if name == "key" else np.array(values))[choice.ravel()]
+        columns[name] = np.array(values)[choice.ravel()]
         # The largest value stands for the axis, so a term that any member uses is switched on.
-        settings[name] = values[0] if name == "key" else max(values)
+        settings[name] = max(values)
 
     variants = []
     datasets = {}
     counts: dict[int, int] = {}
-    rows = places.reshape(math.prod(map(len, others.values())), -1)
     for values, row in zip(itertools.product(*others.values()), rows, strict=True):
         options = settings | dict(zip(others, values, strict=True))
         data = options.pop("data")
         if options.get("loss") == "regression" and id(data) not in counts:
             counts[id(data)] = observations(*data)
         chosen = Settings.of(options, counts.get(id(data), 0))
-        same: tuple[Hashable, ...] = (
-            *map(id, (*data, chosen.loss)),
-            chosen.validation if isinstance(chosen.validation, float) else id(chosen.validation),
-            chosen.standardise,
-            chosen.squashes,
-        )
-        same += (Layout.of(chosen), chosen.start is None, chosen.target_accuracy is None)
+        same = _preparation_key(data, chosen)
         if same not in datasets:
             datasets[same] = prepare(data[0], data[1], chosen)
         variants.append(_variant(datasets[same], chosen, columns, row))
     return variants
+
+
+def _preparation_key(data: Sequence[Any], settings: Settings) -> Hashable:
+    """All that `prepare` depends on. Variants that agree in this share one data set."""
+    validation = settings.validation
+    return (
+        *map(id, data),
+        id(settings.loss),
+        validation if isinstance(validation, float) else id(validation),
+        settings.standardise,
+        settings.squashes,
+        Layout.of(settings),
+        settings.start is None,
+        settings.target_accuracy is None,
+    )
 
 
 def _is_numeric(name: str, values: Sequence[Any]) -> bool:
@@ -140,8 +172,6 @@ def _variant(
     dataset: Dataset, settings: Settings, columns: dict[str, np.ndarray], places: np.ndarray
 ) -> Variant:
     x = dataset.arrays.training.x
-    warm = settings.start is not None
-    default = not settings.optimiser
     start = settings.start or _blank(settings, x.shape[1])
     start = start if isinstance(start, Control) else start.control
     if start.dimension != x.shape[1]:
@@ -153,40 +183,51 @@ def _variant(
         lambda v: np.asarray(v, x.dtype), (start.params, start.durations)
     )
     start = Control(params, durations, start.field, integrator.scheme)
+    plan = _plan(dataset, settings, integrator)
+    hyper = _hyperparameters(dataset, settings, columns, len(places))
+    opening = unit_layers(dataset.arrays.source, dataset.arrays.target, start)
+    return Variant(plan, dataset, start, opening, hyper, places)
 
-    batch_size = settings.batch_size or (256 if default and len(x) > 1024 else len(x))
+
+def _plan(dataset: Dataset, settings: Settings, integrator: Integrator) -> Plan:
+    rows = len(dataset.arrays.training.x)
+    warm = settings.start is not None
+    draws = not settings.optimiser and rows > FULL_BATCH
+    batch_size = settings.batch_size or (BATCH if draws else rows)
     schedule = settings.learning_rate if callable(settings.learning_rate) else None
     keeps_best = warm or settings.patience is not None
-    plan = Plan(
+    return Plan(
         integrator=integrator,
         loss=dataset.loss,
         classes=len(dataset.layout.labels),
         regions=dataset.layout.regions,
         optimiser=settings.optimiser,
         schedule=schedule,
-        batch_size=batch_size if batch_size < len(x) else None,
+        batch_size=batch_size if batch_size < rows else None,
         keeps_best=keeps_best if settings.keep_best is None else settings.keep_best,
         warm=warm,
         scales_steps=warm and settings.standardise,
         cautious=settings.regression,
     )
 
-    values: dict[str, Any] = {
-        name: getattr(settings, name) or None for name in Hyperparameters._fields[3:]
-    }
-    if settings.noise is None and default:
+
+def _hyperparameters(
+    dataset: Dataset, settings: Settings, columns: dict[str, np.ndarray], members: int
+) -> Hyperparameters:
+    """Each member's values: those in the grid's `columns`, and otherwise the shared settings."""
+    optional = ("running", "l2", "l1", "noise", "patience", "target_accuracy")
+    values: dict[str, Any] = {name: getattr(settings, name) or None for name in optional}
+    if settings.noise is None and not settings.optimiser:
         values["noise"] = dataset.noise or None
-    rate = 0.02 if schedule or settings.learning_rate is None else settings.learning_rate
-    key = columns["key"] if "key" in columns else _key_words([settings.key])
-    values |= {"learning_rate": rate, "steps": settings.steps}
+    rate = settings.learning_rate
+    values["learning_rate"] = LEARNING_RATE if rate is None or callable(rate) else rate
+    values["steps"] = settings.steps
     for name, value in values.items():
-        dtype = np.int32 if name in ("steps", "patience") else x.dtype
-        values[name] = (
-            None if value is None else np.full(len(places), columns.get(name, value), dtype)
-        )
-    own = Hyperparameters(np.broadcast_to(key, (len(places), 2)), **values)
-    opening = unit_layers(dataset.arrays.source, dataset.arrays.target, start)
-    return Variant(plan, dataset, start, opening, own, places)
+        if value is not None:
+            dtype = np.int32 if name in ("steps", "patience") else dataset.arrays.training.x.dtype
+            values[name] = np.full(members, columns.get(name, value), dtype)
+    key = columns["key"] if "key" in columns else _key_words([settings.key])
+    return Hyperparameters(np.broadcast_to(key, (members, 2)), **values)
 
 
 def _blank(settings: Settings, d: int) -> Control:
@@ -199,15 +240,17 @@ def _blank(settings: Settings, d: int) -> Control:
         return Control({"w": w, "a": w, "b": w[..., 0]}, durations, field, "euler")
 
     field = Neurons(settings.activation)
-    layers, width, horizon = (8, min(max(d, 32), 256), 2)
-    layers = 4 if settings.regression else layers
+    usual = REGRESSION if settings.regression else RESNET
+    usual = usual._replace(width=min(max(d, LEAST_WIDTH), MOST_WIDTH))
     try:
-        trainable(zeros(1, width, 1), settings.integrator)
-    except ReluodeError:  # The closed form takes one neuron a layer, so it needs many layers.
-        layers = 64
-        width = 1
-        horizon = 16
-    return zeros(settings.layers or layers, settings.width or width, settings.horizon or horizon)
+        trainable(zeros(1, usual.width, 1), settings.integrator)
+    except ReluodeError:
+        usual = CLOSED_FORM
+    return zeros(
+        settings.layers or usual.layers,
+        settings.width or usual.width,
+        settings.horizon or usual.horizon,
+    )
 
 
 def _signature(variant: Variant) -> Hashable:
