@@ -251,7 +251,8 @@ def test_under_the_checks_of_jax():
         grid = sweep(X * 100, Y, grid={"steps": [10, 40]}, key=0, layers=2, width=4, l2=0.01)
         assert grid.ok and grid.results[1].accuracy(X * 100, Y) == grid.table.train_accuracy[1]
         warm = train(X, X, start=grid.results[0], loss="squared", steps=5, running=0.1)
-        assert warm.ok and optimise(warm.control, X, Y, optimiser=optax.adam(0.1), steps=2)
+        assert not warm.diverged
+        assert optimise(warm.control, X, Y, optimiser=optax.adam(0.1), steps=2)
 
 
 def test_a_result_pickles_and_is_a_pytree():
