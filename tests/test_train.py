@@ -185,7 +185,7 @@ def test_units_ignore_outliers_but_not_sparse_columns_or_far_clusters():
 
 @pytest.mark.parametrize("y", [MOONS[:, 0], MOONS[:, 0].astype(str), np.arange(300) * 7], ids=type)
 def test_continuous_labels_are_refused(y):
-    with pytest.raises(ReluodeError, match='continuous. For regression pass loss="squared"'):
+    with pytest.raises(ReluodeError, match="continuous. To predict numbers, use regress"):
         train(MOONS, y, key=0)
 
 
@@ -251,7 +251,8 @@ def test_under_the_checks_of_jax():
         grid = sweep(X * 100, Y, grid={"steps": [10, 40]}, key=0, layers=2, width=4, l2=0.01)
         assert grid.ok and grid.results[1].accuracy(X * 100, Y) == grid.table.train_accuracy[1]
         warm = train(X, X, start=grid.results[0], loss="squared", steps=5, running=0.1)
-        assert warm.ok and optimise(warm.control, X, Y, optimiser=optax.adam(0.1), steps=2)
+        assert not warm.diverged
+        assert optimise(warm.control, X, Y, optimiser=optax.adam(0.1), steps=2)
 
 
 def test_a_result_pickles_and_is_a_pytree():
@@ -288,7 +289,7 @@ def test_command(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "key="),
+        ({"key": None}, "a key must be"),
         ({"key": 0, "depth": 3}, "a setting must be one of"),
         ({"key": 0, "patience": 5}, "needs validation"),
         ({"key": 0, "l2": -1}, "l2"),
@@ -302,6 +303,7 @@ def test_command(tmp_path):
         ({"key": 0, "validation": (X, Y + 5)}, "not one of"),
         ({"key": 0, "optimiser": optax.adam(1), "learning_rate": 1}, "built in"),
         ({"key": 0, "activation": jnp.square, "loss": "hinge"}, "logistic, squared"),
+        ({"loss": "regression"}, "call regress"),
         ({"start": random_control(0), "layers": 3}, "fixes layers"),
         ({"start": random_control(0, d=3)}, "dimension 3"),
     ],
