@@ -16,6 +16,7 @@ from .construct.narrow import NarrowClassification as NarrowClassification
 from .construct.narrow import classify_narrow as classify_narrow
 from .construct.problem import Construction as Construction
 from .construct.regions import classify_into as classify_into
+from .construct.smooth import SmoothClassification as SmoothClassification
 from .construct.smooth import classify_smoothly as classify_smoothly
 from .control import Control as Control
 from .fields import Activation as Activation

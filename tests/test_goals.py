@@ -11,6 +11,7 @@ import reluode
 from reluode import Control, ReluodeError, datasets, five_fields, regress, sweep, train
 from reluode._base.results import Result
 from reluode.estimators import TrainedRegressor
+from reluode.fit.density import fitting
 from reluode.gradients.objective import Batch
 from reluode.training import goals
 
@@ -140,3 +141,21 @@ def test_a_narrow_network_is_ok_or_refused():
     assert reluode.classify_narrow(*datasets.seven_points()).ok
     with pytest.raises(ReluodeError):
         reluode.classify_narrow([[0, 0], [0, 0]], [0, 1])
+
+
+def test_a_smooth_classifier_that_gives_up_a_label_is_not_ok():
+    assert reluode.classify_smoothly(X, SIDES, price=100.0).ok
+    rare = (X[:, 1] > 1.8).astype(int)
+    assert not reluode.classify_smoothly(X, rare, price=1e-3).ok
+
+
+@pytest.mark.slow
+def test_a_density_whose_control_is_wrong_is_not_ok(monkeypatch, tmp_path):
+    assert reluode.fit_density(X, refine=False).ok
+    assert reluode.fit_density(NOISE).ok
+    right = fitting.control_of
+    monkeypatch.setattr(fitting, "control_of", lambda *args: right(*args).reverse())
+    assert not reluode.fit_density(X + 5, refine=False).ok
+    pd.DataFrame(X + 5, columns=["a", "b"]).to_csv(tmp_path / "t.csv", index=False)
+    run = cli("density", tmp_path / "t.csv", "--no-refine", "--out", tmp_path / "d.npz")
+    assert run.exit_code == 1 and not (tmp_path / "d.npz").exists()

@@ -114,4 +114,4 @@ def test_every_type_that_a_function_returns_is_public():
     assert {reluode.Training, reluode.Steering, reluode.Control} <= returned
     public_types = {value for value in PUBLIC.values() if inspect.isclass(value)}
     hidden = {kind.__name__ for kind in returned - public_types}
-    assert hidden == {"Draft", "Frame", "SmoothClassification"}
+    assert hidden == set()

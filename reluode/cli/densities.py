@@ -25,11 +25,15 @@ def density(
     with reading.open(data) as given:
         x = given.frame(given.coordinates())
         result = reluode.fit_density(x, key=seed, slices=slices, refine=refine)
+    failure = None
+    if not result.ok:
+        out = files.best_effort_output(out, data)
+        failure = f"the density fits worse than independent normal columns do; it is in {out}"
     reluode.save(out, result)
     if rounded := sum(step > 0 for step in result.resolution):
         note(f"note: {rounded} of the columns repeat values, and are taken to be rounded")
     sizes = {"points": len(x), "dimension": result.features}
-    return Report(sizes | attributes(result, "slices layers switches refined held_out"))
+    return Report(sizes | attributes(result, "slices layers switches refined held_out"), failure)
 
 
 def sample(

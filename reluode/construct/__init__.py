@@ -1,9 +1,11 @@
 """Explicit controls. A `Construction` proposes them, and `classify` verifies what it proposes."""
 
 from reluode.construct.clusters import Clusters as Clusters
+from reluode.construct.frames import Frame as Frame
 from reluode.construct.frames import frame as frame
 from reluode.construct.problem import Candidate as Candidate
 from reluode.construct.problem import Problem as Problem
+from reluode.construct.profiles import Draft as Draft
 from reluode.construct.runs import Runs as Runs
 from reluode.construct.runs import staircase_kernel as staircase_kernel
 from reluode.construct.runs import triangle_kernel as triangle_kernel

@@ -17,9 +17,13 @@ Vector = Float[np.ndarray, " d"]
 
 
 class Frame(NamedTuple):
-    """Shears along `u` with heights a·x. For v of at most `bits` bits, a·(v·u) is exactly 0.
+    """The directions of a run of shears.
 
-    `lift`, if any, is the preliminary shear x ↦ x + lift·x¹ that must come first.
+    Attributes:
+        a: The height of a point x is a·x.
+        u: The direction of the motion.
+        bits: For v of at most so many bits, a·(v·u) is exactly 0.
+        lift: The preliminary shear x ↦ x + lift·x¹ that must come first, if any.
     """
 
     a: Vector

@@ -27,11 +27,13 @@ Count = Int[Array, ""] | int
 class Draft(NamedTuple):
     """What a kernel returns: a control padded with layers of zero duration, not yet verified.
 
-    `ok` is false if the data defeat the construction: tied heights, or an overflow.
+    Attributes:
+        control: The control.
+        built: False if the data defeat the construction, by tied heights or an overflow.
     """
 
     control: Control
-    ok: Bool[Array, ""]
+    built: Bool[Array, ""]
 
 
 def padded(*arrays: Numbers) -> list[Numbers]:
@@ -107,13 +109,13 @@ def solve_profile(
     return v, with_derivative(raised, knots)
 
 
-def draft(opening: Control | None, control: Control, ok: Bool[Array, ""]) -> Draft:
+def draft(opening: Control | None, control: Control, built: Bool[Array, ""]) -> Draft:
     """The control after its opening layer, which is made to last as long as each of the others."""
     if opening is not None:
         time = control.durations[0]
         first = pack(opening.w[0] / time, opening.a[0], opening.b[0], 1, time)
         control = first.concatenate(control)
-    return Draft(control, ok & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())
+    return Draft(control, built & jnp.isfinite(control.w).all() & jnp.isfinite(control.b).all())
 
 
 def moved(x: Points, *controls: Control) -> Points:

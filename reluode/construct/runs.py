@@ -38,8 +38,8 @@ class Runs:
         kernel = triangle_kernel if binary else staircase_kernel
         x, classes = profiles.padded(problem.x, problem.classes)
         for axes, direction in problem.frames(by_class=True, oblique=binary, lifted=lifted):
-            control, ok = kernel(x, classes, axes, problem.horizon, width=problem.width)
-            if ok:
+            control, built = kernel(x, classes, axes, problem.horizon, width=problem.width)
+            if built:
                 yield Candidate(control[: control.layers], direction)
 
 

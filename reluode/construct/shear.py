@@ -58,10 +58,10 @@ class Shear:
             raise ReluodeError(f"the target {target} lies outside the strip of label {label!r}")
         x, goals = profiles.padded(problem.x, targets[problem.classes])
         for axes, direction in problem.frames(by_class=False, lifted=lifted):
-            control, ok = shear_kernel(
+            control, built = shear_kernel(
                 x, goals, axes, problem.horizon, width=problem.width, knots=self.knots
             )
-            if ok:
+            if built:
                 yield Candidate(control[: control.layers], direction)
 
 

@@ -37,18 +37,26 @@ MAX_POINTS = 20_000
 
 
 class SmoothClassification(Classifier, Result):
-    """With slack some training points are given up: `train_accuracy` is replayed, not promised.
-    `validation_errors` maps each price that was tried to its error rate."""
+    """The result of `classify_smoothly`, which may give up some rows.
+
+    Attributes:
+        price: What a unit of mean shortfall cost.
+        train_accuracy: The share of the rows that get their label, by a replay.
+        majority_rate: The accuracy of always giving the commonest label.
+        validation_errors: The error rate on held-out rows of each price that was tried.
+        direction: The direction along which the heights are measured, if there is just one.
+    """
 
     price: float = eqx.field(kw_only=True)
     train_accuracy: float = eqx.field(kw_only=True)
+    majority_rate: float = eqx.field(kw_only=True)
     validation_errors: dict[float, float] = eqx.field(kw_only=True)
     direction: Vector | None = eqx.field(kw_only=True)
 
     @property
     def ok(self) -> bool:
-        """The goal is the optimum of the program, and an unsolved program is refused."""
-        return True
+        """Whether more rows get their label than by always giving the commonest, or all do."""
+        return (self.train_accuracy > self.majority_rate) | (self.train_accuracy == 1)
 
     def __repr__(self) -> str:
         return (
@@ -124,6 +132,7 @@ def classify_smoothly(
         columns=columns,
         price=price,
         train_accuracy=float(np.mean(Classifier(control, labels).classes(points) == classes)),
+        majority_rate=float(np.bincount(classes).max() / len(classes)),
         validation_errors=errors,
         direction=direction,
     )

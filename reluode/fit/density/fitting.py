@@ -31,6 +31,10 @@ MOST_ENTRIES = 2**22
 MOST_HELD = 1000  # A fifth of the rows is held out up to so many, and never less than a tenth.
 # Columns whose combination varies less than this, in standard units, count as dependent.
 DEPENDENT = 1e-7
+# On normal data the baseline is the best that can be had, so a fit may fall short of it by the cost
+# of its further parameters, in nats for each column, and by so many standard errors.
+SHORTFALL = 0.05
+STANDARD_ERRORS = 2
 
 
 class FittedDensity(Density, Result):
@@ -39,6 +43,8 @@ class FittedDensity(Density, Result):
     Attributes:
         held_out: The mean log-density of rows that were held out of the fit, in the data's units.
             Those rows decided when to stop, so on a small table it is slightly too high.
+        baseline: The least `held_out` that is `ok`. It is that of independent normal columns, less
+            an allowance for chance.
         slices: The number of slices, each of which moves the points by their height along one
             direction.
         refined: Whether training improved on the explicit construction.
@@ -47,14 +53,16 @@ class FittedDensity(Density, Result):
     """
 
     held_out: float = eqx.field(kw_only=True)
+    baseline: float = eqx.field(kw_only=True)
     slices: int = eqx.field(static=True, kw_only=True)
     refined: bool = eqx.field(static=True, kw_only=True)
     resolution: tuple[float, ...] = eqx.field(static=True, kw_only=True)
 
     @property
     def ok(self) -> bool:
-        """Whether the held-out rows have a finite mean log-density."""
-        return bool(np.isfinite(self.held_out))
+        """Whether the held-out rows are about as likely as under independent normal columns, or
+        more so."""
+        return bool(np.isfinite(self.held_out) and self.held_out >= self.baseline)
 
     def __repr__(self) -> str:
         return (
@@ -114,10 +122,21 @@ def fit_density(
     return FittedDensity(
         **vars(model),
         held_out=float(model.log_prob(spread[held]).mean()),
+        baseline=_baseline(spread[~held], spread[held]),
         slices=len(first + later),
         refined=refined,
         resolution=tuple(resolution.tolist()),
     )
+
+
+@np.errstate(all="ignore")
+def _baseline(fitted: checks.Points, held: checks.Points) -> float:
+    """The held-out rows' mean log-density under independent normal columns, less the allowance."""
+    scale = spreads(fitted)
+    z = (held - fitted.mean(0)) / scale
+    normal = -(z**2 / 2 + np.log(scale) + np.log(2 * np.pi) / 2).sum(1)
+    error = np.sqrt(held.shape[1] / 2 / len(held))  # A normal column's log-density has variance ½.
+    return float(normal.mean() - SHORTFALL * held.shape[1] - STANDARD_ERRORS * error)
 
 
 def _slices(
