@@ -1,10 +1,12 @@
 """The search for few layers: populations of chains of neurons, trained, pruned and bred.
 
-One ReLU neuron's flow is x ↦ x + g σ(a·x + b), for any gain g with a·g > −1. The search moves
-g itself, which needs no exponential, and converts to the speed w at the end. A chain is an array
-with a row (g, a, b) for each layer, and a population stacks chains along a last axis.
+One ReLU neuron's flow is x ↦ x + g σ(a·x + b), for any gain g with a·g > −1. That is also one Euler
+step of the neuron with w = g. So a chain is trained as a residual network, which needs no
+exponential, and its gains are converted to speeds w at the end. A chain is an array with a row
+(g, a, b) for each layer, and a population stacks chains along a first axis.
 """
 
+import functools
 import itertools
 import time
 
@@ -12,30 +14,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from reluode._backend.devices import idle_cores, thread_pool
-from reluode._base.labels import strip_bounds
+from reluode._base.labels import margins
 from reluode._base.scales import Units
 from reluode._base.special import logrel
 from reluode.construct.job import Job
 from reluode.control import Control
+from reluode.flows import Euler, flow
+from reluode.gradients import adjoint
+from reluode.gradients.losses import Logistic
+from reluode.gradients.objective import Batch, Objective
 from reluode.models.classifier import Classifier
 from reluode.training.descent import Scalar, begin, descend
 from reluode.training.units import STRIPS, bridged, conjugate, unit_layers
 from reluode.verify.certificate import certify
 
-MAX_DEPTH = 48
-STEPS = 300  # A generation takes this many steps of Adam.
-RATE = 0.05
-MARGIN = 0.02  # A chain with this margin, in standard units, counts as a solution.
-SQUEEZE = 0.05  # No layer contracts by more than this factor, 1 + a·g.
+MAX_DEPTH = 48  # A deeper chain trains too slowly to be bred.
+CAPACITY = 2  # By Cover's count, a hyperplane parts about this many points for each dimension.
 WORK = 2**14  # The states of a population hold about this many numbers.
+MAX_NUMBERS = 50 * WORK  # With more numbers in the data, one generation outlasts a usual budget.
+MAX_THREADS = 8  # Each thread has a population, and more of them mostly repeat each other's finds.
 POPULATIONS = 2  # A search that counts generations has this many, whatever the number of cores.
+FAR = 3  # Points whose centre is this many units from the strips' edge are first shifted there.
+
+# A population's size is a multiple of the first of these, so that few programs are compiled.
+FEWEST_CHAINS = 8
+MOST_CHAINS = 32
+FIRST_DEPTH = 0.8  # The first chains have this share of N/d layers, as a layer can place d points.
+FIRST_GAIN = 0.05  # A fresh layer has gains of this size, so it spoils little of what was learnt.
+PARENTS = 1 / 4  # This share of a population, with the least losses, lives on.
+OFFERS = 3  # An offer costs a replay, so a generation makes at most this many.
+DEEPEN_AFTER = 4  # Until a first success, chains grow after this many generations without a gain.
+DEEPENING = 1 / 4  # They then grow by one layer, and by this share of their depth.
+RESTART_AFTER = 25  # After this many generations without a gain, a population starts afresh.
+MARGIN = 0.02  # A chain with this margin, in standard units, counts as a solution.
+
+STEPS = 300  # A generation takes this many steps of Adam.
+RATE = 0.05  # This is the typical rate, in standard units.
+LOG_RATES = (-1.5, 1)  # No rate suits all data, so each chain draws the log of a factor from these.
+WARM_UP = 20  # The rate rises over this many steps, while Adam's moments are still poor.
+DECAY_FROM = 1.05  # It then falls along a line from this factor, and so stays above 0.
+SECOND_MOMENT = 0.99  # Adam's usual decay would remember for longer than a generation lasts.
+SQUEEZE = 0.05  # No layer contracts by more than this factor, 1 + a·g.
+TINY = 1e-12  # This keeps the normal a = 0 of a padding layer from dividing by 0.
 
 Chain = Float[np.ndarray, "depth 2*d+1"]
-Chains = Float[Array, "layers 2*d+1 members"]
-States = Float[Array, "d N members"]
+PaddedChain = Float[Array, "layers 2*d+1"]
 
 
 def search(job: Job, deadline: float, generations: int | None = None) -> None:
@@ -43,27 +69,31 @@ def search(job: Job, deadline: float, generations: int | None = None) -> None:
     of `generations` there is no deadline, and the result depends on the job alone."""
     job.result()  # This raises unless there is a construction to improve on.
     problem = job.problem
-    threads = min(idle_cores(None), 8)
-    found = [job.best]
     n, d = problem.x.shape
-    if n > 2 * MAX_DEPTH * d or n * d > 50 * WORK:
-        return  # So few layers cannot sort so many points.
+    if n > CAPACITY * MAX_DEPTH * d or n * d > MAX_NUMBERS:
+        return
+    threads = min(idle_cores(None), MAX_THREADS)
     populations = [_Population(job, k) for k in range(POPULATIONS if generations else threads)]
+    start = job.best
+    improvements = []
     with thread_pool(threads) as pool:
         for _ in range(generations) if generations else itertools.count():
-            if populations[0].most_layers < 1 or (not generations and time.monotonic() > deadline):
+            late = not generations and time.monotonic() > deadline
+            if late or populations[0].most_layers < 1:
                 break
             solutions = list(pool.map(_Population.train, populations))
             for population, controls in zip(populations, solutions, strict=True):
                 won = any(c.layers < job.fewest and job.offer("search", c) for c in controls)
-                found += [job.best] * won
-                population.breed(won, len(found) > 1)
+                if won:
+                    improvements.append(job.best)
+                population.breed(won, solved=bool(improvements))
     # A proof costs more than the replay that `offer` makes, so only the shortest gets one.
     labels = tuple(range(len(problem.labels)))
-    for job.best in found[:0:-1]:
+    for candidate in reversed(improvements):
+        job.best = candidate
         if certify(Classifier(job.result().control, labels), *problem.to_verify[:2]).proved:
             return
-    job.best = found[0]
+    job.best = start
 
 
 class _Population:
@@ -73,16 +103,18 @@ class _Population:
         self.job = job
         self.rng = np.random.default_rng([job.seed, stream])
         x = job.problem.x
+        n, d = x.shape
         count = len(job.problem.labels)
         self.source, self.target = _units(x, count)
         self.z = self.source.standard(x)
-        bounds = strip_bounds(job.problem.classes, count)
-        self.bounds = [np.clip(v, -1e30, 1e30).astype(np.float32)[:, None] for v in bounds]
+        self.loss = Logistic(count)
+        self.batch = Batch(self.z.astype(np.float32), job.problem.classes, None)  # type: ignore[arg-type]
         self.overhead = self.control_of(self.fresh(1)).layers - 1
-        self.shape = self.most_layers  # Every depth is padded to this one, and shares a program.
-        self.depth = max(round(0.8 * len(x) / x.shape[1]), 2)
+        self.padded_depth = self.most_layers  # Every depth is padded to this, and shares a program.
+        self.depth = max(round(FIRST_DEPTH * n / d), 2)
         self.stale = 0
-        self.size = int(np.clip(WORK // x.size // 8 * 8, 8, 32))
+        affordable = WORK // x.size // FEWEST_CHAINS * FEWEST_CHAINS
+        self.size = int(np.clip(affordable, FEWEST_CHAINS, MOST_CHAINS))
         self.chains = [self.fresh(0)] * self.size
 
     @property
@@ -93,48 +125,55 @@ class _Population:
     def fresh(self, depth: int) -> Chain:
         """Layers that move little, with hyperplanes through points of the data."""
         n, d = self.z.shape
-        rng = self.rng
-        a = rng.normal(size=(depth, d)) / np.sqrt(d)
-        b = -(a * self.z[rng.integers(n, size=depth)]).sum(1)
-        return np.c_[0.05 * rng.normal(size=a.shape), a, b]
+        a = self.rng.normal(size=(depth, d)) / np.sqrt(d)
+        b = -(a * self.z[self.rng.integers(n, size=depth)]).sum(1)
+        g = FIRST_GAIN * self.rng.normal(size=a.shape)
+        return np.c_[g, a, b]
 
     def control_of(self, chain: Chain) -> Control:
+        """The control of an ODE whose flow is the chain, in the user's own units."""
         g, a, b = np.split(chain.astype(float), [self.z.shape[1], -1], 1)
         w = g * logrel(-(a * g).sum(1, keepdims=True))
         control = conjugate(Control.neurons(w, a, b[:, 0], 1.0), self.target)
-        if (opening := unit_layers(self.source, self.target, control)) is not None:
+        opening = unit_layers(self.source, self.target, control)
+        if opening is not None:
             control = opening.concatenate(control)
         return control.rescale(self.job.horizon).pad(width=self.job.width)
 
     def train(self) -> list[Control]:
-        """Train every chain and keep the best quarter. Returns up to three that sort the points."""
-        self.depth = depth = min(self.depth, self.most_layers)
-        chains = np.stack([self._resized(chain) for chain in self.chains], -1)
-        chains = np.pad(chains, ((0, self.shape - depth), (0, 0), (0, 0)))
-        rates = RATE * np.exp(self.rng.uniform(-1.5, 1, self.size))
-        arrays = (v.astype(np.float32) for v in (chains, self.z, rates))
-        chains, losses, margins = jax.device_get(_generation(*arrays, *self.bounds, depth))
+        """Train every chain and keep the parents. Returns the best few that sort the points."""
+        self.depth = min(self.depth, self.most_layers)
+        chains = np.stack([self._resized(chain) for chain in self.chains])
+        padded = np.pad(chains, ((0, 0), (0, self.padded_depth - self.depth), (0, 0)))
+        rates = RATE * np.exp(self.rng.uniform(*LOG_RATES, self.size))
+        results = _generation(
+            self.loss, self.batch, self.depth, padded.astype(np.float32), rates.astype(np.float32)
+        )
+        trained, losses, least_margins = jax.device_get(results)
+        chains = trained[:, : self.depth]
         order = [i for i in np.argsort(losses) if np.isfinite(losses[i])]
-        self.chains = [chains[:depth, :, i] for i in order[: self.size // 4]]
-        solved = [i for i in order if margins[i] > MARGIN]
-        return [self.control_of(chains[:depth, :, i]) for i in solved[:3]]
+        self.chains = [chains[i] for i in order[: int(PARENTS * self.size)]]
+        solved = [i for i in order if least_margins[i] > MARGIN]
+        return [self.control_of(chains[i]) for i in solved[:OFFERS]]
 
     def breed(self, won: bool, solved: bool) -> None:
         """Fill the population with children. Until a search has `solved`, its chains also grow."""
         self.stale = 0 if won else self.stale + 1
-        if not solved and self.stale % 4 == 3:
-            self.depth += 1 + self.depth // 4
-        if not self.chains or self.stale % 25 == 24:
+        if not solved and (self.stale + 1) % DEEPEN_AFTER == 0:
+            self.depth += 1 + int(DEEPENING * self.depth)
+        if not self.chains or (self.stale + 1) % RESTART_AFTER == 0:
             self.chains = [self.fresh(0)] * self.size
         # A child loses a layer, which `_resized` replaces by a fresh one unless the depth fell.
         parents = itertools.islice(itertools.cycle(self.chains), self.size - len(self.chains))
-        self.chains = self.chains + [np.delete(p, self.rng.integers(len(p)), 0) for p in parents]
+        children = [np.delete(parent, self.rng.integers(len(parent)), 0) for parent in parents]
+        self.chains = self.chains + children
 
     def _resized(self, chain: Chain) -> Chain:
         """The chain at the population's depth, with layers added or dropped at random places."""
         places = self.rng.integers(len(chain) + 1, size=max(self.depth - len(chain), 0))
         chain = np.insert(chain, places, self.fresh(len(places)), 0)
-        return chain[np.sort(self.rng.permutation(len(chain))[: self.depth])]
+        kept = self.rng.permutation(len(chain))[: self.depth]
+        return chain[np.sort(kept)]
 
 
 def _units(x: Float[np.ndarray, "N d"], classes: int) -> tuple[Units, Units]:
@@ -144,67 +183,57 @@ def _units(x: Float[np.ndarray, "N d"], classes: int) -> tuple[Units, Units]:
         return bridged(source, STRIPS)
     # Two strips meet only at x¹ = 1, so any scale about that point keeps them. The points need
     # one layer to shift them there, and only if they lie far from it.
-    centre = source.centre.copy()
     scale = source.scale
-    far = abs(centre[0] - 1) > 3 * scale[0]
-    centre[0] = 1
-    target = Units(centre - scale[0] * np.eye(1, len(scale))[0], scale)
-    return Units(target.centre + source.centre - centre, scale) if far else target, target
+    on_edge = source.centre.copy()
+    on_edge[0] = 1
+    target = Units(on_edge - scale[0] * np.eye(1, len(scale))[0], scale)
+    if abs(source.centre[0] - 1) > FAR * scale[0]:
+        return Units(target.centre + source.centre - on_edge, scale), target
+    return target, target
 
 
-def _forward(chains: Chains, x: States, depth: Array) -> tuple[States, Array]:
-    """The final states, and the states before each layer."""
-
-    def layer(k: Array, carry: tuple[States, Array]) -> tuple[States, Array]:
-        x, tape = carry
-        g, a, b = _parts(chains[k])
-        return x + g * jax.nn.relu((a * x).sum(0, keepdims=True) + b), tape.at[k].set(x)
-
-    return jax.lax.fori_loop(0, depth, layer, (x, jnp.zeros((len(chains), *x.shape), x.dtype)))
-
-
-def _parts(row: Float[Array, "2*d+1 members"]) -> list[Array]:
-    return jnp.split(row[:, None], [len(row) // 2, len(row) - 1])
-
-
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _generation(
-    chains: Chains, z: Array, rates: Array, lower: Array, upper: Array, depth: Array
-) -> tuple[Chains, Array, Array]:
+    loss: Logistic,
+    batch: Batch,
+    depth: Int[Array, ""],
+    chains: Float[Array, "members layers 2*d+1"],
+    rates: Float[Array, " members"],
+) -> tuple[Array, Array, Array]:
     """Train every chain at its own rate, and return them with their losses and least margins."""
-    start = jnp.broadcast_to(z.T[:, :, None], (*z.T.shape, len(rates)))
-    d = z.shape[1]
 
-    def losses(x1: Array) -> Array:
-        return (jax.nn.softplus(4 * (lower - x1)) + jax.nn.softplus(4 * (x1 - upper))).mean(0)
+    def value_and_grad(chain: PaddedChain, _: Array) -> tuple[Scalar, PaddedChain]:
+        value, gradient = adjoint.value_and_grad(
+            Euler(), None, _residual_network(chain), batch, Objective(loss), depth
+        )
+        return value, jnp.hstack([gradient.w[:, 0], gradient.a[:, 0], gradient.b])
 
-    def value_and_grad(chains: Chains, _: Array) -> tuple[Scalar, Chains]:
-        def retreat(j: Array, carry: tuple[States, Chains]) -> tuple[States, Chains]:
-            p, gradient = carry
-            k = depth - 1 - j
-            g, a, b = _parts(chains[k])
-            x = tape[k]
-            s = jax.nn.relu((a * x).sum(0, keepdims=True) + b)
-            q = jnp.where(s > 0, (g * p).sum(0, keepdims=True), 0)
-            return p + a * q, gradient.at[k].set(jnp.concatenate([p * s, x * q, q]).sum(1))
+    def trained(chain: PaddedChain, rate: Scalar) -> tuple[PaddedChain, Scalar, Scalar]:
+        optimiser = optax.chain(
+            optax.scale_by_adam(b2=SECOND_MOMENT),
+            optax.scale_by_schedule(_schedule),
+            optax.stateless(lambda update, chain: _unfolded(-rate * update, chain)),
+        )
+        chain = descend(optimiser, value_and_grad, begin(optimiser, chain), STEPS)[0].params
+        end = flow(_residual_network(chain), batch.x)
+        least_margin = margins(end[:, 0], batch.y, loss.classes).min()
+        return chain, loss.values(end.T, batch.y).mean(), least_margin
 
-        end, tape = _forward(chains, start, depth)
-        value, pull = jax.value_and_grad(lambda x1: losses(x1).sum())(end[0])
-        costate = jnp.zeros_like(end).at[0].set(pull)
-        return value, jax.lax.fori_loop(0, depth, retreat, (costate, jnp.zeros_like(chains)))[1]
+    return jax.vmap(trained)(chains, rates)
 
-    def projected(update: Chains, chains: Chains) -> Chains:
-        """The step at each chain's own rate, with g moved back to where no layer folds."""
-        update *= -rates[None, None]
-        g, a, _ = jnp.split(chains + update, [d, 2 * d], 1)
-        fold = jnp.minimum((a * g).sum(1, keepdims=True) + 1 - SQUEEZE, 0)
-        return update.at[:, :d].add(-fold * a / ((a * a).sum(1, keepdims=True) + 1e-12))
 
-    optimiser = optax.chain(
-        optax.scale_by_adam(b2=0.99),
-        optax.scale_by_schedule(lambda step: jnp.minimum(step / 20, 1.05 - step / STEPS)),
-        optax.stateless(projected),
-    )
-    chains = descend(optimiser, value_and_grad, begin(optimiser, chains), STEPS)[0].params
-    x1 = _forward(chains, start, depth)[0][0]
-    return chains, losses(x1), jnp.minimum(x1 - lower, upper - x1).min(0)
+def _residual_network(chain: PaddedChain) -> Control:
+    g, a, b = jnp.split(chain, [chain.shape[1] // 2, chain.shape[1] - 1], 1)
+    return Control.neurons(g, a, b[:, 0], jnp.ones(len(chain), chain.dtype), scheme="euler")
+
+
+def _schedule(step: Array) -> Array:
+    return jnp.minimum(step / WARM_UP, DECAY_FROM - step / STEPS)
+
+
+def _unfolded(update: PaddedChain, chain: PaddedChain) -> PaddedChain:
+    """The update, with each g projected back onto the half-space 1 + a·g ≥ `SQUEEZE`."""
+    d = chain.shape[1] // 2
+    g, a, _ = jnp.split(chain + update, [d, 2 * d], 1)
+    shortfall = jnp.minimum((a * g).sum(1, keepdims=True) + 1 - SQUEEZE, 0)
+    return update.at[:, :d].add(-shortfall * a / ((a * a).sum(1, keepdims=True) + TINY))
