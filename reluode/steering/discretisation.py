@@ -21,8 +21,8 @@ from reluode.fields import State
 from reluode.fields.affine.systems import VectorFields
 from reluode.flows import flow
 from reluode.flows.derivatives import sided_velocity
-from reluode.steering.explicit import words
-from reluode.steering.explicit.words import Letter
+from reluode.steering import words
+from reluode.steering.words import Letter
 
 OFFSET = 1e-6  # Each point has m neighbours at this distance, whose images give its Jacobian.
 

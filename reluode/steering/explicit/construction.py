@@ -22,12 +22,14 @@ from reluode.fields.affine.systems import VectorFields
 from reluode.flows import flow
 from reluode.models.landing import Landing, Lengths, own_lengths
 from reluode.models.transport import Transport
+from reluode.steering import words
 from reluode.steering.budget import GRACE, OutOfTime, watching
 from reluode.steering.discretisation import flow_jacobians, stretch
-from reluode.steering.explicit import dealing, turns, units, words
-from reluode.steering.explicit.words import V2, Letter, Word
+from reluode.steering.explicit import dealing
 from reluode.steering.goals import Goal
-from reluode.steering.search.attempts import Outcome
+from reluode.steering.outcomes import Outcome
+from reluode.steering.projective import turns, units
+from reluode.steering.words import V2, Letter, Word
 from reluode.verify.enclosure import enclose_flow
 from reluode.verify.misses import measure_landing, tolerance_of
 

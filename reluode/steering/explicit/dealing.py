@@ -16,8 +16,9 @@ from jaxtyping import Float, Int
 
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
-from reluode.steering.explicit import turns, words
-from reluode.steering.explicit.words import V2, V4, V5, Letter, Word
+from reluode.steering import words
+from reluode.steering.projective import turns
+from reluode.steering.words import V2, V4, V5, Letter, Word
 
 Heights = Float[np.ndarray, " N"]
 Vectors = Float[np.ndarray, "n m"]

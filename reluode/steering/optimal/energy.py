@@ -20,7 +20,7 @@ from reluode.fields.affine.systems import VectorFields
 from reluode.steering.discretisation import stretch
 from reluode.steering.goals import Goal
 from reluode.steering.optimal import ddp
-from reluode.steering.search.attempts import Report
+from reluode.steering.outcomes import Report
 
 Inputs = Float[np.ndarray, "K q"]
 Bounds = Float[np.ndarray, "2 q"]

@@ -1,6 +1,5 @@
 """Attempts to steer the sources to the targets, one after another until one is verified."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,21 +8,18 @@ from scipy.spatial.distance import pdist
 from reluode._base.checks import Points
 from reluode.fields.affine.families import five_fields
 from reluode.fields.affine.systems import VectorFields
-from reluode.models.landing import Landing, Lengths, Tolerance, own_lengths
+from reluode.models.landing import Lengths, Tolerance, own_lengths
 from reluode.models.transport import Transport
+from reluode.steering import words
 from reluode.steering.discretisation import Discretisation, flow_jacobians, stretch
-from reluode.steering.explicit import words
-from reluode.steering.explicit.units import THIN, box, normalising, own_box
-from reluode.steering.explicit.words import Word
+from reluode.steering.outcomes import Outcome, Report
+from reluode.steering.projective.units import THIN, box, normalising, own_box
 from reluode.steering.search import paths
 from reluode.steering.search.continuation import SLACK, Continuation
+from reluode.steering.words import Word
 from reluode.verify.misses import measure_landing
 
 FEW = 3  # With up to this many points for each dimension, one block can go all the way.
-
-Report = Callable[[float, float, float], None]
-# This is a model, its verified misses, and its stretch.
-Outcome = tuple[Transport, Landing, float]
 
 
 @dataclass

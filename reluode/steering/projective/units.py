@@ -13,8 +13,9 @@ from jaxtyping import Float
 from reluode._base.checks import Points
 from reluode._base.scales import Units, half_ranges
 from reluode.models.landing import own_lengths
-from reluode.steering.explicit import turns, words
-from reluode.steering.explicit.words import V1, V2, V3, V5, Letter, Word
+from reluode.steering import words
+from reluode.steering.projective import turns
+from reluode.steering.words import V1, V2, V3, V5, Letter, Word
 
 Vector = Float[np.ndarray, " m"]
 

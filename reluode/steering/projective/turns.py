@@ -9,8 +9,8 @@ import scipy.linalg
 from jaxtyping import Float, Int
 
 from reluode._base.errors import ReluodeError
-from reluode.steering.explicit import words
-from reluode.steering.explicit.words import V1, V2, Letter, Word
+from reluode.steering import words
+from reluode.steering.words import V1, V2, Letter, Word
 
 Matrices = Float[np.ndarray, "n m m"]
 
