@@ -26,12 +26,13 @@ from reluode.models.landing import Landing, Lengths, Tolerance, own_lengths
 from reluode.models.transport import Approximation, Transport
 from reluode.steering.budget import OutOfTime
 from reluode.steering.explicit import construction as explicit
-from reluode.steering.explicit.units import FLAT
 from reluode.steering.goals import Goal, read_goals
 from reluode.steering.obstacles import obstacle
 from reluode.steering.optimal import energy as optimal
 from reluode.steering.optimal.correction import corrected
-from reluode.steering.search.attempts import FEW, Outcome, Report, Search
+from reluode.steering.outcomes import Outcome, Report
+from reluode.steering.projective.units import FLAT
+from reluode.steering.search.attempts import FEW, Search
 
 Method = Literal["auto", "optimal", "explicit", "search"]
 Readout = Literal["identity", "displacement"]
