@@ -12,7 +12,7 @@ from reluode._base.checks import require_choice, require_count, require_float64
 from reluode._base.errors import ReluodeError
 from reluode.control.control import Control, Scheme, require_control
 from reluode.fields import Field
-from reluode.fields.affine.families import from_description
+from reluode.fields.descriptions import from_description
 from reluode.io.archives import read_archive
 from reluode.io.atomic import replacing
 from reluode.io.meta import Meta, require_keys, require_sensible, version_for

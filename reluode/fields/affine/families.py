@@ -1,29 +1,25 @@
-"""Families of vector fields."""
+"""Families of vector fields: written polynomials, the five and the two, and random ones."""
 
 import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode._base.checks import require_choice, require_count, require_positive, require_size
+from reluode._base.checks import require_count, require_positive, require_size
 from reluode._base.floats import Numbers, is_traced
 from reluode._base.keys import Key, as_key
-from reluode.fields.affine import classical
 from reluode.fields.affine.five import FiveFlow
 from reluode.fields.affine.polynomials import MAX_TERMS, PolynomialField
 from reluode.fields.affine.systems import MAX_DIMENSION, VectorFields
-from reluode.fields.base import Field, State
-from reluode.fields.neural.momentum import Momentum
-from reluode.fields.neural.neurons import Neurons
+from reluode.fields.base import State
 
 
 def polynomial_fields(
@@ -157,7 +153,7 @@ def random_neural_fields(key: Key, m: int, count: int = 7) -> VectorFields:
         The system, with one field for each i.
     """
     c, b, mix = _draw(key, m, count)
-    return _ridge_fields("neural", c, b, mix * jnp.array([[1, 0.5, 0.25]]))
+    return activated_fields("neural", c, b, mix * jnp.array([[1, 0.5, 0.25]]))
 
 
 def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
@@ -174,7 +170,7 @@ def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
         The system, with one field for each i.
     """
     c, b, mix = _draw(key, m, count)
-    return _ridge_fields("tanh", c, b, jnp.zeros_like(mix).at[:, 0].set(1))
+    return activated_fields("tanh", c, b, jnp.zeros_like(mix).at[:, 0].set(1))
 
 
 def _draw(key: Key, m: int, count: int) -> tuple[Array, Array, Array]:
@@ -187,7 +183,7 @@ def _draw(key: Key, m: int, count: int) -> tuple[Array, Array, Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Ridges:
+class _Activated:
     """The fields σ_i(C_i x + b_i), where `mix` holds α, β and γ of each σ_i."""
 
     name: str
@@ -205,33 +201,12 @@ class _Ridges:
         return self(jnp.asarray(x)[:, None] * 1.0, slice(i, i + 1))[0, :, 0]
 
 
-def _ridge_fields(name: str, c: Numbers, b: Numbers, mix: Numbers) -> VectorFields:
+def activated_fields(name: str, c: Numbers, b: Numbers, mix: Numbers) -> VectorFields:
+    """The family "neural" or "tanh", with these parameters."""
     recipe = None
     if not is_traced(c):
         c, b, mix = (np.asarray(v, float) for v in (c, b, mix))
         recipe = json.dumps({"field": name, "C": c.tolist(), "b": b.tolist(), "mix": mix.tolist()})
-    ridges = _Ridges(name, c, b, mix)
-    functions = tuple(functools.partial(ridges.field, i) for i in range(len(c)))
-    return VectorFields(functions, c.shape[1], recipe=recipe, batched=ridges)
-
-
-def from_description(meta: dict[str, Any]) -> Field:
-    """The field that a control file describes."""
-    neurons: dict[str, Callable[[], Field]] = {
-        "neurons": lambda: Neurons(meta["activation"]),
-        "momentum": lambda: Momentum(Neurons(meta["activation"])),
-    }
-    systems: dict[str, Callable[[], VectorFields]] = {
-        "system": lambda: _classical(meta["name"], meta["arguments"]),
-        "five": lambda: five_fields(meta["m"], meta["cutoff"]),
-        "polynomial": lambda: polynomial_fields(meta["polynomials"]),
-        "neural": lambda: _ridge_fields("neural", meta["C"], meta["b"], meta["mix"]),
-        "tanh": lambda: _ridge_fields("tanh", meta["C"], meta["b"], meta["mix"]),
-    }
-    require_choice(kind := meta["field"], "the field", neurons | systems)
-    return neurons[kind]() if kind in neurons else systems[kind]().with_drift(meta.get("drift"))
-
-
-def _classical(name: str, arguments: dict[str, float]) -> VectorFields:
-    require_choice(name, "the system", classical.NAMED)
-    return classical.NAMED[name](**arguments)
+    batched = _Activated(name, c, b, mix)
+    functions = tuple(functools.partial(batched.field, i) for i in range(len(c)))
+    return VectorFields(functions, c.shape[1], recipe=recipe, batched=batched)
