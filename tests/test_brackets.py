@@ -26,9 +26,9 @@ from reluode import (
     polynomial_fields,
 )
 from reluode.lie import series
-from reluode.lie.ball_series import Enclosure, expand
-from reluode.lie.proof import enclose_words, independent
-from reluode.lie.taylor import taylor
+from reluode.lie.balls.enclosures import Enclosure, expand
+from reluode.lie.balls.proof import enclose_words, independent
+from reluode.lie.numerical.taylor import taylor
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (3, 2))
 

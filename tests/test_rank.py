@@ -14,8 +14,8 @@ from oracles import cli, cli_json
 
 import reluode
 from reluode import ReluodeError, five_fields, hormander_rank, lie, polynomial_fields, systems
-from reluode.lie.echelon import BLOCK, Echelon
-from reluode.lie.exact import PRIMES
+from reluode.lie.exact.echelon import BLOCK, Echelon
+from reluode.lie.exact.rank import PRIMES
 
 
 def points(n, m=2):

@@ -1,8 +1,8 @@
-from .algebra import generates_polynomials as generates_polynomials
 from .brackets import bracket_field as bracket_field
 from .brackets import stacked as stacked
-from .numerical import bracket_values as bracket_values
-from .numerical import rank_kernel as rank_kernel
+from .exact.generation import generates_polynomials as generates_polynomials
+from .numerical.lyndon import bracket_values as bracket_values
+from .numerical.lyndon import rank_kernel as rank_kernel
 from .variation import commutator as commutator
 from .variation import commutator_order as commutator_order
 from .variation import first_variation as first_variation

@@ -19,9 +19,9 @@ from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.errors import ReluodeError
 from reluode.fields.affine.polynomials import MAX_TERMS, PolynomialField
 from reluode.fields.affine.systems import VectorField
-from reluode.lie.ball_series import MAX_ENTRIES, RULES
-from reluode.lie.constants import as_floats, origin
-from reluode.lie.readings import as_decimal
+from reluode.lie.balls.enclosures import MAX_ENTRIES, RULES
+from reluode.lie.readings.constants import as_floats, origin
+from reluode.lie.readings.points import as_decimal
 
 # A monomial lists its variables in order, with repeats: x1² x3 is (0, 0, 2).
 Terms = dict[tuple[int, ...], Fraction]

@@ -22,11 +22,11 @@ from reluode._base.checks import Points, require_float64
 from reluode._base.errors import ReluodeError
 from reluode.fields.affine.polynomials import Polynomial, PolynomialField
 from reluode.fields.affine.systems import Invariant, VectorField
-from reluode.lie.ball_series import Enclosure, Table, expand
-from reluode.lie.exact import PRIMES, moving, point_pivots
+from reluode.lie.balls.enclosures import Enclosure, Table, expand
+from reluode.lie.balls.proof import independent
+from reluode.lie.exact.rank import PRIMES, moving, point_pivots
 from reluode.lie.formulas import Formula, Formulas, formulas, powers
-from reluode.lie.proof import independent
-from reluode.lie.readings import Reading
+from reluode.lie.readings.points import Reading
 
 # Invariants are sought up to the highest of these degrees that has at most so many monomials.
 MONOMIALS = {4: 130, 3: 130, 2: 2500, 1: math.inf}

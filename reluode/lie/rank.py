@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import equinox as eqx
 import numpy as np
@@ -13,24 +13,29 @@ from reluode._base import checks
 from reluode._base.errors import ReluodeError, RowError
 from reluode._base.results import Result
 from reluode.fields.affine.systems import Invariant, VectorField, VectorFields, as_fields
-from reluode.lie import jacobians
-from reluode.lie.ball_series import Enclosure, expand, radii_of
+from reluode.lie.balls.enclosures import Enclosure, expand, radii_of
+from reluode.lie.balls.proof import enclose_words, independent
 from reluode.lie.brackets import generators
-from reluode.lie.constants import rounding_radius
-from reluode.lie.exact import exact_rank
+from reluode.lie.exact.rank import exact_rank
 from reluode.lie.formulas import Formulas, formulas
-from reluode.lie.invariants import limits
-from reluode.lie.proof import enclose_words, independent
-from reluode.lie.readings import Reading, readings
-from reluode.lie.search import OUT_OF_TIME, BallTaylorSeries, TaylorSeries, search
-from reluode.lie.words import Bracket, Span, Word, bracket_name, nested
+from reluode.lie.invariants import Limits, limits
+from reluode.lie.numerical import jacfwd
+from reluode.lie.numerical.expansions import BallExpansions, JaxExpansions
+from reluode.lie.numerical.growth import OUT_OF_TIME, grow
+from reluode.lie.readings.constants import rounding_radius
+from reluode.lie.readings.points import Reading, readings
+from reluode.lie.span import UNLIMITED, Span
+from reluode.lie.words import Bracket, Word, bracket_name, nested
 
 Method = Literal["auto", "exact", "ball", "numerical", "jacfwd"]
-MAX_DIMENSION = 5000
+Route = Literal["exact", "ball", "numerical"]
+
+MAX_DIMENSION = 5000  # Elimination takes the cube of N·m, and beyond this outlasts usual budgets.
 MAX_REPEATS = 16  # `growth` keeps this many lengths after the last one that added a direction.
 MAX_PROVED = 1000  # By default, no proof in ball arithmetic is tried for a greater rank.
+WIDENING = 1.01  # This covers the rounding of a gap between two readings to a float.
 
-HOW = {
+HOW: dict[Route, str] = {
     "exact": "in exact arithmetic",
     "ball": "in ball arithmetic, at all points within rounding of those given",
     "numerical": "above the tolerance",
@@ -74,7 +79,8 @@ class Rank(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether the brackets span every direction, or all that the given invariants leave."""
+        """Whether the brackets span every direction, or all that the given invariants leave, and
+        that was checked: by a proof if `proved`, and otherwise against a numerical tolerance."""
         return self.verdict not in ("deficient", "undecided")
 
     @property
@@ -155,7 +161,7 @@ def hormander_rank(
     bounds = limits(letters.functions, read, given, exact, balls, deadline)
     most = np.minimum(bounds.given, bounds.certain)
     try:
-        found, how = _span(
+        found, route = _span(
             letters,
             read,
             method,
@@ -168,64 +174,33 @@ def hormander_rank(
     except RowError as error:
         raise RowError(rows[list(error.rows)], error.cause) from None
 
-    rank = found.growth[-1]
-    length = len(found.growth)
-    certain = int(bounds.certain.sum())
-    greatest = int(most[~coincident].sum())
-    spans = f"brackets up to length {length} span"
-    verdict = "undecided"
-    proved = False
-    reason = f"only brackets up to length {length} were tried"
-    reason += f"; {found.stopped}" if found.stopped else ", and longer ones may add directions"
+    verdict = _verdict(found, route, bounds, system, distinct.all(), coincident.any())
+    if verdict is None:
+        reason = _tried(found)
+        if read and route != "exact" and found.stopped != OUT_OF_TIME:
+            reason += _roughest_constant(letters, len(system), x)
+        verdict = _Verdict("undecided", False, reason)
+    last_rise = found.growth.index(found.growth[-1])
+    equal_rows: tuple[int, ...] = ()
     if coincident.any():
-        verdict = "deficient"
-        proved = True
-        reason = "two points coincide, and every control moves them together"
-    elif rank == bounds.given.sum():
-        verdict = "full" if system.driftless else "accessible"
-        proved = how != "numerical"
-        reason = f"{spans} every direction {HOW[how]}"
-        if rank < x.size:
-            verdict = f"{verdict} on the level set"
-            proved = proved and bounds.proved
-            reason = f"{spans} every direction that the invariants leave, {HOW[how]}"
-            reason += "; the invariants were only checked numerically" * (not bounds.proved)
-        reason += "; with a drift that does not imply controllability" * (not system.driftless)
-    elif not distinct.all() or found.ambiguous:
-        reason = (
-            "the rank depends on whether the points are read as decimals or as binary floats, "
-            "or on a coordinate that may be the rounding of 0; give them as fractions"
-        )
-    elif found.closed_dimension is not None:
-        verdict = "deficient"
-        proved = True
-        reason = f"the algebra closes at dimension {found.closed_dimension}"
-    elif certain < bounds.given.sum():
-        verdict = "deficient"
-        proved = True
-        cause = "invariants" if bounds.certain.all() else "invariants and points at rest"
-        reached = (
-            f"brackets up to length {length} reach it {HOW[how]}" if rank == certain else reason
-        )
-        reason = f"{cause} allow a rank of at most {certain}, and {reached}"
-    elif read and how != "exact" and found.stopped != OUT_OF_TIME:
-        reason += _roughest_constant(letters, len(system), x)
+        repeat = int(coincident.argmax())
+        equal_rows = (int(firsts[0, repeat]), repeat)
     # The drift is the last of the letters, and its index −1 names it V0.
     words = tuple(tuple(-1 if i == len(system) else i for i in word) for word in found.words)
     return Rank(
-        x.size,
-        greatest,
-        tuple(found.growth[: found.growth.index(rank) + 1 + MAX_REPEATS]),
-        length,
-        words,
-        "controllability" if system.driftless else "accessibility",
-        verdict,
-        proved,
-        reason,
-        bounds.found,
-        tuple(int(row) for j in np.flatnonzero(coincident)[:1] for row in (firsts[0, j], j)),
-        found.singular_values,
-        found.tolerance,
+        dimension=x.size,
+        greatest=int(most[~coincident].sum()),
+        growth=tuple(found.growth[: last_rise + 1 + MAX_REPEATS]),
+        length=len(found.growth),
+        _words=words,
+        question="controllability" if system.driftless else "accessibility",
+        verdict=verdict.name,
+        proved=verdict.proved,
+        reason=verdict.reason,
+        invariants=bounds.found,
+        equal_rows=equal_rows,
+        singular_values=found.singular_values,
+        tolerance=found.tolerance,
     )
 
 
@@ -238,45 +213,106 @@ def _span(
     greatest: int,
     max_length: int | None,
     deadline: float,
-) -> tuple[Span, str]:
-    """What the brackets span at distinct points, and the kind of arithmetic that vouches for it."""
+) -> tuple[Span, Route]:
+    """What the brackets span at distinct points, and the route that vouches for it."""
     x = balls.mid
+    if method == "jacfwd":
+        source = jacfwd.NestedJacobians(letters, x)
+        return grow(source, greatest, max_length or jacfwd.LONGEST, deadline), "numerical"
     if method in ("auto", "exact"):
-        written = (
-            read[0].polynomials() if read and read[0].exact and not letters.polynomials else ()
-        )
-        if polynomials := letters.polynomials or written:
-            return exact_rank(polynomials, exact, greatest, max_length or 10**6, deadline), "exact"
+        polynomials = letters.polynomials
+        if not polynomials and read and read[0].exact:
+            polynomials = read[0].polynomials()
+        if polynomials:
+            longest = max_length or UNLIMITED
+            return exact_rank(polynomials, exact, greatest, longest, deadline), "exact"
         if method == "exact":
             raise ReluodeError(
                 "an exact rank needs polynomial fields with exact coefficients, and every point "
                 "inside their cutoff"
             )
-    if method == "jacfwd":
-        source = jacobians.NestedJacobians(letters, x)
-        return search(source, greatest, max_length or jacobians.LONGEST, deadline), "numerical"
     if read:
         used = sorted({j for reading in read for j in reading.used}) or [0]
+        enclosed = BallExpansions(letters, x, balls.radius, used, wary=method == "numerical")
         try:
-            series = BallTaylorSeries(letters, x, balls.radius, used, wary=method == "numerical")
-            found = search(series, greatest, max_length, deadline)
+            found = grow(enclosed, greatest, max_length, deadline)
         except RowError:
             # At a kink there is no series to enclose, but JAX still has a rule for the derivative.
             if method == "ball":
                 raise
         else:
             wanted = method == "ball" or (method == "auto" and greatest <= MAX_PROVED)
-            if not (wanted and len(found.words) == greatest > 0):
-                return found, "numerical"
-            jets = expand(letters.functions, balls, used, len(found.growth) - 1)
-            proved = independent(enclose_words(jets, len(used), found.words))
-            return found, "ball" if proved else "numerical"
+            if wanted and len(found.words) == greatest > 0:
+                jets = expand(letters.functions, balls, used, len(found.growth) - 1)
+                if independent(enclose_words(jets, len(used), found.words)):
+                    return found, "ball"
+            return found, "numerical"
     if method == "ball":
         raise ReluodeError(
             "ball arithmetic cannot follow these fields: they are too large, or use a loop or a "
             'function that it lacks; try method="numerical"'
         )
-    return search(TaylorSeries(letters, x), greatest, max_length, deadline), "numerical"
+    return grow(JaxExpansions(letters, x), greatest, max_length, deadline), "numerical"
+
+
+class _Verdict(NamedTuple):
+    name: str
+    proved: bool
+    reason: str
+
+
+def _verdict(
+    found: Span, route: Route, bounds: Limits, system: VectorFields, distinct: bool, coincide: bool
+) -> _Verdict | None:
+    """The verdict from the lower bound `found` and the upper `bounds`, or None if all that can be
+    said is how far the brackets went. The points may be `distinct` in every reading, two of them
+    may `coincide` in every reading, or neither may hold."""
+    rank = found.growth[-1]
+    certain = int(bounds.certain.sum())
+    if coincide:
+        reason = "two points coincide, and every control moves them together"
+        return _Verdict("deficient", True, reason)
+    if rank == bounds.given.sum():
+        return _spanning(found, route, bounds, system)
+    if not distinct or found.ambiguous:
+        reason = (
+            "the rank depends on whether the points are read as decimals or as binary floats, "
+            "or on a coordinate that may be the rounding of 0; give them as fractions"
+        )
+        return _Verdict("undecided", False, reason)
+    if found.closed_dimension is not None:
+        reason = f"the algebra closes at dimension {found.closed_dimension}"
+        return _Verdict("deficient", True, reason)
+    if certain < bounds.given.sum():
+        cause = "invariants" if bounds.certain.all() else "invariants and points at rest"
+        reached = f"brackets up to length {len(found.growth)} reach it {HOW[route]}"
+        progress = reached if rank == certain else _tried(found)
+        reason = f"{cause} allow a rank of at most {certain}, and {progress}"
+        return _Verdict("deficient", True, reason)
+    return None
+
+
+def _spanning(found: Span, route: Route, bounds: Limits, system: VectorFields) -> _Verdict:
+    """The verdict on brackets that span every direction that the given invariants leave."""
+    name = "full" if system.driftless else "accessible"
+    proved = route != "numerical"
+    reason = f"brackets up to length {len(found.growth)} span every direction"
+    if (bounds.given == system.m).all():
+        reason += f" {HOW[route]}"
+    else:
+        name += " on the level set"
+        reason += f" that the invariants leave, {HOW[route]}"
+        if not bounds.proved:
+            proved = False
+            reason += "; the invariants were only checked numerically"
+    if not system.driftless:
+        reason += "; with a drift that does not imply controllability"
+    return _Verdict(name, proved, reason)
+
+
+def _tried(found: Span) -> str:
+    why = f"; {found.stopped}" if found.stopped else ", and longer ones may add directions"
+    return f"only brackets up to length {len(found.growth)} were tried{why}"
 
 
 def _roughest_constant(letters: VectorFields, inputs: int, x: checks.Points) -> str:
@@ -309,7 +345,7 @@ def _enclosed(x: checks.Points, exact: list[Reading]) -> Enclosure:
     """Balls about the floats that hold their rounding, and every reading of the points."""
     floats = np.frompyfunc(Fraction, 1, 1)(x)
     gaps = np.max([np.abs(reading - floats).astype(float) for reading in exact], 0)
-    return Enclosure(x, np.maximum(rounding_radius(x), 1.01 * gaps))
+    return Enclosure(x, np.maximum(rounding_radius(x), WIDENING * gaps))
 
 
 def _listed(invariants: Invariant | Sequence[Invariant]) -> list[Invariant]:

@@ -24,11 +24,19 @@ CHUNK = 2**22  # One sparse matrix of a product may hold about this many numbers
 
 
 def size(m: int, order: int) -> int:
+    """The number of coefficients of a series."""
     return math.comb(m + order, m)
+
+
+def bracket_work(m: int, order: int) -> float:
+    """The multiplications in twin brackets at one point, for each component and each variable.
+    Each twin has two products, and a product as many terms as a series in 2m variables."""
+    return 4.0 * size(2 * m, order)
 
 
 @functools.cache
 def exponents(m: int, order: int) -> Int[np.ndarray, "n m"]:
+    """The powers of the variables that each coefficient belongs to."""
     if order == 0:
         return np.zeros((1, m), int)
     choices = np.array(list(itertools.combinations_with_replacement(range(m), order)))
@@ -87,24 +95,30 @@ def _sparse_product(a: Coefficients, b: Coefficients, m: int, order: int) -> Coe
         return a[:1] * b[:n]
     i, j, k = _pairs(m, order)
     if not used.all():
-        i, j, k = (indices[kept] for kept in [np.flatnonzero(used[i])] for indices in (i, j, k))
-    starts = np.searchsorted(k, np.arange(n))
+        kept = np.flatnonzero(used[i])
+        i = i[kept]
+        j = j[kept]
+        k = k[kept]
+    row_starts = np.searchsorted(k, np.arange(n))
+    # The axes along which a varies come first. Along the others, one of its series meets many of b.
     own = [axis for axis in range(1, a.ndim) if a.shape[axis] > 1]
-    axes = [*own, 0, *(axis for axis in range(1, a.ndim) if axis not in own)]
+    shared = [axis for axis in range(1, a.ndim) if axis not in own]
+    axes = [*own, 0, *shared]
     left = a[:n].transpose(axes).reshape(-1, n)
     right = np.broadcast_to(b[:n], (n, *shape)).transpose(axes)
     blocks = right.reshape(len(left), n, -1)
     parts = []
     step = max(1, CHUNK // len(i))
     for first in range(0, len(left), step):
-        data = left[first : first + step].take(i, 1)
-        offsets = np.arange(len(data))[:, None]
-        side = len(data) * n
-        rows = np.append(starts + len(i) * offsets, data.size)
-        matrix = scipy.sparse.csr_array(
-            (data.ravel(), (j + n * offsets).ravel(), rows), (side, side)
-        )
-        parts.append(matrix @ blocks[first : first + step].reshape(side, -1))
+        # The matrices of several series of a lie along the diagonal of one.
+        chunk = slice(first, first + step)
+        entries = left[chunk].take(i, 1)
+        offsets = np.arange(len(entries))[:, None]
+        side = len(entries) * n
+        rows = np.append(row_starts + len(i) * offsets, entries.size)
+        columns = (j + n * offsets).ravel()
+        matrix = scipy.sparse.csr_array((entries.ravel(), columns, rows), (side, side))
+        parts.append(matrix @ blocks[chunk].reshape(side, -1))
     return np.concatenate(parts).reshape(right.shape).transpose(np.argsort(axes))
 
 

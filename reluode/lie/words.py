@@ -3,29 +3,19 @@
 import functools
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from jaxtyping import Float
-
 from reluode._base.checks import require_count, require_size
 
 Bracket: TypeAlias = "int | tuple[Bracket, Bracket]"
 # The word (i, j, k) stands for [V_i, [V_j, V_k]]. Unlike a deeply nested bracket, it pickles.
 Word = tuple[int, ...]
 
+MAX_WORDS = 10**6  # More words of one length would take minutes to list.
 
-class Span(NamedTuple):
-    """What a search through the brackets found. `growth[k]` is the rank up to length k + 1, for
-    each length that was finished, and `words` span it. `stopped` says why no longer ones were
-    tried, unless a limit on the length was the cause. An `ambiguous` rank is the greatest possible
-    in only some readings of the points."""
 
-    growth: list[int]
-    words: list[Word]
-    stopped: str | None = None
-    closed_dimension: int | None = None
-    ambiguous: bool = False
-    singular_values: Float[np.ndarray, " r"] | None = None
-    tolerance: float | None = None
+class _Lyndon(NamedTuple):
+    letters: Word
+    bracket: Bracket
+    right_factor: Word
 
 
 def nested(word: Word) -> Bracket:
@@ -50,9 +40,8 @@ def witt(q: int, length: int) -> int:
     """
     require_count(q, "the number of fields")
     require_count(length, "the length")
-    return (
-        int(q) ** int(length) - sum(k * witt(q, k) for k in range(1, length) if length % k == 0)
-    ) // length
+    shorter = sum(k * witt(q, k) for k in range(1, length) if length % k == 0)
+    return (int(q) ** int(length) - shorter) // length
 
 
 def lyndon_words(q: int, length: int) -> list[Bracket]:
@@ -67,20 +56,19 @@ def lyndon_words(q: int, length: int) -> list[Bracket]:
     """
     require_count(length, "the length")
     for n in range(1, length + 1):
-        require_size(witt(q, n), f"the words of length {n}", 10**6)
-    # Each word keeps its letters, its bracket and its right factor. For Lyndon u < v, uv is
-    # Lyndon with standard factors (u, v) just when u is a letter or its right factor is ≥ v.
-    levels: list[list[tuple[Word, Bracket, Word]]]
-    levels = [[], [((i,), i, ()) for i in range(q)]]
+        require_size(witt(q, n), f"the words of length {n}", MAX_WORDS)
+    # For Lyndon u < v, uv is Lyndon with standard factors (u, v) just when u is a letter or its
+    # right factor is ≥ v.
+    levels = [[], [_Lyndon((i,), i, ()) for i in range(q)]]
     for n in range(2, length + 1):
         pairs = ((u, v) for k in range(1, n) for u in levels[k] for v in levels[n - k])
         words = [
-            (u[0] + v[0], (u[1], v[1]), v[0])
+            _Lyndon(u.letters + v.letters, (u.bracket, v.bracket), v.letters)
             for u, v in pairs
-            if u[0] < v[0] and (not u[2] or u[2] >= v[0])
+            if u.letters < v.letters and (not u.right_factor or u.right_factor >= v.letters)
         ]
-        levels.append(sorted(words, key=lambda word: word[0]))
-    return [word[1] for level in levels for word in level]
+        levels.append(sorted(words, key=lambda word: word.letters))
+    return [word.bracket for level in levels for word in level]
 
 
 def bracket_name(bracket: Bracket) -> str:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from reluode._base.checks import Points
 from reluode.fields.affine.polynomials import PolynomialField
 from reluode.fields.affine.systems import VectorFields
-from reluode.lie.algebra import Algebra
+from reluode.lie.exact.algebra import Algebra
 from reluode.lie.rank import hormander_rank
 
 CLEAR = 1e-6  # A relative size above this is no rounding.

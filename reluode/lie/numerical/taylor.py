@@ -124,10 +124,13 @@ def _apply(equation: core.JaxprEqn, args: list[Value], m: int, order: int) -> Se
         outs = [_compose(lambda z: f(z)[0], inputs[0], m, order)]
     else:
         lower = [Series(c[: series.size(m, order - 1)]) for c in inputs]
-        partials = jax.vmap(
-            lambda *d: _evaluate(derivative, [*lower, *map(Series, d)], m, order - 1)
-        )(*(series.gradient(c, m, order) for c in inputs))
+
+        def chain_rule(*tangents: Array) -> list[Array]:
+            return _evaluate(derivative, [*lower, *map(Series, tangents)], m, order - 1)
+
+        partials = jax.vmap(chain_rule)(*(series.gradient(c, m, order) for c in inputs))
         outs = [series.integrate(v, p, m, order) for v, p in zip(values(), partials, strict=True)]
+    # Results that are integers or truth values stay plain arrays.
     plain = outs.copy() if all(smooth) else f(*base)
     return [Series(outs.pop(0)) if real else out for out, real in zip(plain, smooth, strict=True)]
 

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Bool, Shaped
 
 from reluode.fields.affine.polynomials import PolynomialField
-from reluode.lie.algebra import Algebra, Element, Polynomial, residue
-from reluode.lie.echelon import BLOCK, Echelon
-from reluode.lie.readings import Reading
-from reluode.lie.words import Span
+from reluode.lie.exact.algebra import Algebra, Element, Polynomial, residue
+from reluode.lie.exact.echelon import BLOCK, Echelon
+from reluode.lie.readings.points import Reading
+from reluode.lie.span import Span
 
 PRIMES = (2147483629, 2147483587, 2147483579, 2147483563)  # Their products fit in int64.
 MAX_MATRIX = 40_000_000

@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 
 from reluode._base.checks import Points
 from reluode.fields.affine.systems import VectorFields
-from reluode.lie.numerical import SHAKE, shaken
-from reluode.lie.rounding import noise, rounding_size
-from reluode.lie.search import Level, Source, require_finite
+from reluode.lie.numerical.growth import Level, Source, require_finite
+from reluode.lie.numerical.rounding import jacobian_and_value, noise, rounding_size
+from reluode.lie.numerical.twins import SHAKE, shaken
 from reluode.lie.words import Word
 
 MAX_ENTRIES = 2e7  # The innermost derivatives of one length may hold this many numbers.
@@ -36,7 +36,9 @@ class NestedJacobians(Source):
         q = len(self.fields)
         m = self.fields.m
         for length in range(1, depth + 1):
-            if length > 1 and q * ((m + 1) * q) ** (length - 1) * self.points.size > MAX_ENTRIES:
+            # Each further letter multiplies the words by q, and adds m derivatives to each value.
+            entries = q * ((m + 1) * q) ** (length - 1) * self.points.size
+            if length > 1 and entries > MAX_ENTRIES:
                 return
             twins = np.asarray(_twins(self.fields, self.points, length))
             require_finite(np.isfinite(twins).all((1, 2, 3)))
@@ -57,14 +59,15 @@ def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N 
         bulk = jnp.maximum(sizes, rounding_size(fields.values, point, reach)).max(1, keepdims=True)
 
         def letters(x: Array) -> Array:
+            # A sine has derivatives of every order, so it shakes the whole series of a field.
             ripple = jnp.sin(waves[..., 0] + waves[..., 1:] @ ((x - point) / reach))
             return fields.values(x) + shake * bulk * ripple
 
         def brackets(x: Array, n: int) -> Array:
             if n == 1:
                 return letters(x)
-            dv, v = jax.jacfwd(lambda z: (letters(z),) * 2, has_aux=True)(x)
-            dw, w = jax.jacfwd(lambda z: (brackets(z, n - 1),) * 2, has_aux=True)(x)
+            dv, v = jacobian_and_value(letters, x)
+            dw, w = jacobian_and_value(lambda z: brackets(z, n - 1), x)
             # Shaking one of the two terms exposes the rounding that is left where they cancel.
             first = (1 + shake) * jnp.einsum("wab,vb->vwa", dw, v)
             return (first - jnp.einsum("vab,wb->vwa", dv, w)).reshape(-1, m)
@@ -73,5 +76,6 @@ def _twins(fields: VectorFields, points: Array, length: int) -> Float[Array, "N 
 
     pairs = jnp.stack([points, shaken(points)], 1)
     shakes = jnp.array([0, SHAKE])
-    twins = jax.vmap(jax.vmap(at, (0, 0, None), -1), (0, None, 0))
-    return twins(pairs, shakes, jnp.asarray(noise((len(points), q, m, m + 1))))
+    waves = jnp.asarray(noise((len(points), q, m, m + 1)))  # Each has a phase and a wave vector.
+    at_both = jax.vmap(at, (0, 0, None), -1)
+    return jax.vmap(at_both, (0, None, 0))(pairs, shakes, waves)

@@ -15,13 +15,22 @@ from jaxtyping import Array
 
 from reluode._base.ball_functions import MOVES
 from reluode._base.floats import EPS, is_traced
-from reluode.lie.constants import as_floats, origin
+from reluode.lie.readings.constants import as_floats, origin
+
+# A shake near 0 would hide a number's rounding. With these two, its mean size is about 1.
+LEAST_NOISE = 0.4
+NOISE_SPREAD = 0.7
 
 
 def noise(shape: tuple[int, ...], rng: np.random.Generator | None = None) -> np.ndarray:
     """Fixed random numbers of about size 1, none of them near 0."""
     normal = (rng or np.random.default_rng(0)).normal(size=shape)
-    return 0.7 * normal + 0.4 * np.sign(normal)
+    return NOISE_SPREAD * normal + LEAST_NOISE * np.sign(normal)
+
+
+def jacobian_and_value(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """Both from one trace of the function."""
+    return jax.jacfwd(lambda z: (function(z),) * 2, has_aux=True)(x)
 
 
 def _rounding(function: Callable[[Array], Array], x: Array) -> Array:
@@ -36,7 +45,7 @@ def _rounding(function: Callable[[Array], Array], x: Array) -> Array:
 
 def rounding_size(function: Callable[[Array], Array], x: Array, reach: Array) -> Array:
     """The largest such error in each entry, at x or to first order within a reach of it."""
-    slopes, errors = jax.jacfwd(lambda z: (_rounding(function, z),) * 2, has_aux=True)(x)
+    slopes, errors = jacobian_and_value(lambda z: _rounding(function, z), x)
     return jnp.abs(errors) + reach * jnp.abs(slopes).max(-1)
 
 

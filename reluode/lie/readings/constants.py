@@ -21,7 +21,7 @@ from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.floats import EPS
 from reluode.fields.affine.polynomials import PolynomialField
 from reluode.fields.affine.systems import VectorField
-from reluode.lie.readings import ROUNDINGS, TYPED_DIGITS, as_decimal, digits_of
+from reluode.lie.readings.points import ROUNDINGS, TYPED_DIGITS, as_decimal, digits_of
 
 # A float32 keeps seven digits, so one that needs no more than this many was probably typed.
 TYPED_SINGLE_DIGITS = 4

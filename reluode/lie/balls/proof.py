@@ -6,7 +6,7 @@ import numpy as np
 
 from reluode._base.floats import EPS
 from reluode.lie import series
-from reluode.lie.ball_series import TINY, Enclosure, Table, bilinear, rounded
+from reluode.lie.balls.enclosures import TINY, Enclosure, Table, bilinear, rounded
 from reluode.lie.words import Word
 
 

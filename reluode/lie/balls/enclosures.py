@@ -19,7 +19,7 @@ from reluode._base.ball_functions import Arithmetic, on_balls
 from reluode._base.floats import EPS
 from reluode.fields.affine.systems import VectorField
 from reluode.lie import series
-from reluode.lie.constants import constant_radii
+from reluode.lie.readings.constants import constant_radii
 
 if TYPE_CHECKING:
     from flint import arb_series
