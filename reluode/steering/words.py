@@ -9,10 +9,8 @@ from jaxtyping import Float
 
 from reluode._base.checks import Points
 from reluode.control import Control
-from reluode.fields.affine.five import FiveFlow
+from reluode.fields.affine.five import V1, FiveFlow
 from reluode.fields.affine.systems import VectorFields
-
-V1, V2, V3, V4, V5 = range(5)
 
 
 class Letter(NamedTuple):
@@ -76,8 +74,8 @@ def control(fields: VectorFields, word: Word) -> Control:
     indices, times = np.transpose(letters or [Letter(V1, 0.0)])
     # Durations that are powers of two make every product u·duration exact.
     slots = 2 ** math.ceil(math.log2(len(times)))
-    durations = (
-        1 + np.diff(np.arange(len(times) + 1) * (slots - len(times)) // len(times))
-    ) / slots
+    count = len(times)
+    spare = np.diff(np.arange(count + 1) * (slots - count) // count)  # Each is 0 or 1.
+    durations = (1 + spare) / slots
     u = np.eye(len(fields))[indices.astype(int)] * (times / durations)[:, None]
     return Control.affine(fields, u, durations)

@@ -92,7 +92,8 @@ def car(wheelbase: float = 1.0) -> VectorFields:
         The system with the state (x, y, θ, φ), and the inputs speed v and steering rate ω.
     """
     require_positive(wheelbase, "the wheelbase")
-    functions: list[VectorField] = [_Driving(wheelbase := float(wheelbase)), _along(3, 4)]
+    wheelbase = float(wheelbase)
+    functions: list[VectorField] = [_Driving(wheelbase), _along(3, 4)]
     return _system("car", functions, ["x", "y", "θ", "φ"], ["v", "ω"], wheelbase=wheelbase)
 
 

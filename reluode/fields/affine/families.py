@@ -21,6 +21,10 @@ from reluode.fields.affine.polynomials import MAX_TERMS, PolynomialField
 from reluode.fields.affine.systems import MAX_DIMENSION, VectorFields
 from reluode.fields.base import State
 
+SATURATED = 1e-3  # This near the ends of a cutoff's shell, its weight rounds to 0 or 1.
+# The spreads of α, β and γ fall, so that the unbounded terms do not swamp tanh at ordinary points.
+MIX_SPREADS = (1, 0.5, 0.25)
+
 
 def polynomial_fields(
     fields: Sequence[str | Sequence[str]], drift: str | None = None
@@ -39,8 +43,10 @@ def polynomial_fields(
     require_count(len(parsed), "the number of fields")
     m = len(parsed[0].components)
     # Any of the five fields keep their closed-form flows, so a saved control stays the same map.
-    if 2 <= m <= MAX_DIMENSION and set(parsed) <= set((five := five_fields(m)).functions):
-        return five.subset([five.functions.index(v) for v in parsed]).with_drift(drift)
+    if 2 <= m <= MAX_DIMENSION:
+        five = five_fields(m)
+        if set(parsed) <= set(five.functions):
+            return five.subset([five.functions.index(v) for v in parsed]).with_drift(drift)
     return VectorFields(parsed, m).with_drift(drift)
 
 
@@ -57,7 +63,7 @@ class _CutOff:
     def __call__(self, x: Array) -> Array:
         # This runs from 0 at the radius to 1 at twice the radius.
         s = (jnp.sum(jnp.asarray(x) ** 2) / self.radius**2 - 1) / 3
-        between = (s > 1e-3) & (s < 1 - 1e-3)  # Elsewhere the weight rounds to 0 or 1.
+        between = (s > SATURATED) & (s < 1 - SATURATED)
         safe = jnp.where(between, s, 0.5)
         weight = jnp.where(between, jax.nn.sigmoid(1 / safe - 1 / (1 - safe)), s < 0.5)
         return weight * self.field(x)
@@ -153,7 +159,7 @@ def random_neural_fields(key: Key, m: int, count: int = 7) -> VectorFields:
         The system, with one field for each i.
     """
     c, b, mix = _draw(key, m, count)
-    return activated_fields("neural", c, b, mix * jnp.array([[1, 0.5, 0.25]]))
+    return activated_fields("neural", c, b, mix * jnp.array([MIX_SPREADS]))
 
 
 def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
@@ -176,10 +182,11 @@ def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
 def _draw(key: Key, m: int, count: int) -> tuple[Array, Array, Array]:
     _require_dimension(m, 1)
     require_count(count, "the number of fields")
-    c, b, mix = map(
-        jax.random.normal, jax.random.split(as_key(key), 3), [(count, m, m), (count, m), (count, 3)]
-    )
-    return c * math.sqrt(2 / m), b, mix
+    c_key, b_key, mix_key = jax.random.split(as_key(key), 3)
+    c = jax.random.normal(c_key, (count, m, m)) * math.sqrt(2 / m)  # This is He's scaling.
+    b = jax.random.normal(b_key, (count, m))
+    mix = jax.random.normal(mix_key, (count, 3))
+    return c, b, mix
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,10 @@ from reluode.fields.base import State
 
 Ball = Any  # FLINT's `arb` and `arb_mat` have no type stubs.
 
+# The fields Ax, Bx, e_m, (xᵐ)² e₁ and xᵐ·x, by their indices.
+V1, V2, V3, V4, V5 = range(5)
+AFFINE = (V1, V2, V3)
+
 
 @dataclass(frozen=True)
 class FiveFlow:
@@ -23,26 +27,26 @@ class FiveFlow:
     index: int
 
     def __call__(self, t: Array, x: State) -> State:
-        if self.index == 4:  # No flow passes the pole at t·xᵐ = 1.
+        if self.index == V5:  # No flow passes the pole at t·xᵐ = 1.
             return x / jnp.where(t * x[-1] < 1, 1 - t * x[-1], jnp.nan)[None]
         return jnp.stack(self.on(t, list(x)))
 
     def on(self, t: Numbers, x: list[Numbers]) -> list[Numbers]:
         """The formula on a list of coordinates, in any arithmetic. It ignores the pole."""
-        if self.index == 2:
+        if self.index == V3:
             return [*x[:-1], x[-1] + t]
-        if self.index == 3:
+        if self.index == V4:
             return [x[0] + t * (x[-1] * x[-1]), *x[1:]]
-        if self.index == 4:
+        if self.index == V5:
             weight = 1 - x[-1] * t
             return [v / weight for v in x]
         # A and B have one diagonal each, so the series of their exponentials end.
-        shift = 2 * self.index - 1
+        shift = -1 if self.index == V1 else 1
         rows = list(x)
         term = dict(enumerate(x))
         for k in range(1, len(x)):
             term = {
-                j + shift: v * (t * (j + 1 if self.index else 1) / k)
+                j + shift: v * (t * (1 if self.index == V1 else j + 1) / k)
                 for j, v in term.items()
                 if 0 <= j + shift < len(x)
             }
@@ -57,8 +61,12 @@ def _generator(index: int, m: int) -> Ball:
     from flint import arb_mat
 
     matrix = np.zeros((m + 1, m + 1), int)
-    matrix[:m, :m] = [np.eye(m, k=1), np.diag(np.arange(1, m), -1), 0][index]
-    matrix[m - 1, m] = index == 2
+    if index == V1:
+        matrix[:m, :m] = np.eye(m, k=1)
+    elif index == V2:
+        matrix[:m, :m] = np.diag(np.arange(1, m), -1)
+    else:
+        matrix[m - 1, m] = 1
     return arb_mat(matrix.tolist())
 
 
@@ -77,7 +85,8 @@ class _Frame:
 
     @classmethod
     def identity(cls, m: int) -> "_Frame":
-        return cls(one := _generator(0, m) ** 0, one)
+        one = _generator(V1, m) ** 0
+        return cls(one, one)
 
     @functools.cached_property
     def rows(self) -> Balls:
@@ -114,16 +123,17 @@ def on_balls(indices: list[int], times: Balls, m: int) -> Iterator[BallMap]:
     frame = _Frame.identity(m)
     k = 0
     while k < len(indices):
-        if indices[k] < 3:
+        if indices[k] in AFFINE:
             frame = frame.then(indices[k], times[k])
-            k = k + 1
+            k += 1
             continue
         total = arb(0)
         reached = []
         terms = []
-        while k < len(indices) and indices[k] >= 3:
-            if indices[k] == 4:
-                reached.append(total := total + times[k])
+        while k < len(indices) and indices[k] not in AFFINE:
+            if indices[k] == V5:
+                total = total + times[k]
+                reached.append(total)
             else:
                 terms.append((times[k], total))
             k += 1
@@ -137,7 +147,9 @@ def on_balls(indices: list[int], times: Balls, m: int) -> Iterator[BallMap]:
 def _affine(row: Balls, x: Balls) -> Balls:
     """row·(x, 1). Most entries are exactly 0 or 1, and cost nothing."""
     parts = [v if c == 1 else v * c for c, v in zip(row, x.T, strict=False) if not c.is_zero()]
-    return sum(parts[1:] + [row[-1]] * (not row[-1].is_zero()), parts[0])
+    if not row[-1].is_zero():
+        parts.append(row[-1])
+    return sum(parts[1:], parts[0])
 
 
 def _shear(
@@ -149,9 +161,11 @@ def _shear(
     h = _affine(height, x)
     lost = np.zeros(len(x), bool)
     # The nearest pole on each side decides, as V₅ takes its time through every value between.
-    if (latest := max((t.upper() for t in reached), default=0)) > 0:
+    latest = max((t.upper() for t in reached), default=0)
+    earliest = min((t.lower() for t in reached), default=0)
+    if latest > 0:
         lost |= ~(h < 1 / latest).astype(bool)
-    if (earliest := min((t.lower() for t in reached), default=0)) < 0:
+    if earliest < 0:
         lost |= ~(h > 1 / earliest).astype(bool)
     if terms:
         first, *rest = (s / t / (1 / t - h) if t != 0 else s / (1 - h * t) for s, t in terms)
@@ -166,4 +180,4 @@ def _shear(
 def _project(affine: Balls, time: Ball, x: Balls) -> Balls:
     """The affine map, and then V₅, whose pole `_shear` has already ruled out."""
     coordinates = [_affine(row, x) for row in affine]
-    return np.stack(coordinates if time.is_zero() else FiveFlow(4).on(time, coordinates), 1)
+    return np.stack(coordinates if time.is_zero() else FiveFlow(V5).on(time, coordinates), 1)

@@ -19,12 +19,17 @@ Ball = Any  # FLINT's `arb` and `arb_series` have no type stubs.
 Terms = list[dict[Exponents, Ball]]
 
 SHARE = 1 / 16  # A step takes this share θ of the time T.
+MIN_ORDER = 4  # Lower precision is given no fewer terms than this.
 MAX_ORDER = 64  # Higher precision is given no more terms than this.
 BITS_PER_TERM = 12  # The series has one term for so many bits of precision.
 MOST_BITS = BITS_PER_TERM * MAX_ORDER  # Beyond this, all of a step's error is its remainder.
 NARROW = 2**-10  # A ball below this share of the point's size is not what shortens its steps.
 MAX_STEPS = 2000  # A point that needs more steps in one layer is taken to be near a pole.
 RADII = 4.0 ** -np.arange(-1, 8)  # The polydisc is chosen among these multiples of the sizes.
+THINNEST = 2**20  # No radius is smaller than the widest by more than this factor, so none is 0.
+LONGEST = 2**30  # The time T stays below this where a coordinate has no speed.
+TICKS = 2**24  # Steps are whole multiples of 1/TICKS, so the time that is left stays exact.
+AMPLE = 64  # A longer time T is cut to this, which one step still takes to the layer's end.
 
 
 def layer(fields: Sequence[PolynomialField], u: Sequence[float], duration: float) -> BallMap:
@@ -53,7 +58,7 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
 
     if x[0] is lost():
         return x
-    order = min(max(ctx.prec // BITS_PER_TERM, 4), MAX_ORDER)
+    order = min(max(ctx.prec // BITS_PER_TERM, MIN_ORDER), MAX_ORDER)
     left = arb(1)
     majorant = [{e: abs(c).upper() for e, c in t.items()} for t in terms]
     for _ in range(MAX_STEPS):
@@ -66,21 +71,23 @@ def _follow(terms: Terms, x: list[Ball]) -> Balls | list[Ball]:
         units = [(s + min(f, limit)).upper() for s, f in zip(sizes, speeds, strict=True)]
         if max(units) == 0:  # The point rests at the origin.
             return x
-        units = [max(v, max(units) / 2**20) for v in units]
+        units = [max(v, max(units) / THINNEST) for v in units]
         swift = [(v + f).upper() for v, f in zip(units, speeds, strict=True)]  # For large units.
         shapes = units, [max(units)] * len(x), swift
         discs = (_disc(majorant, sizes, shape, factor) for shape in shapes for factor in RADII)
         time, radii = max(discs, key=lambda disc: disc[0])
-        # Steps are multiples of a power of two, so the time that is left stays exact.
-        if not (h := min(left, arb(math.floor(float(min(time, 64)) * SHARE * 2**24)) / 2**24)) > 0:
+        ticks = math.floor(float(min(time, AMPLE)) * SHARE * TICKS)
+        h = min(left, arb(ticks) / TICKS)
+        if not h > 0:
             break
         series = [arb_poly([v]) for v in x]
-        for n in range(1, order):
+        for n in range(1, order):  # Each of Picard's iterations makes one more term right.
             rates = _velocity(terms, series)
             series = [f.truncate(n).integral() + v for f, v in zip(rates, x, strict=True)]
         tail = (h / time) ** order / (1 - h / time)
         x = [p(h) + arb(0, (r * tail).upper()) for p, r in zip(series, radii, strict=True)]
-        if (left := left - h) == 0:
+        left = left - h
+        if left == 0:
             return x
     # If the steps ran out while the ball was narrow, they would do so at any precision.
     narrow = all(v.rad() < NARROW * max(abs(w.mid()) for w in x) for v in x)
@@ -93,4 +100,4 @@ def _disc(
     """A time for which the solution stays in a polydisc, and the radii of that."""
     radii = [(factor * unit).upper() for unit in units]
     speeds = _velocity(majorant, [s + r for s, r in zip(sizes, radii, strict=True)])
-    return min((r / (f + r / 2**30)).lower() for r, f in zip(radii, speeds, strict=True)), radii
+    return min((r / (f + r / LONGEST)).lower() for r, f in zip(radii, speeds, strict=True)), radii

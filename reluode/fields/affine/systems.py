@@ -24,7 +24,7 @@ VectorField = Callable[[Array], Array]
 Invariant = Callable[[Array], Array] | str
 Flow = Callable[[Array, State], State]
 
-MAX_DIMENSION = 200
+MAX_DIMENSION = 200  # The fields are traced coordinate by coordinate, so more compile too slowly.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,8 @@ class VectorFields(Field):
             self._require_field(self.drift, "the drift")
         for kind, count in (("coordinates", self.m), ("inputs", len(self))):
             if (names := getattr(self, kind)) is not None:
-                object.__setattr__(self, kind, names := tuple(map(str, names)))
+                names = tuple(map(str, names))
+                object.__setattr__(self, kind, names)
                 if len(names) != count:
                     raise ReluodeError(f"{count} {kind} need {count} names, not {len(names)}")
 
@@ -205,7 +206,7 @@ class VectorFields(Field):
         polynomials = [v for v in fields if isinstance(v, PolynomialField)]
         if len(polynomials) < len(fields):
             return None
-        drift = [1.0] * (not self.driftless)
+        drift = [] if self.driftless else [1.0]
         times = np.asarray(durations).tolist()
         layers = zip(u, times, strict=True)
         return [series_flow.layer(polynomials, row + drift, t) for row, t in layers if t]

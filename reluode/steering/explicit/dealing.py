@@ -16,9 +16,10 @@ from jaxtyping import Float, Int
 
 from reluode._base.checks import Points
 from reluode._base.floats import EPS
+from reluode.fields.affine.five import V2, V4, V5
 from reluode.steering import words
 from reluode.steering.projective import turns
-from reluode.steering.words import V2, V4, V5, Letter, Word
+from reluode.steering.words import Letter, Word
 
 Heights = Float[np.ndarray, " N"]
 Vectors = Float[np.ndarray, "n m"]
@@ -29,8 +30,23 @@ SLANTS = np.sqrt(np.linspace(0.17, 0.97, 16)) * np.resize([1, -1], 16)
 STIRRING = 0.03
 # A point counts as distant beyond this many such gaps.
 DISTANT = 5
-MAX_POLES = 6
+MAX_POLES = 6  # Each pole costs two layers, and more of them cancel each other's digits.
+TINY = 1e-300  # This keeps a move that stirs no other point from dividing by 0.
+LEAST_ROOM = 10  # A narrow gap cuts a first move's room by at most this factor.
+CLEARANCE = 0.5  # The origin, where no shear moves anything, is this far outside a cloud.
+
+# Rounds go on while each leaves less than this share of the last one's miss, up to a limit.
+PROGRESS = 0.9
 MAX_ROUNDS = 40
+
+# Walks of these many steps for each dimension are tried in turn, since a longer one costs layers.
+WALK_STEPS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24])
+TRIALS = 30  # So many random changes for each dimension improve the places on a walk.
+GOOD_EFFORT_POWER = 4  # A route whose effort is below this power of the dimension is good enough.
+
+# A loop's width is chosen among these, which run in both senses from 1 to about 5·10⁶.
+LOOP_WIDTHS = np.outer(1.3 ** np.arange(60), [1, -1]).ravel()
+HEADROOM = 1.5  # At a loop's corners, its point is this many times as high or low as any other.
 
 
 class Route(NamedTuple):
@@ -61,20 +77,24 @@ def route(m: int) -> Route:
         return _route(turns.Walk.of([], m), SLANTS)
     rng = np.random.default_rng(m)
     found = []
-    for steps in m * np.array([1, 2, 3, 4, 6, 8, 12, 16, 24]):
-        best = _route(turns.walk(m, int(steps)), SLANTS / m)
-        end = 2 * steps
-        best = best._replace(places=np.linspace(end, 0, m + 1)[1:].astype(int).tolist())
+    for steps in m * WALK_STEPS:
+        walk = turns.walk(m, int(steps))
+        end = len(walk.word)
+        evenly = np.linspace(end, 0, m + 1)[1:].astype(int).tolist()
+        best = _route(walk, SLANTS / m)._replace(places=evenly)
         least = _effort(best)
-        for j in rng.integers(m - 1, size=30 * m):
+        for j in rng.integers(m - 1, size=TRIALS * m):
+            # Frame j moves to a random place between its neighbours.
             limits = [end, *best.places]
-            place = int(rng.integers(limits[j + 2] + 1, limits[j]))
-            trial = best._replace(places=[*best.places[:j], place, *best.places[j + 1 :]])
-            if (effort := _effort(trial)) < least:
+            places = best.places.copy()
+            places[j] = int(rng.integers(limits[j + 2] + 1, limits[j]))
+            trial = best._replace(places=places)
+            effort = _effort(trial)
+            if effort < least:
                 best = trial
                 least = effort
         found.append((least, best))
-        if least < m**4:
+        if least < m**GOOD_EFFORT_POWER:
             break
     return min(found, key=lambda entry: entry[0])[1]
 
@@ -92,6 +112,7 @@ def _effort(route: Route) -> float:
     """Roughly how far, in units of the data, a deal along this route has to carry its point."""
     normals = route.normals[:-1]
     directions = route.directions
+    # After a slanted move of length 1, the other moves close a loop with these lengths.
     lengths = -route.slant_directions @ np.linalg.pinv(directions)
     moves = np.hstack([route.slant_directions[:, None], (lengths[..., None] * directions)[:, :-1]])
     corners = np.cumsum(moves, 1)
@@ -105,7 +126,7 @@ def distance(route: Route, size: float) -> float:
     """How far along `up` a cloud of this half width must lie, and a stack as far the other way,
     for the origin to part them in every first and last move."""
     normals = np.vstack([route.slant_normals, route.normals[-1]])
-    return float((size + 0.5) * (np.abs(normals).sum(1) / (normals @ route.up)).max())
+    return float((size + CLEARANCE) * (np.abs(normals).sum(1) / (normals @ route.up)).max())
 
 
 class Order(NamedTuple):
@@ -122,7 +143,8 @@ def peel(x: Points, route: Route) -> Order:
     # Each slant ranks the points once, and then only drops those that have been dealt.
     rankings = np.argsort(heights, 1).tolist()
     dealt = np.zeros(len(x), bool)
-    deals = []
+    rows = []
+    leads = []
     for _ in range(len(x) - 1):
         for ranking in rankings:
             while dealt[ranking[-1]]:
@@ -131,9 +153,11 @@ def peel(x: Points, route: Route) -> Order:
                 del ranking[-2]
         gaps = [h[r[-1]] - h[r[-2]] for h, r in zip(heights, rankings, strict=True)]
         slant = int(np.argmax(gaps))
-        deals.append((rankings[slant][-1], gaps[slant]))
-        dealt[deals[-1][0]] = True
-    return Order(*map(np.array, zip(*deals, (dealt.argmin(), 1.0), strict=True)))
+        rows.append(rankings[slant][-1])
+        leads.append(gaps[slant])
+        dealt[rows[-1]] = True
+    # The last point has none below it, so any gap will do.
+    return Order(np.array([*rows, dealt.argmin()]), np.array([*leads, 1.0]))
 
 
 class Poles(NamedTuple):
@@ -161,10 +185,12 @@ def choose_poles(h: Heights, row: int, length: float, room: float, noise: float)
     # Every move stirs the distant points alike, and that adds up, so they count for more.
     weights = (others / h[row]) ** 2 * np.maximum(below / (DISTANT * room), 1)
     for count in range(2, MAX_POLES + 1):
+        # With poles at e, 2e, … ke, a point at the depth d moves by about k!·H_k·(e/d)ᵏ⁻¹ of the
+        # length, where H_k is the harmonic number.
         factor = math.factorial(count) * sum(1 / j for j in range(1, count + 1))
         reach = (weights / below ** (count - 1)).max(initial=0)
-        spacing = (allowed / (length * factor * reach + 1e-300)) ** (1 / (count - 1))
-        spacing = min(spacing, nearest / (2 * count))
+        spacing = (allowed / (length * factor * reach + TINY)) ** (1 / (count - 1))
+        spacing = min(spacing, nearest / (2 * count))  # The last pole stays within half the gap.
         if spacing >= math.sqrt(length * noise):
             break
     return Poles(side, count, spacing)
@@ -186,6 +212,7 @@ def move(h: Heights, row: int, length: float, poles: Poles) -> tuple[Word, Heigh
         raise FloatingPointError("the poles are closer than rounding")
     b = length * math.prod(distances) / top**2
     a = b * (sum(1 / e for e in distances) + 2 * side / top)
+    # Each partial fraction of the displacement is one shear.
     word = []
     before = 0.0
     for t, e in zip(times, distances, strict=True):
@@ -195,6 +222,14 @@ def move(h: Heights, row: int, length: float, poles: Poles) -> tuple[Word, Heigh
     depth = side * (top - h)
     shifts = h * h * (a * depth + b) / math.prod(depth + e for e in distances)
     return [*word, Letter(V5, -before)], shifts
+
+
+class Round(NamedTuple):
+    """The word of all the deals, where it leaves the points, and their largest miss."""
+
+    word: Word
+    ends: Points
+    miss: float
 
 
 class Dealer:
@@ -229,59 +264,68 @@ class Dealer:
     def solve(self, tolerance: float) -> tuple[Word, Points]:
         """The deals, and where they leave the points. The little that later moves stir a point is
         nearly the same in every round, so each round aims off by the last one's miss."""
-        best: tuple[float, Word, Points] | None = None
-        for _ in range(MAX_ROUNDS):
-            word, ends = self._round()
-            miss = np.abs(ends - self.goals).max()
-            if best is not None and not miss < 0.9 * best[0]:
+        best = self._round()
+        for _ in range(MAX_ROUNDS - 1):
+            if best.miss <= tolerance:
                 break
-            best = miss, word, ends
-            if miss <= tolerance:
+            self.aims -= best.ends - self.goals
+            trial = self._round()
+            if not trial.miss < PROGRESS * best.miss:
                 break
-            self.aims -= ends - self.goals
-        assert best is not None
-        return best[1:]
+            best = trial
+        return best.word, best.ends
 
-    def _round(self) -> tuple[Word, Points]:
+    def _round(self) -> Round:
         x = self.start.T.copy()
-        route = self.route
         word = []
-        places = [len(route.walk.word), *route.places]
-        for k, row in enumerate(self.order.rows):
+        for k in range(len(self.order.rows)):
             self.watch()
-            if k not in self.slants:
-                self._adapt(k, x)
-            slant = self.slants[k]
-            normals = np.vstack([route.slant_normals[slant], route.normals])
-            directions = np.vstack([route.slant_directions[slant], route.directions])
-            lengths = self._lengths(k, x, row, normals, directions)
-            scale = np.abs(directions).max(1) * np.abs(normals).sum(1)
-            noise = self.noise + EPS * np.abs(lengths * scale).max() * len(route.walk.word) ** 0.5
-            turn = Letter(V2, route.slants[slant])
-            word += [*route.walk.word, turn]
-            for j, length in enumerate(lengths.tolist()):
-                h = normals[j] @ x
-                if (k, j) not in self.poles:
-                    # The first move must also keep open the gaps that later deals rely on.
-                    gap = self.order.gaps[k:].min() if j == 0 else np.inf
-                    room = np.clip(gap, self.room / 10, self.room) / np.abs(directions[j]).max()
-                    self.poles[k, j] = choose_poles(h, row, length, room, noise * scale[j])
-                layers, shifts = move(h, row, length, self.poles[k, j])
-                x += directions[j, :, None] * shifts
-                word += layers + words.inverse([turn] * (j == 0))
-                word += route.walk.between(places[j], places[min(j + 1, len(lengths) - 1)])
-        return word, x.T
+            word += self._deal(k, x)
+        return Round(word, x.T, np.abs(x.T - self.goals).max())
+
+    def _deal(self, k: int, x: Float[np.ndarray, "m N"]) -> Word:
+        """The word of deal k, which moves the points x in place. It goes out to the end of the
+        walk, and makes its moves on the way back."""
+        route = self.route
+        walk = route.walk
+        row = self.order.rows[k]
+        if k not in self.slants:
+            self._adapt(k, x)
+        slant = self.slants[k]
+        normals = np.vstack([route.slant_normals[slant], route.normals])
+        directions = np.vstack([route.slant_directions[slant], route.directions])
+        lengths = self._lengths(k, x, row, normals, directions)
+        # A frame magnifies errors by this much, and the roundings along the walk add up at random.
+        magnification = np.abs(directions).max(1) * np.abs(normals).sum(1)
+        noise = self.noise + EPS * np.abs(lengths * magnification).max() * len(walk.word) ** 0.5
+        turn = [Letter(V2, route.slants[slant])]
+        places = [len(walk.word), *route.places, route.places[-1]]
+        word = walk.word + turn
+        for j, length in enumerate(lengths.tolist()):
+            h = normals[j] @ x
+            if (k, j) not in self.poles:
+                # The first move must also keep open the gaps that later deals rely on.
+                gap = self.order.gaps[k:].min() if j == 0 else np.inf
+                room = np.clip(gap, self.room / LEAST_ROOM, self.room) / np.abs(directions[j]).max()
+                self.poles[k, j] = choose_poles(h, row, length, room, noise * magnification[j])
+            layers, shifts = move(h, row, length, self.poles[k, j])
+            x += directions[j, :, None] * shifts
+            word += layers
+            if j == 0:
+                word += words.inverse(turn)
+            word += walk.between(places[j], places[j + 1])
+        return word
 
     def _adapt(self, k: int, x: Float[np.ndarray, "m N"]) -> None:
         """Choose a deal's slant and its depth for the points as earlier deals have stirred them."""
         row = self.order.rows[k]
-        last = self.order.rows[k - 1]
         normals = self.route.slant_normals
         heights = normals @ x / np.linalg.norm(normals, axis=1, keepdims=True)
-        self.slants[k] = int(
-            (heights[:, row] - np.delete(heights, row, 1).max(1, initial=0)).argmax()
-        )
-        self.aims[row, -1] += (x[-1, last] - self.goals[last, -1]) * (k > 0)
+        leads = heights[:, row] - np.delete(heights, row, 1).max(1, initial=0)
+        self.slants[k] = int(leads.argmax())
+        if k > 0:
+            last = self.order.rows[k - 1]
+            self.aims[row, -1] += x[-1, last] - self.goals[last, -1]
 
     def _lengths(
         self, k: int, x: Float[np.ndarray, "m N"], row: int, normals: Vectors, directions: Vectors
@@ -299,11 +343,11 @@ class Dealer:
         direct = np.append(0, direct)
         loop = np.append(1, loop)
         if k not in self.loops:
-            widths = np.outer(1.3 ** np.arange(60), [1, -1]).ravel()
-            lengths = direct + widths[:, None] * loop
+            lengths = direct + LOOP_WIDTHS[:, None] * loop
             corners = x[:, row] + np.cumsum(lengths[:, :-2, None] * directions[:-2], 1)
             heights = (corners * normals[1:-1]).sum(-1)
             rest = normals[1:-1] @ x
-            clear = (np.abs(heights) > 1.5 * np.abs(rest).max(1)).all(1)
-            self.loops[k] = widths[np.where(clear, np.abs(lengths).max(1), np.inf).argmin()]
+            clear = (np.abs(heights) > HEADROOM * np.abs(rest).max(1)).all(1)
+            longest = np.where(clear, np.abs(lengths).max(1), np.inf)
+            self.loops[k] = LOOP_WIDTHS[longest.argmin()]
         return direct + self.loops[k] * loop

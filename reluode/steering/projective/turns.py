@@ -9,13 +9,25 @@ import scipy.linalg
 from jaxtyping import Float, Int
 
 from reluode._base.errors import ReluodeError
+from reluode.fields.affine.five import V1, V2
 from reluode.steering import words
-from reluode.steering.words import V1, V2, Letter, Word
+from reluode.steering.words import Letter, Word
 
 Matrices = Float[np.ndarray, "n m m"]
 
 # A walk prefers steps that keep its condition number below this.
 CONDITION = 6
+CANDIDATES = 12  # Each step of a walk is chosen among this many random ones.
+ANGLES = (0.3, 1.2)  # A step turns by about this many radians: enough to be new, and no half turn.
+IMBALANCE = 0.4  # This is the spread of the logarithms by which its two flows are unequal.
+TINY = 1e-300  # This keeps a zero vector from being divided by 0.
+
+# Gauss–Newton seeks a scaling to this accuracy, since the points are flowed through what it finds.
+ACCURACY = 1e-11
+DIVERGED = 3  # With a miss this large, the linear model no longer leads back.
+MAX_ITERATIONS = 30  # It converges quadratically, so it needs far fewer if it converges at all.
+RANK_CUTOFF = 1e-12  # Smaller singular values are rounding, as no word changes the determinant.
+MAX_HALVINGS = 5  # Each halving of the goal doubles the word's length.
 
 
 class Walk(NamedTuple):
@@ -51,7 +63,8 @@ def walk(m: int, steps: int) -> Walk:
     word: Word = []
     total = np.eye(m)
     for _ in range(steps):
-        times = rng.uniform(0.3, 1.2, (12, 1)) * np.exp(0.4 * rng.normal(size=(12, 2)))
+        angles = rng.uniform(*ANGLES, (CANDIDATES, 1))
+        times = angles * np.exp(IMBALANCE * rng.normal(size=(CANDIDATES, 2)))
         times *= [ratio / math.sqrt(m - 1), -1 / ratio / math.sqrt(m - 1)]
         pairs = [[Letter(V1, a), Letter(V2, b)] for a, b in times.tolist()]
         maps = [words.matrix(second, m) @ words.matrix(first, m) @ total for first, second in pairs]
@@ -63,7 +76,7 @@ def walk(m: int, steps: int) -> Walk:
 
 def most_independent(vectors: Float[np.ndarray, "n m"], count: int) -> Int[np.ndarray, " count"]:
     """The places, in order, of the vectors that span best."""
-    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-300)
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(TINY)
     return np.sort(scipy.linalg.qr(units.T, mode="r", pivoting=True)[1][:count])
 
 
@@ -74,19 +87,20 @@ def diagonal(factors: Float[np.ndarray, " m"]) -> Word:
     near the identity. Gauss–Newton finds the least change, and the goal is halved until it does.
     """
     m = len(factors)
-    out = walk(m, 2 * m * m).word
-    fields, start = np.transpose(out + words.inverse(out))
-    generators = np.array([np.eye(m, k=1), np.diag(np.arange(1.0, m), -1)])[fields.astype(int)]
-    for repeats in 2 ** np.arange(6):
+    out = walk(m, 2 * m * m).word  # It has several letters for each entry of the goal.
+    loop = out + words.inverse(out)
+    fields = [letter.field for letter in loop]
+    generators = np.array([np.eye(m, k=1), np.diag(np.arange(1.0, m), -1)])[fields]
+    for repeats in 2 ** np.arange(MAX_HALVINGS + 1):
         goal = np.diag(factors ** (1 / repeats))
-        times = start
-        for _ in range(30):
-            path = Walk.of(list(map(Letter, fields.astype(int).tolist(), times.tolist())), m)
+        times = np.array([letter.time for letter in loop])
+        for _ in range(MAX_ITERATIONS):
+            path = Walk.of(list(map(Letter, fields, times.tolist())), m)
             miss = path.backs[-1] @ goal - np.eye(m)
-            if np.abs(miss).max() < 1e-11 or not np.abs(miss).max() < 3:
+            if np.abs(miss).max() < ACCURACY:
+                return path.word * repeats
+            if not np.abs(miss).max() < DIVERGED:
                 break
-            slopes = (path.backs[1:] @ generators @ path.maps[1:]).reshape(len(times), -1)
-            times = times + np.linalg.lstsq(slopes.T, miss.ravel(), rcond=1e-12)[0]
-        if np.abs(miss).max() < 1e-11:
-            return path.word * repeats
+            jacobian = (path.backs[1:] @ generators @ path.maps[1:]).reshape(len(times), -1).T
+            times = times + np.linalg.lstsq(jacobian, miss.ravel(), rcond=RANK_CUTOFF)[0]
     raise ReluodeError("found no control that brings these points to unit scale; rescale them")

@@ -12,16 +12,19 @@ from jaxtyping import Float
 
 from reluode._base.checks import Points
 from reluode._base.scales import Units, half_ranges
+from reluode.fields.affine.five import V1, V2, V3, V5
 from reluode.models.landing import own_lengths
 from reluode.steering import words
 from reluode.steering.projective import turns
-from reluode.steering.words import V1, V2, V3, V5, Letter, Word
+from reluode.steering.words import Letter, Word
 
 Vector = Float[np.ndarray, " m"]
 
 FAR = 3  # Data within this factor of the unit cube stay as they are.
 FLAT = 1e-6  # A coordinate this much narrower than the widest is constant but for noise.
 THIN = 1e-3  # Beyond this ratio, sharing a unit would cost a coordinate digits that it needs.
+STEPS = 3  # A walk with this many steps for each dimension has m well independent directions.
+GREATEST_FACTOR = 2  # A scaling goes by stages of at most this factor, which stay well conditioned.
 
 
 def box(x: Points) -> Units:
@@ -42,14 +45,20 @@ def own_box(x: Points, lengths: Vector) -> Units:
 
 
 def normalising(units: Units) -> Word:
+    """A word that takes the box to about the unit cube, with no part that it can do without."""
     centre, half = units
-    word = translation(-centre, half) if (np.abs(centre) > FAR * half).any() else []
+    word = []
+    sizes = np.abs(centre) + half
+    if (np.abs(centre) > FAR * half).any():
+        word += translation(-centre, half)
+        sizes = half
     if (np.abs(np.log(half)) > np.log(FAR)).any():
-        word += scaling(1 / half, np.abs(centre) * (not word) + half)
+        word += scaling(1 / half, sizes)
     return word
 
 
 def _ratio(sizes: Vector) -> float:
+    """The geometric mean of the ratios of each coordinate's size to the next one's."""
     return float(sizes[0] / sizes[-1]) ** (1 / (len(sizes) - 1))
 
 
@@ -60,7 +69,7 @@ def translation(shift: Vector, sizes: Vector) -> Word:
     ratio = _ratio(sizes)
     if not shift[:-1].any():
         return [Letter(V3, shift[-1])]
-    walk = turns.Walk.of([Letter(V1, 1.0)], m) if m == 2 else turns.walk(m, 3 * m)
+    walk = turns.Walk.of([Letter(V1, 1.0)], m) if m == 2 else turns.walk(m, STEPS * m)
     places = turns.most_independent(walk.backs[..., -1], m)
     times = np.linalg.solve(walk.backs[places, :, -1].T, shift / ratio ** np.arange(m)[::-1])
     word = []
@@ -87,13 +96,14 @@ def scaling(factors: Vector, sizes: Vector) -> Word:
     # V₃ and V₅ multiply the last coordinate by μ² and the others by μ. V₁ and V₂ do the rest.
     log_mu = logs.sum() / (m + 1)
     rest = logs - log_mu * (1 + (np.arange(m) == m - 1))
-    count = math.ceil(max(abs(log_mu), np.abs(rest).max()) / math.log(2))
+    count = math.ceil(max(abs(log_mu), np.abs(rest).max()) / math.log(GREATEST_FACTOR))
     word: Word = []
     turn = turns.diagonal(np.exp(rest / count)) if m > 2 else []
     for step in range(count):
         now = sizes * np.exp(logs * step / count)
         # A first shift of twice the points' size keeps them clear of V₅'s pole.
         word += _squeeze(V3, V5, -1, math.exp(log_mu / count), 2 * now[-1])
-        turn = turn if m > 2 else _squeeze(V1, V2, 1, math.exp(rest[0] / count), 1.0)
+        if m == 2:
+            turn = _squeeze(V1, V2, 1, math.exp(rest[0] / count), 1.0)
         word += words.in_units(turn, 1, _ratio(now))
     return word
