@@ -2,6 +2,9 @@
 
 Whatever is no polynomial, such as sin(x1 − x2), becomes one more variable. An identity between the
 polynomials therefore holds for the functions, although the converse fails: sin² + cos² is not 1.
+
+FLINT cannot hold these polynomials well. It needs to know all the variables beforehand, and gives
+every term an exponent for each, where a formula may come upon thousands of them one by one.
 """
 
 import functools
@@ -92,7 +95,8 @@ class Formulas(NamedTuple):
 
     def polynomials(self, which: slice = slice(None)) -> tuple[PolynomialField, ...]:
         """Some of the fields, or none unless those are all polynomials in the coordinates."""
-        fields, m = [[part.terms for part in v] for v in self.fields[which]], len(self.fields[0])
+        fields = [[part.terms for part in v] for v in self.fields[which]]
+        m = len(self.fields[0])
         if any(j >= m for v in fields for terms in v for monomial in terms for j in monomial):
             return ()
         return tuple(
@@ -103,6 +107,11 @@ class Formulas(NamedTuple):
 
 def powers(monomial: tuple[int, ...], count: int) -> tuple[int, ...]:
     return tuple(map(monomial.count, range(count)))
+
+
+def _monomial(exponents: tuple[int, ...]) -> tuple[int, ...]:
+    """The inverse of `powers`."""
+    return tuple(j for j, n in enumerate(exponents) if n for _ in range(n))
 
 
 def formulas(fields: Sequence[VectorField], m: int) -> list[Formulas]:
@@ -116,14 +125,17 @@ def formulas(fields: Sequence[VectorField], m: int) -> list[Formulas]:
 
 
 def _read(fields: Sequence[VectorField], m: int, decimal: bool) -> tuple[Formulas, bool]:
+    """The formulas in one reading of the constants, and whether the other reading differs."""
     table: dict[Hashable, int] = {}
     x = np.array([_variable(j, table) for j in range(m)])
+    # These are the decimals that differ from their floats. None is a rounded number that has none.
     rounded: set[Fraction | None] = set()
 
     def constant(value: float) -> Formula:
         if not math.isfinite(value):
             return _variable(repr(value), table)
-        if (typed := as_decimal(value)) != Fraction(value):
+        typed = as_decimal(value)
+        if typed != Fraction(value):
             rounded.add(typed)
         return Formula({(): typed if decimal and typed else Fraction(value)}, table)
 
@@ -135,10 +147,7 @@ def _read(fields: Sequence[VectorField], m: int, decimal: bool) -> tuple[Formula
 
     def components(field: VectorField) -> list[Formula]:
         if isinstance(field, PolynomialField):
-            return [
-                Formula({sum(((j,) * n for j, n in enumerate(e) if n), ()): c for e, c in p}, table)
-                for p in field.components
-            ]
+            return [Formula({_monomial(e): c for e, c in p}, table) for p in field.components]
         arithmetic = Arithmetic(constants, _RULES)
         limit = MAX_ENTRIES / len(fields)
         run = on_balls(

@@ -10,7 +10,6 @@ import math
 import operator
 import time
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ from jaxtyping import Int
 
 from reluode._base.checks import Points, require_float64
 from reluode._base.errors import ReluodeError
-from reluode.fields.affine.polynomials import Polynomial, PolynomialField
+from reluode.fields.affine.polynomials import Polynomial, PolynomialField, terms_of
 from reluode.fields.affine.systems import Invariant, VectorField
 from reluode.lie.balls.enclosures import Enclosure, Table, expand
 from reluode.lie.balls.proof import independent
@@ -32,6 +31,8 @@ from reluode.lie.readings.points import Reading
 MONOMIALS = {4: 130, 3: 130, 2: 2500, 1: math.inf}
 MAX_WORK = 5e7  # The search for invariants may handle this many exponents.
 TOLERANCE = 1e-9  # This fraction of the terms of DI·V may be left over from rounding.
+# DI·V is tried at each point, and at these relative distances from it, since it may vanish nearby.
+DISTANCES = (0, *np.geomspace(1e-6, 1, 15))
 
 Counts = Int[np.ndarray, " N"]
 
@@ -102,9 +103,11 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
     work = len(coefficients) * (q + read.variables) / m
     most = MAX_WORK / max(work, 1)
     affordable = (d for d in MONOMIALS if math.comb(m + d, d) <= min(MONOMIALS[d], most))
-    if not (degree := max(affordable, default=0)):
+    degree = max(affordable, default=0)
+    if not degree:
         return []
     scale = math.lcm(*(c.denominator for c in coefficients))
+    # Rate j is Σ e_i V_iʲ, in whole numbers, which serve both rings.
     rates = [
         {
             powers((i,), q) + powers(monomial, read.variables): int(c * scale)
@@ -137,10 +140,7 @@ def _found(read: Formulas, deadline: float) -> list[Polynomial]:
                 found.append(p / p.leading_coefficient())
         if not found:
             break
-    return [
-        {tuple(map(int, e[q : q + m])): Fraction(int(c.p), int(c.q)) for e, c in p.terms()}
-        for p in found
-    ]
+    return [{e[q : q + m]: c for e, c in terms_of(p).items()} for p in found]
 
 
 def _given(
@@ -169,9 +169,8 @@ def _given(
         return m - np.min(ranks, 0), proved
     functions = [g for _, g in gradients]
     if read:
-        mid, radius = (
-            part[0].transpose(2, 0, 1) for part in expand(functions, points, range(m), 0)
-        )
+        values = expand(functions, points, range(m), 0)
+        mid, radius = (part[0].transpose(2, 0, 1) for part in values)
     else:
         mid = np.stack([jax.vmap(g)(jnp.asarray(points.mid)) for g in functions], 2)
         radius = TOLERANCE * np.abs(mid)
@@ -205,7 +204,7 @@ def _changes_nearby(gradient: VectorField, fields: Sequence[VectorField], x: Poi
     def terms(z: jax.Array) -> jax.Array:
         return jnp.stack([gradient(z) * jnp.asarray(v(z), float) for v in fields])
 
-    steps = np.multiply.outer([0, *np.geomspace(1e-6, 1, 15)], np.where(x == 0, 1, x))
+    steps = np.multiply.outer(DISTANCES, np.where(x == 0, 1, x))
     near = x + steps * np.random.default_rng(0).uniform(-1, 1, steps.shape)
     found = np.asarray(jax.jit(jax.vmap(jax.vmap(terms)))(near))
     found = np.where(np.isfinite(found).all(-1, keepdims=True), found, 0)

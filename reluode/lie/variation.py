@@ -17,7 +17,9 @@ from reluode.flows import Diffrax, flow
 from reluode.flows.integrator import as_states, points_last
 from reluode.lie.brackets import lie_bracket
 
-PRECISE = Diffrax(rtol=1e-13)
+# A commutator's remainder is of third order, and shows only in flows that are solved this well.
+PRECISION = 1e-13
+PRECISE = Diffrax(rtol=PRECISION)
 
 
 class Variation(NamedTuple):
@@ -48,7 +50,8 @@ def first_variation(control: Control, x: ArrayLike, solver: Diffrax | None = Non
     """
     if control.scheme == "euler":
         raise ReluodeError("the first variation needs the control of an ODE, not of Euler steps")
-    control, states = points_last(control, x := as_states(control, x))
+    x = as_states(control, x)
+    control, states = points_last(control, x)
     return _first_variation(control, states.T.reshape(x.shape), solver or Diffrax())
 
 
@@ -116,7 +119,8 @@ def commutator_order(
     errors = np.abs(ends - np.asarray(point) - t**2 * np.asarray(lie_bracket(u, v)(point)))
     # Each coordinate is rounded in its own unit, which its size and its travel show.
     sizes = np.abs(ends) + np.abs(t) * (np.abs(u(point)) + np.abs(v(point)))
-    clear = np.linalg.norm(np.where(errors <= 1e-13 * sizes, 0, errors), axis=1)
-    fitted = np.log(np.abs(t[clear != 0, 0])), np.log(clear[clear != 0])
-    order = np.polyfit(*fitted, 1)[0] if len(fitted[0]) > 1 else np.inf
+    clear = np.linalg.norm(np.where(errors <= PRECISION * sizes, 0, errors), axis=1)
+    log_times = np.log(np.abs(t[clear != 0, 0]))
+    log_distances = np.log(clear[clear != 0])
+    order = np.polyfit(log_times, log_distances, 1)[0] if len(log_times) > 1 else np.inf
     return float(order), np.linalg.norm(errors, axis=1)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 MAX_ENTRIES = 30_000  # Larger formulas are too slow to follow one number at a time.
 TINY = 1e-150  # No midpoint or radius lies between 0 and this, so no product underflows.
+BITS = 128  # With this precision, FLINT's own rounding is nothing beside that of float64.
+MAX_POWER = 100  # Whole powers up to this are products, which also hold for a base ≤ 0.
 
 Table = Float[np.ndarray, "..."]
 Bilinear = Callable[[Table, Table], Table]
@@ -59,7 +61,8 @@ class BallSeries:
     """The series [coefficients, N] of one number at N points. A constant has one coefficient."""
 
     def __init__(self, enclosure: Enclosure, m: int, order: int) -> None:
-        self.mid, self.radius = self.enclosure = enclosure
+        self.enclosure = enclosure
+        self.mid, self.radius = enclosure
         self.m = m
         self.order = order
 
@@ -80,7 +83,9 @@ class BallSeries:
         return 0 * self.radius.sum(0)
 
     def __add__(self, other: "BallSeries") -> "BallSeries":
-        a, b = (term.padded(max(len(self.mid), len(other.mid))) for term in (self, other))
+        n = max(len(self.mid), len(other.mid))
+        a = self.padded(n)
+        b = other.padded(n)
         mid = a.mid + b.mid
         return self.like(mid, a.radius + b.radius + EPS * np.abs(mid))
 
@@ -105,7 +110,8 @@ class BallSeries:
 
     def __pow__(self, other: "BallSeries") -> "BallSeries":
         n = other.mid.flat[0]
-        if other.mid.size == 1 and not other.radius.any() and n in range(-100, 101):
+        exact = other.mid.size == 1 and not other.radius.any()
+        if exact and n in range(-MAX_POWER, MAX_POWER + 1):
             power = math.prod([self] * abs(int(n)), start=self.constant(1))
             return power if n >= 0 else self.constant(1) / power
         return (other * self.composed(lambda s: s.log())).composed(lambda s: s.exp())
@@ -142,7 +148,7 @@ def _taylor(f: Elementary, mids: Table, radii: Table, order: int) -> Enclosure:
         return known + [arb(0)] * (order + 2 - len(known))
 
     found = np.full((2, order + 1, len(mids)), np.nan)
-    with balls.precision(128):
+    with balls.precision(BITS):
         cap = ctx.cap
         ctx.cap = order + 2
         try:
@@ -154,7 +160,8 @@ def _taylor(f: Elementary, mids: Table, radii: Table, order: int) -> Enclosure:
                 for k in range(order + 1):
                     ball = centre[k] + slopes[k + 1] * (k + 1) * reach
                     spread = 0 if ball.is_zero() else float(ball.rad()) + TINY
-                    found[:, k, i] = float(ball), spread if slopes[k + 1].is_finite() else np.nan
+                    found[0, k, i] = float(ball)
+                    found[1, k, i] = spread if slopes[k + 1].is_finite() else np.nan
         finally:
             ctx.cap = cap
     return Enclosure(found[0], found[1] + EPS * np.abs(found[0]))
@@ -167,7 +174,9 @@ def _tanh(s: "arb_series") -> "arb_series":
 
 def _unequal(x: BallSeries, y: BallSeries) -> BallSeries:
     """JAX tests for NaN by comparing a number with itself."""
-    return x.constant(x.nan_where_undefined() if x is y else 1 + 0 * (x - y).positive().mid)
+    if x is y:
+        return x.constant(x.nan_where_undefined())
+    return x.constant(1 + 0 * (x - y).positive().mid)  # It is NaN where the two may be equal.
 
 
 _NAMED = "exp log sqrt rsqrt sin cos tan asin acos atan erf erfc"
@@ -218,7 +227,7 @@ def expand(
     x = list(map(blank.constant, points.mid.T, points.radius.T))
     for place, j in enumerate(used if order else (), 1):
         mid, radius = x[j].padded(count)
-        mid[place] = 1
+        mid[place] = 1  # The coordinate is its value plus a variable of the series.
         x[j] = blank.like(mid, radius)
 
     def constants(radii: dict[float, float], value: Table) -> balls.Balls:

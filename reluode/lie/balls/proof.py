@@ -9,6 +9,12 @@ from reluode.lie import series
 from reluode.lie.balls.enclosures import TINY, Enclosure, Table, bilinear, rounded
 from reluode.lie.words import Word
 
+# Any positive vector v serves the proof. So many power iterations bring it near the best one, and
+# this floor keeps it positive.
+ITERATIONS = 20
+FLOOR = 1e-30
+CONTRACTION = 0.99  # The margin covers the rounding of the last sums, whose terms are all positive.
+
 
 def enclose_words(jets: Enclosure, variables: int, words: Sequence[Word]) -> Enclosure:
     """The matrix [m·N, words] of the brackets, from the series of the fields as `expand` gives
@@ -45,6 +51,8 @@ def _bracket(u: Enclosure, v: Enclosure, m: int, order: int) -> Enclosure:
     def bound(f: Table, g: Table) -> Table:
         return series.along(g, f, m, order) + series.along(f, g, m, order)
 
+    # A term passes through a product of series, the sum over the m variables, the derivative's
+    # power and the difference.
     steps = series.most_terms(m, order) + m + 2
     return bilinear(lambda f, g: series.bracket(f, g, m, order), bound, u, v, steps)
 
@@ -66,10 +74,10 @@ def independent(matrix: Enclosure) -> bool:
         if not np.diag(r).all():
             return False
         x = np.linalg.solve(r, q.T) * weights
-        gap = np.abs(np.eye(columns) - x @ mid) + np.abs(x) @ (radius + rows * EPS * np.abs(mid))
+        spread = radius + rows * EPS * np.abs(mid)  # This includes the rounding of X times mid.
+        gap = np.abs(np.eye(columns) - x @ mid) + np.abs(x) @ spread
         v = np.ones(columns)
-        for _ in range(20):
+        for _ in range(ITERATIONS):
             v = gap @ v
-            v = v / v.max() + 1e-30
-        # The margin covers the rounding of these last sums, whose terms are all positive.
-        return bool((gap @ v < 0.99 * v).all())
+            v = v / v.max() + FLOOR
+        return bool((gap @ v < CONTRACTION * v).all())

@@ -18,7 +18,7 @@ from reluode.lie.readings.points import Reading
 from reluode.lie.span import Span
 
 PRIMES = (2147483629, 2147483587, 2147483579, 2147483563)  # Their products fit in int64.
-MAX_MATRIX = 40_000_000
+MAX_MATRIX = 40_000_000  # So many values of brackets take about a third of a GB.
 
 Values = Shaped[np.ndarray, " n"]  # Its entries are residues, or FLINT's rationals.
 
@@ -32,9 +32,8 @@ def exact_rank(
 ) -> Span:
     """The span in the reading of least rank. The points must be distinct in every reading, and
     the search ends at the rank `greatest`, which none can pass."""
-    found = _rank(
-        Algebra(fields, _prime(fields, readings), deadline), readings, greatest, max_length
-    )
+    modular = Algebra(fields, _prime(fields, readings), deadline)
+    found = _rank(modular, readings, greatest, max_length)
     if found.closed_dimension is None:
         return found
     return _rank(Algebra(fields, None, deadline), readings, greatest, max_length)
@@ -45,19 +44,20 @@ def _prime(fields: Sequence[PolynomialField], readings: list[Reading]) -> int | 
     units = [c.numerator * c.denominator for v in fields for p in v.components for _, c in p]
     units += [x.denominator for points in readings for x in points.flat]
     for p in PRIMES:
-        if all(unit % p for unit in units) and all(
-            len({tuple(residue(x, p) for x in row) for row in points}) == len(points)
-            for points in readings
-        ):
+        if all(unit % p for unit in units) and all(_distinct(points, p) for points in readings):
             return p
     return None
+
+
+def _distinct(points: Reading, prime: int) -> bool:
+    return len({tuple(residue(x, prime) for x in row) for row in points}) == len(points)
 
 
 def _rank(algebra: Algebra, readings: list[Reading], greatest: int, max_length: int) -> Span:
     matrices = [_Matrix(algebra, points) for points in readings]
     elements: list[Element] = []
-    ends: list[int] = []
-    done = 0
+    ends: list[int] = []  # For each length, this is the number of elements up to it.
+    done = 0  # So many elements have been evaluated.
     limited = False
 
     def fewest() -> list[int]:
@@ -93,9 +93,9 @@ def _rank(algebra: Algebra, readings: list[Reading], greatest: int, max_length: 
     return Span(
         growth,
         [elements[k].word for k in pivots[: growth[-1]]],
-        "longer brackets would pass the time budget or the size limit" if limited else None,
-        len(elements) if algebra.closed and not limited else None,
-        any(len(matrix.pivots) == greatest for matrix in matrices),
+        stopped="longer brackets would pass the time budget or the size limit" if limited else None,
+        closed_dimension=len(elements) if algebra.closed and not limited else None,
+        ambiguous=any(len(matrix.pivots) == greatest for matrix in matrices),
     )
 
 
@@ -118,6 +118,7 @@ class _Matrix:
         return values % self.prime if self.prime else values
 
     def _monomial(self, exponents: tuple[int, ...]) -> Values:
+        """Its values at the points, from the nearest monomial below it that is known."""
         chain = []
         while exponents not in self.monomials:
             j = max(range(self.m), key=exponents.__getitem__)
@@ -125,7 +126,8 @@ class _Matrix:
             exponents = (*exponents[:j], exponents[j] - 1, *exponents[j + 1 :])
         value = self.monomials[exponents]
         for exponents, j in reversed(chain):
-            value = self.monomials[exponents] = self._reduced(value * self.x[j])
+            value = self._reduced(value * self.x[j])
+            self.monomials[exponents] = value
         return value
 
     def column(self, field: Polynomial) -> Values:
@@ -133,7 +135,8 @@ class _Matrix:
         for powers, c in zip(field.monoms(), field.coeffs(), strict=True):
             powers = tuple(map(int, powers))
             term = self._monomial(powers[: self.m]) * (int(c) if self.prime else c)
-            column[powers.index(1, self.m) - self.m] += self._reduced(term)
+            component = powers.index(1, self.m) - self.m  # The term's factor e_i names it.
+            column[component] += self._reduced(term)
         return self._reduced(column).ravel()
 
     def extend(self, elements: list[Element]) -> None:
@@ -171,6 +174,7 @@ def moving(fields: Sequence[PolynomialField], points: Reading) -> Bool[np.ndarra
     """At each point, whether some field is not zero."""
     moves = np.zeros(len(points), bool)
     for field in fields:
-        if len(resting := np.flatnonzero(~moves)):
+        resting = np.flatnonzero(~moves)
+        if len(resting):
             moves[resting] = list(map(bool, point_pivots([field], points[resting])))
     return moves

@@ -29,6 +29,7 @@ TYPED_SINGLE_DIGITS = 4
 # is as small as what float32 leaves when numbers of ordinary size cancel.
 SHORT_NUMERATOR = 2**12
 RESIDUE = 2.0**-20
+OWN_ROUNDINGS = 2  # An inexact number may be off by this many roundings of itself.
 SINGLE_EPS = float(np.finfo(np.float32).eps)
 
 
@@ -63,7 +64,7 @@ def origin(value: np.floating) -> Origin:
 def rounding_radius(x: np.ndarray) -> np.ndarray:
     """How far the number that was meant may lie from each float. The float nearest π/2 is not
     π/2, and a few operations add more rounding. A float such as 3 or 0.25 means itself."""
-    return 2 * np.reshape([origin(value).eps for value in x.flat], x.shape) * np.abs(x)
+    return OWN_ROUNDINGS * np.reshape([origin(value).eps for value in x.flat], x.shape) * np.abs(x)
 
 
 def as_floats(constants: Any) -> np.ndarray:
@@ -157,7 +158,7 @@ def constant_radii(
     shares = _of_unit_size(*wholes).shares
     # One float32 among the computed constants shows in what precision they were all computed.
     coarsest = max((found.eps for found in origins.values() if found.computed), default=EPS)
-    radii = {number: 2 * found.eps * abs(number) for number, found in origins.items()}
+    radii = {c: OWN_ROUNDINGS * found.eps * abs(c) for c, found in origins.items()}
     if isinstance(field, PolynomialField):  # Its coefficients are exact until they are traced.
         return radii
     return radii | {c: ROUNDINGS * coarsest * abs(c) / s for c, s in shares.items() if s > 0}

@@ -27,7 +27,7 @@ ROUNDINGS = 8
 # Beside a coordinate of this size, a small one is likelier to be in other units than to be its
 # rounding, as an orbit's angular speed is beside its radius.
 ORDINARY = 1e6
-MIN_EXPONENT = -5000
+MIN_EXPONENT = -5000  # A smaller power of ten would make exact arithmetic slow.
 
 
 def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
@@ -37,10 +37,12 @@ def readings(points: Any, shape: tuple[int, ...]) -> list[Reading]:
     binary, printed, written = zip(*map(_read, entries), strict=True)
     digits = [len(v.normalize().as_tuple().digits) for v in printed if isinstance(v, Decimal)]
     computed = digits and min(digits) > TYPED_DIGITS and max(digits) > KEPT_DIGITS
+    # Text may tell apart numbers that round to one float, and must then be read as written.
     merged = written != printed and len(set(written)) > len(set(printed))
     found = [binary] if computed and not merged else dict.fromkeys([binary, printed, written])
     tables = [np.reshape(list(map(Fraction, each)), shape) for each in found]
-    if (residues := _residues(entries, tables[0].astype(float))).any():
+    residues = _residues(entries, tables[0].astype(float))
+    if residues.any():
         tables.append(tables[-1] * ~residues)
     return tables
 
@@ -50,9 +52,9 @@ def _residues(entries: list[Any], x: Float[np.ndarray, "N m"]) -> Bool[np.ndarra
     cos(π/2) is beside sin(π/2)."""
     floats = [isinstance(v, float | np.floating | str) for v in entries]
     eps = [max(float(np.finfo(v).eps), EPS) if isinstance(v, np.floating) else EPS for v in entries]
-    limits = np.reshape(np.multiply(floats, eps), x.shape) * np.abs(x).max(1, keepdims=True)
-    residues = (x != 0) & (np.abs(x) <= ROUNDINGS * limits)
-    residues &= np.abs(x).max(1, keepdims=True) < ORDINARY
+    largest = np.abs(x).max(1, keepdims=True)
+    rounding = np.reshape(np.multiply(floats, eps), x.shape) * largest
+    residues = (x != 0) & (np.abs(x) <= ROUNDINGS * rounding) & (largest < ORDINARY)
     residues[residues] = [digits_of(repr(v)) > TYPED_DIGITS for v in x[residues].tolist()]
     return residues
 
@@ -64,8 +66,8 @@ def digits_of(text: str) -> int:
 
 def as_decimal(value: float) -> Fraction | None:
     """The decimal that a float prints as, unless that is too long to have been typed."""
-    printed = Decimal(repr(float(value)))
-    return Fraction(printed) if len(printed.normalize().as_tuple().digits) <= KEPT_DIGITS else None
+    printed = repr(float(value))
+    return Fraction(Decimal(printed)) if digits_of(printed) <= KEPT_DIGITS else None
 
 
 def _entries(points: Any) -> list[Any]:
