@@ -244,11 +244,21 @@ def test_commutator():
         ("1/x, 0", "not a polynomial"),
         ("(x^99)^99, 0", "degree"),
         ("1/0, 0", "not a polynomial"),
+        ("1/(x - x), 0", "not a polynomial"),
+        ("(x + y + 1)^70, 0", "2000 terms"),
+        ("1e999^9, 0", "range of floats"),
     ],
 )
 def test_unreadable_polynomials(text, cause):
     with pytest.raises(ReluodeError, match=cause):
         polynomial_fields([text])
+
+
+def test_written_polynomials_agree_with_sympy():
+    texts = ["(x - 0.1*y)^3/7 - x^3/7", "1e-3 - (-y)/(2*3) + 0*x"]
+    for text, terms in zip(texts, polynomial_fields([texts])[0].components, strict=True):
+        truth = sympy.Poly(sympy.sympify(text, rational=True), *sympy.symbols("x y"))
+        assert {e: sympy.Rational(c) for e, c in terms} == truth.as_dict()
 
 
 @pytest.mark.parametrize(
