@@ -35,7 +35,7 @@ MAX_DEPTH = 48  # A deeper chain trains too slowly to be bred.
 CAPACITY = 2  # By Cover's count, a hyperplane parts about this many points for each dimension.
 WORK = 2**14  # The states of a population hold about this many numbers.
 MAX_NUMBERS = 50 * WORK  # With more numbers in the data, one generation outlasts a usual budget.
-MAX_THREADS = 8  # Each thread has a population, and more of them mostly repeat each other's finds.
+MAX_THREADS = 8  # Each thread has a population, and a generation waits for the slowest of them.
 POPULATIONS = 2  # A search that counts generations has this many, whatever the number of cores.
 FAR = 3  # Points whose centre is this many units from the strips' edge are first shifted there.
 

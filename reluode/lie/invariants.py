@@ -1,7 +1,7 @@
 """Invariants, or first integrals: functions I of one point with DI·V = 0 for every field V.
 
 Every bracket then has DI·W = 0 too. So k invariants with independent gradients at a point leave
-at most m − k directions there, and a search through the brackets can end when it has found those.
+at most m − k directions there, and no longer brackets are needed once those are found.
 """
 
 import functools
@@ -29,7 +29,7 @@ from reluode.lie.readings.points import Reading
 
 # Invariants are sought up to the highest of these degrees that has at most so many monomials.
 MONOMIALS = {4: 130, 3: 130, 2: 2500, 1: math.inf}
-MAX_WORK = 5e7  # The search for invariants may handle this many exponents.
+MAX_WORK = 5e7  # Finding the invariants may handle this many exponents.
 TOLERANCE = 1e-9  # This fraction of the terms of DI·V may be left over from rounding.
 # DI·V is tried at each point, and at these relative distances from it, since it may vanish nearby.
 DISTANCES = (0, *np.geomspace(1e-6, 1, 15))
@@ -39,7 +39,7 @@ Counts = Int[np.ndarray, " N"]
 
 class Limits(NamedTuple):
     """How many directions each point has at most. `given` counts only the given invariants, and
-    `certain` only what is proved. `found` lists the invariants that the search came upon, and
+    `certain` only what is proved. `found` lists the invariants that were found, and
     `proved` says whether the given ones are known to be invariants without a tolerance."""
 
     given: Counts

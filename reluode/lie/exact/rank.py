@@ -31,7 +31,7 @@ def exact_rank(
     deadline: float,
 ) -> Span:
     """The span in the reading of least rank. The points must be distinct in every reading, and
-    the search ends at the rank `greatest`, which none can pass."""
+    the work ends at the rank `greatest`, which none can pass."""
     modular = Algebra(fields, _prime(fields, readings), deadline)
     found = _rank(modular, readings, greatest, max_length)
     if found.closed_dimension is None:
