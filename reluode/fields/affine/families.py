@@ -1,29 +1,29 @@
-"""Families of vector fields."""
+"""Families of vector fields: written polynomials, the five and the two, and random ones."""
 
 import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from reluode._base.checks import require_choice, require_count, require_positive, require_size
+from reluode._base.checks import require_count, require_positive, require_size
 from reluode._base.floats import Numbers, is_traced
 from reluode._base.keys import Key, as_key
-from reluode.fields.affine import classical
 from reluode.fields.affine.five import FiveFlow
 from reluode.fields.affine.polynomials import MAX_TERMS, PolynomialField
 from reluode.fields.affine.systems import MAX_DIMENSION, VectorFields
-from reluode.fields.base import Field, State
-from reluode.fields.neural.momentum import Momentum
-from reluode.fields.neural.neurons import Neurons
+from reluode.fields.base import State
+
+SATURATED = 1e-3  # This near the ends of a cutoff's shell, its weight rounds to 0 or 1.
+# The spreads of α, β and γ fall, so that the unbounded terms do not swamp tanh at ordinary points.
+MIX_SPREADS = (1, 0.5, 0.25)
 
 
 def polynomial_fields(
@@ -43,8 +43,10 @@ def polynomial_fields(
     require_count(len(parsed), "the number of fields")
     m = len(parsed[0].components)
     # Any of the five fields keep their closed-form flows, so a saved control stays the same map.
-    if 2 <= m <= MAX_DIMENSION and set(parsed) <= set((five := five_fields(m)).functions):
-        return five.subset([five.functions.index(v) for v in parsed]).with_drift(drift)
+    if 2 <= m <= MAX_DIMENSION:
+        five = five_fields(m)
+        if set(parsed) <= set(five.functions):
+            return five.subset([five.functions.index(v) for v in parsed]).with_drift(drift)
     return VectorFields(parsed, m).with_drift(drift)
 
 
@@ -61,7 +63,7 @@ class _CutOff:
     def __call__(self, x: Array) -> Array:
         # This runs from 0 at the radius to 1 at twice the radius.
         s = (jnp.sum(jnp.asarray(x) ** 2) / self.radius**2 - 1) / 3
-        between = (s > 1e-3) & (s < 1 - 1e-3)  # Elsewhere the weight rounds to 0 or 1.
+        between = (s > SATURATED) & (s < 1 - SATURATED)
         safe = jnp.where(between, s, 0.5)
         weight = jnp.where(between, jax.nn.sigmoid(1 / safe - 1 / (1 - safe)), s < 0.5)
         return weight * self.field(x)
@@ -157,7 +159,7 @@ def random_neural_fields(key: Key, m: int, count: int = 7) -> VectorFields:
         The system, with one field for each i.
     """
     c, b, mix = _draw(key, m, count)
-    return _ridge_fields("neural", c, b, mix * jnp.array([[1, 0.5, 0.25]]))
+    return activated_fields("neural", c, b, mix * jnp.array([MIX_SPREADS]))
 
 
 def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
@@ -174,20 +176,21 @@ def random_tanh_fields(key: Key, m: int, count: int = 5) -> VectorFields:
         The system, with one field for each i.
     """
     c, b, mix = _draw(key, m, count)
-    return _ridge_fields("tanh", c, b, jnp.zeros_like(mix).at[:, 0].set(1))
+    return activated_fields("tanh", c, b, jnp.zeros_like(mix).at[:, 0].set(1))
 
 
 def _draw(key: Key, m: int, count: int) -> tuple[Array, Array, Array]:
     _require_dimension(m, 1)
     require_count(count, "the number of fields")
-    c, b, mix = map(
-        jax.random.normal, jax.random.split(as_key(key), 3), [(count, m, m), (count, m), (count, 3)]
-    )
-    return c * math.sqrt(2 / m), b, mix
+    c_key, b_key, mix_key = jax.random.split(as_key(key), 3)
+    c = jax.random.normal(c_key, (count, m, m)) * math.sqrt(2 / m)  # This is He's scaling.
+    b = jax.random.normal(b_key, (count, m))
+    mix = jax.random.normal(mix_key, (count, 3))
+    return c, b, mix
 
 
 @dataclass(frozen=True, eq=False)
-class _Ridges:
+class _Activated:
     """The fields σ_i(C_i x + b_i), where `mix` holds α, β and γ of each σ_i."""
 
     name: str
@@ -205,33 +208,12 @@ class _Ridges:
         return self(jnp.asarray(x)[:, None] * 1.0, slice(i, i + 1))[0, :, 0]
 
 
-def _ridge_fields(name: str, c: Numbers, b: Numbers, mix: Numbers) -> VectorFields:
+def activated_fields(name: str, c: Numbers, b: Numbers, mix: Numbers) -> VectorFields:
+    """The family "neural" or "tanh", with these parameters."""
     recipe = None
     if not is_traced(c):
         c, b, mix = (np.asarray(v, float) for v in (c, b, mix))
         recipe = json.dumps({"field": name, "C": c.tolist(), "b": b.tolist(), "mix": mix.tolist()})
-    ridges = _Ridges(name, c, b, mix)
-    functions = tuple(functools.partial(ridges.field, i) for i in range(len(c)))
-    return VectorFields(functions, c.shape[1], recipe=recipe, batched=ridges)
-
-
-def from_description(meta: dict[str, Any]) -> Field:
-    """The field that a control file describes."""
-    neurons: dict[str, Callable[[], Field]] = {
-        "neurons": lambda: Neurons(meta["activation"]),
-        "momentum": lambda: Momentum(Neurons(meta["activation"])),
-    }
-    systems: dict[str, Callable[[], VectorFields]] = {
-        "system": lambda: _classical(meta["name"], meta["arguments"]),
-        "five": lambda: five_fields(meta["m"], meta["cutoff"]),
-        "polynomial": lambda: polynomial_fields(meta["polynomials"]),
-        "neural": lambda: _ridge_fields("neural", meta["C"], meta["b"], meta["mix"]),
-        "tanh": lambda: _ridge_fields("tanh", meta["C"], meta["b"], meta["mix"]),
-    }
-    require_choice(kind := meta["field"], "the field", neurons | systems)
-    return neurons[kind]() if kind in neurons else systems[kind]().with_drift(meta.get("drift"))
-
-
-def _classical(name: str, arguments: dict[str, float]) -> VectorFields:
-    require_choice(name, "the system", classical.NAMED)
-    return classical.NAMED[name](**arguments)
+    batched = _Activated(name, c, b, mix)
+    functions = tuple(functools.partial(batched.field, i) for i in range(len(c)))
+    return VectorFields(functions, c.shape[1], recipe=recipe, batched=batched)
