@@ -20,7 +20,7 @@ from reluode.construct import Problem
 from reluode.fit.classifier.evidence import Sample, pattern_in
 from reluode.fit.classifier.realisation import realise
 from reluode.fit.classifier.scores import Scores, summary_size
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 
 
 def best_peer(x, y, new, truth):

@@ -1,4 +1,10 @@
-"""Explicit controls. A `Construction` proposes them, and `classify` verifies what it proposes."""
+"""Explicit controls. A `Construction` proposes them, and a `Job` verifies what it proposes.
+
+- `problem` states the task and the protocol, and `job` keeps the shortest verified control.
+- `shear`, `runs`, `clusters` and `line` are the constructions of `classify`.
+- `interpolation`, `regions`, `smooth`, `narrow` and `dynamics` have front doors of their own.
+- They share `directions`, `frames`, `lattice` and `profiles`.
+"""
 
 from reluode.construct.clusters import Clusters as Clusters
 from reluode.construct.frames import Frame as Frame

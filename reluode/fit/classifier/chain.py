@@ -12,12 +12,12 @@ from scipy.spatial import KDTree
 from reluode._backend.devices import idle_cores, thread_pool
 from reluode._backend.processor import using_cpu
 from reluode._base.floats import Numbers, backend
-from reluode.fit import chains
-from reluode.fit.chains import Recipe, Trainee
 from reluode.fit.classifier.evidence import Sample, Table
 from reluode.fit.classifier.linear import Linear
 from reluode.fit.classifier.scores import Scores, affine, summary_size
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges import trainer
+from reluode.fit.ridges.smooth import SmoothChain
+from reluode.fit.ridges.trainer import Recipe, Trainee
 from reluode.models.calibration import fit_gain, log_softmax
 
 DEPTH = 24
@@ -107,7 +107,7 @@ def _pool(
     """Points near the rows, and the probabilities of the classes that are wanted at them."""
     z = sample.z
     classes = sample.classes
-    size = chains.pool_size(size, max(z.shape[1], sample.count))
+    size = trainer.pool_size(size, max(z.shape[1], sample.count))
     rows = np.resize(rng.permutation(len(z)), size)
     noise = rng.normal(size=(size, z.shape[1]))
     if jitter:
@@ -140,19 +140,19 @@ class Fit(NamedTuple):
 def _fit(
     sample: Sample, lesson: Lesson, teacher: Teacher, rng: np.random.Generator, last: Trainee | None
 ) -> Fit:
-    batches = tuple(map(chains.batches_of, _pool(sample, lesson.jitter, teacher, rng)))
+    batches = tuple(map(trainer.batches_of, _pool(sample, lesson.jitter, teacher, rng)))
     recipe = lesson.recipe.per_row(len(sample))
     trainee = last or _untrained(sample, rng)
     # The whole chain is trained, so it is a change from nothing.
-    nothing = chains.in_float32(jax.tree.map(np.zeros_like, trainee.change))
+    nothing = trainer.in_float32(jax.tree.map(np.zeros_like, trainee.change))
     with using_cpu(), jax.enable_x64(False):
-        state = chains.starting(trainee, recipe)
-        state, shears = chains.train(_loss, state, nothing, batches, recipe, recipe.steps)
+        state = trainer.starting(trainee, recipe)
+        state, shears = trainer.train(_loss, state, nothing, batches, recipe, recipe.steps)
     head = jax.tree.map(lambda leaf: np.asarray(leaf, float), state.params.head)
     summary = head.summary
     if head.prototypes is None:
         summary = summary[1:] - summary[0]
-    return Fit(state.params, Scores(chains.in_float64(shears), summary, head.prototypes))
+    return Fit(state.params, Scores(trainer.in_float64(shears), summary, head.prototypes))
 
 
 def _fit_each(work: Callable[..., Fit], jobs: Sequence, rng: np.random.Generator) -> list[Fit]:

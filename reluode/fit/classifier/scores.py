@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 from reluode.ridges import RidgeChain
 
 

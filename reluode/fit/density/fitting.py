@@ -15,7 +15,7 @@ from reluode._base.scales import spreads
 from reluode.fit.density import columns, quantiles
 from reluode.fit.density.quantiles import Rows
 from reluode.fit.density.slices import control_of, piecewise
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 from reluode.models.density import Density
 from reluode.models.transport import Transport
 from reluode.ridges import RidgeChain

@@ -12,7 +12,7 @@ from scipy.special import ndtri
 
 from reluode._base.checks import Points
 from reluode.fit.density.slices import NODES, log_likelihoods, piecewise, standardising, still
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 from reluode.ridges.chain import RidgeChain, Vector
 
 SHRINKAGES = (0.0, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)

@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 
 from reluode._backend.devices import idle_cores, thread_pool
 from reluode._backend.processor import using_cpu
-from reluode.fit import chains
-from reluode.fit.chains import Recipe, Trainee
 from reluode.fit.density.quantiles import Rows
 from reluode.fit.density.slices import still
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges import trainer
+from reluode.fit.ridges.smooth import SmoothChain
+from reluode.fit.ridges.trainer import Recipe, Trainee
 
 # Training takes a step for so many rows, but at least the second number of steps.
 ROWS_PER_STEP = 4
@@ -44,20 +44,20 @@ def refine(
     size, d = rows.fitted.shape
     more = [still(a) for a in rng.normal(0, d**-0.5, (count - len(smooth), d))]
     start = jax.tree.map(lambda *parts: np.array(parts), *smooth, *more)
-    start = chains.in_float32(start.replace(u=rng.normal(0, d**-0.5, (count, d))))
-    pool = chains.pool_size(POOL, d)
+    start = trainer.in_float32(start.replace(u=rng.normal(0, d**-0.5, (count, d))))
+    pool = trainer.pool_size(POOL, d)
     order = np.concatenate([rng.permutation(size) for _ in range(math.ceil(pool / size))])[:pool]
-    batches = chains.batches_of(rows.fitted[order])
-    steps = int(np.clip(rows.observations // ROWS_PER_STEP, LEAST_STEPS, chains.MOST_STEPS))
+    batches = trainer.batches_of(rows.fitted[order])
+    steps = int(np.clip(rows.observations // ROWS_PER_STEP, LEAST_STEPS, trainer.MOST_STEPS))
 
     def train(recipe: Recipe) -> tuple[float, SmoothChain]:
         recipe = recipe._replace(steps=steps).per_row(rows.observations)
         tried = []
         with using_cpu(), jax.enable_x64(False):
             data, held = jax.device_put(((batches, None), rows.held.T.astype(np.float32)))
-            state = chains.starting(Trainee(jax.tree.map(np.zeros_like, start)), recipe)
+            state = trainer.starting(Trainee(jax.tree.map(np.zeros_like, start)), recipe)
             for done in range(ROUNDS):
-                state, slices = chains.train(_loss, state, start, data, recipe, steps // ROUNDS)
+                state, slices = trainer.train(_loss, state, start, data, recipe, steps // ROUNDS)
                 loss = np.nan_to_num(_held_out_loss(slices, held), nan=np.inf)
                 tried.append((float(loss), slices))
                 # While the rate is high, the held-out loss of a large sample is only noisy.
@@ -67,4 +67,4 @@ def refine(
 
     with thread_pool(idle_cores(None)) as threads:
         best = min(threads.map(train, RECIPES), key=lambda pair: pair[0])[1]
-    return list(chains.in_float64(best).maps())
+    return list(trainer.in_float64(best).maps())

@@ -4,7 +4,7 @@ import numpy as np
 
 from reluode._base.checks import Points
 from reluode.control import Control
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 from reluode.ridges import stages, writing
 from reluode.ridges.chain import RidgeChain, Vector
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from reluode._base.floats import Numbers, backend
-from reluode.fit.smooth import SmoothChain
+from reluode.fit.ridges.smooth import SmoothChain
 from reluode.training.descent import Descent, begin, clipped_adam, descend, warmed_up
 
 BATCH = 128
