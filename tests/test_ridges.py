@@ -191,6 +191,14 @@ def test_a_far_hyperplane_costs_no_digits():
     assert_same([flow(control, x), Transport(control).transform(x)], one_by_one(control, x)[:1] * 2)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_far_knot_costs_the_near_ones_no_digits(reverse):
+    w, b = np.r_[1e-9, np.full(19, 0.1)], np.r_[1e9, np.linspace(2, -2, 19) / 3]
+    control, x = Control.neurons(w[:, None], np.ones((20, 1)), b, 1.0), X[:, :1]
+    control = control.reverse() if reverse else control
+    assert_same(flow_and_log_det(control, x), one_by_one(control, x))
+
+
 @pytest.mark.parametrize("rate", [-40.0, 40.0, -2000.0, 2000.0])
 def test_points_that_stay_are_not_reached_by_an_overflow(rate):
     control = Control.neurons(np.full((40, 1), rate), np.ones((40, 1)), -np.arange(40.0), 1.0)

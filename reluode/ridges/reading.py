@@ -66,21 +66,13 @@ class Reading(NamedTuple):
         previous = xp.roll(threshold, 1)
         falls = runs.any(~turns & (threshold < previous))
         unordered = falls & runs.any(~turns & (threshold > previous))
-        shear = exponent == 0
-        strength = abs(exponent) / (STRONGEST * math.log(xp.finfo(w.dtype).max))
-        level = xp.floor(runs.cumsum(strength))
-        too_strong = (level != xp.roll(level, 1)) | (xp.roll(strength, 1) > 1)
-        arms = Groups.of(turns | too_strong | (unordered & ~(shear & xp.roll(shear, 1))))
-
-        lowest = xp.minimum(threshold[arms.first], threshold[arms.last])
-        faces_away = (a == -xp.roll(a, 1, 0)).all(1) & (lowest >= -xp.roll(lowest, 1))
-        can_pair = moving & ~unordered
-        follows = arms.starts & (arms.first > 0) & faces_away & can_pair & xp.roll(can_pair, 1)
-        side = orientation(a)
-        follows &= side != xp.roll(side, 1)
-        joins = follows & ~follows[xp.roll(arms.first, 1)]
-        maps = Groups.of(arms.starts & ~joins)
         inward = falls & ~unordered
+        # In a run without an order, only neighbouring shears share an arm.
+        shear = exponent == 0
+        apart = unordered & ~(shear & xp.roll(shear, 1))
+        arms = Groups.of(turns | apart | _too_strong(runs, exponent))
+        side = orientation(a)
+        maps = _paired(arms, a, side, threshold, moving & ~unordered)
         return cls(w, a, threshold, times, exponent, side, inward, unordered, moving, arms, maps)
 
     @property
@@ -142,17 +134,15 @@ class Reading(NamedTuple):
         threshold = self.threshold[order]
         exponent = self.exponent[order]
         log_det = arms.cumsum(exponent)
-        stretch_below = xp.exp(arms.previous(log_det))
+        log_below = arms.previous(log_det)
         gaps = xp.where(arms.starts, 0, threshold - xp.roll(threshold, 1))
-        lengths = xp.where(self.inward, gaps, gaps / stretch_below)
-        # Summing the gaps of shears again would only round their knots.
-        stretching = arms.any(exponent != 0)
-        steps = xp.where(self.inward, gaps * stretch_below, lengths) * stretching
-        summed = xp.where(stretching, threshold[arms.first] + arms.cumsum(steps), threshold)
-        knots = xp.where(self.inward, threshold, summed)
-        images = xp.where(self.inward, summed, threshold)
+        # An inward arm's thresholds are its knots, and an outward arm's are their images.
+        other = _stretched(arms, threshold, gaps, xp.where(self.inward, log_below, -log_below))
+        knots = xp.where(self.inward, threshold, other)
+        images = xp.where(self.inward, other, threshold)
+        lengths = xp.where(self.inward, gaps, gaps * xp.exp(-log_below))
 
-        weights = xp.where(self.inward, xp.exp(-log_det), stretch_below)
+        weights = xp.exp(xp.where(self.inward, -log_det, log_below))
         gains = self.times[order] * exprel(exponent) * weights
         # The host leaves out the coordinates that nothing moves.
         moved = np.flatnonzero(self.w.any(0)) if xp is np else slice(None)
@@ -167,6 +157,38 @@ class Reading(NamedTuple):
             whole[..., moved] = tables
             tables = tuple(whole)
         return self.side * knots, self.side * images, log_det, *tables
+
+
+def _too_strong(runs: Groups, exponent: Scalars) -> Flags:
+    """The neurons before which a run is cut, so that no arm stretches by much over `STRONGEST`."""
+    xp, exponent = backend(exponent)
+    strength = abs(exponent) / (STRONGEST * math.log(xp.finfo(exponent.dtype).max))
+    level = xp.floor(runs.cumsum(strength))
+    return (level != xp.roll(level, 1)) | (xp.roll(strength, 1) > 1)
+
+
+def _paired(arms: Groups, a: Numbers, side: Scalars, threshold: Scalars, ordered: Flags) -> Groups:
+    """The maps, in which an arm joins the one before it if they act on opposite sides of a slab."""
+    xp, a, threshold = backend(a, threshold)
+    lowest = xp.minimum(threshold[arms.first], threshold[arms.last])
+    opposite = (a == -xp.roll(a, 1, 0)).all(1) & (side != xp.roll(side, 1))
+    disjoint = lowest >= -xp.roll(lowest, 1)
+    fits = arms.starts & (arms.first > 0) & opposite & disjoint & ordered & xp.roll(ordered, 1)
+    # An arm that fits its own predecessor takes no partner, so that no map gets three.
+    joins = fits & ~fits[xp.roll(arms.first, 1)]
+    return Groups.of(arms.starts & ~joins)
+
+
+def _stretched(arms: Groups, heights: Scalars, gaps: Scalars, logarithms: Scalars) -> Scalars:
+    """Where the rising heights of each arm lie once the gap below each is stretched.
+
+    That is the first height plus the new gaps, or the height itself plus their changes. The smaller
+    of the two sums has the smaller rounding, and for shears the second is 0.
+    """
+    xp, heights, logarithms = backend(heights, logarithms)
+    terms = gaps[:, None] * xp.stack([xp.exp(logarithms), xp.expm1(logarithms)], 1)
+    length, change = arms.cumsum(terms).T
+    return xp.where(abs(change) < length, heights + change, heights[arms.first] + length)
 
 
 def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:

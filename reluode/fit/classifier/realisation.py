@@ -56,7 +56,8 @@ def realise(
     builder.forms = scores.summary * np.append(stretch, 1)
 
     # The summary takes up coordinates of its own. With two classes it can be x¹ itself.
-    size, d = (len(scores.summary), problem.x.shape[1])
+    size = len(scores.summary)
+    d = problem.x.shape[1]
     binary = len(problem.labels) == 2
     held = slice(0, 1) if binary else slice(1, size + 1)
     for index, axis in enumerate(range(d)[held]):
