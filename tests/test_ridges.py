@@ -12,8 +12,18 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from reluode import Control, Density, ReluodeError, Transport, flow, flow_and_log_det, load, save
-from reluode.ridges import long_runs, stages, writing
+from reluode import (
+    Control,
+    Density,
+    ReluodeError,
+    Transport,
+    fit_density,
+    flow,
+    flow_and_log_det,
+    load,
+    save,
+)
+from reluode.ridges import carried, long_runs, stages, writing
 
 X = np.random.default_rng(0).normal(size=(256, 2)) * 2
 ARMS = ("outward", "inward", "shears", "pair", "inward pair", "unordered")
@@ -100,12 +110,12 @@ def test_traced_controls_with_padding_long_runs_or_no_runs():
 
 
 def test_a_model_that_is_an_argument_of_jit_follows_its_own_chain():
-    """The chain is spoiled on purpose, so that the result shows which of the two was used."""
-    model = Transport(long(0))
-    other = eqx.tree_at(lambda m: m._carried.chain.pieces.value, model, replace_fn=lambda v: v + 1)
+    """Another chain is sealed in on purpose, so that the result shows which of the two was used."""
+    model, chain = Transport(long(0)), long_runs.chain_of(long(1))
+    other = model.replace(_carried=carried.Carried(chain, carried._checksum(model.control, chain)))
     transform = jax.jit(lambda model, x: model.transform(x))
     assert_same([transform(model, X)], one_by_one(model.control, X)[:1])
-    assert_same([transform(other, X)], [other._carried.chain(X.T)[0].T])
+    assert_same([transform(other, X)], one_by_one(long(1), X)[:1])
 
 
 def test_a_known_model_keeps_its_chain_under_transformations():
@@ -182,6 +192,46 @@ def test_samples_and_scores_of_a_model_that_is_an_argument():
     model = Density(long(2))
     for call in (lambda m: m.sample(0, 50), lambda m: m.score(X), lambda m: m.log_prob(X[0])):
         assert_same([jax.jit(call)(model)], [call(model)])
+
+
+def test_a_changed_chain_is_not_followed():
+    model = Transport(long(0))
+    clipped = jax.tree.map(lambda v: v.clip(-20, 20), model)
+    assert_array_equal(clipped.control.w, model.control.w)
+    assert_same([clipped.transform(X)], one_by_one(model.control, X)[:1])
+    assert jax.eval_shape(lambda: model).replace(columns=["u", "v"]).columns == ("u", "v")
+
+
+@pytest.mark.parametrize("a", [[1.0], [0.0, -3.0]])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_stretch_that_is_undone_keeps_its_digits(a, sign):
+    """The slope rises to e⁴⁰, or falls to its inverse, and comes back to 1."""
+    a, rates = np.array(a), sign * np.repeat([2.0, -2.0], 20)
+    control = Control.neurons(np.outer(rates, a / (a @ a)), np.tile(a, (40, 1)), np.zeros(40), 1.0)
+    x = X[:, : len(a)]
+    chain = long_runs.chain_of(control)
+    ends = flow(control, x), Transport(control).transform(x), chain.inverse()(x.T)[0].T
+    assert_same(ends, [x] * 3)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.gamma(0.1, size=2000),
+        lambda rng: rng.beta(0.05, 1, size=2000),
+        lambda rng: rng.lognormal(0, 8, size=2000),
+    ],
+)
+def test_a_spiky_density_is_its_layers(draw):
+    x = draw(np.random.default_rng(0))[:, None]
+    model = fit_density(x)
+    assert_allclose(model.transform(x), one_by_one(model.control, x)[0], atol=1e-9)
+
+
+def test_shears_have_the_derivative_of_their_layers_on_a_knot():
+    w, a = np.tile([0.0, 1], (20, 1)), np.tile([-1.0, 0], (20, 1))
+    control = Control.neurons(w, a, -np.arange(20.0), 1.0)
+    assert jax.jacfwd(lambda x: flow(control, x))(jnp.array([-3.0, 0]))[1, 0] == -3
 
 
 def test_a_far_hyperplane_costs_no_digits():

@@ -20,7 +20,7 @@ from reluode.flows import shortcuts
 from reluode.flows.integrator import Points, points_last
 from reluode.ridges import RidgeChain, long_runs
 from reluode.ridges.carried import Carried
-from reluode.ridges.reading import Reading
+from reluode.ridges.reading import GroupedNeurons
 
 # Reading traced neurons takes a second to compile. In float64 the constructions need its accuracy,
 # but in float32 only its speed counts, which pays from this many points on.
@@ -97,7 +97,7 @@ def _by_traced_neurons(request: Request, control: Control, x: Points) -> PyTree:
     return shortcuts.take(route, long_runs.is_long(reading), control, (reading, x))
 
 
-def _by_reading(request: Request, control: Control, given: tuple[Reading, Points]) -> PyTree:
+def _by_reading(request: Request, control: Control, given: tuple[GroupedNeurons, Points]) -> PyTree:
     reading, x = given
     chain, count = long_runs.padded_chain(reading)
     return _along(request.log_det, reading.w.dtype, chain, x, count)

@@ -21,6 +21,8 @@ from reluode.flows.driver import carried_flow
 from reluode.ridges import RidgeChain, long_runs
 from reluode.ridges.carried import Carried, carried_by
 
+MOSTLY = 0.5  # A density changes the volume on more than this share of its pieces.
+
 States = Float[Numbers, "... d"]
 
 
@@ -202,18 +204,17 @@ class Model(Map):
         return chain(rows.T)[0].T.reshape(states.shape)
 
     def _host_chain(self, states: States) -> RidgeChain | None:
-        """The chain, if NumPy is to follow it. That compiles nothing, and is the arithmetic by
-        which constructions are verified. Only the long chains of densities are worth compiling."""
+        """The chain, if NumPy is to follow it, which compiles nothing. Only the long chains of
+        densities are worth compiling, and they are known by their many changes of volume."""
         control = self.control
         if np.result_type(states.dtype, control.amplitudes.dtype) != np.float64:
             return None
-        if self._carried is not None:
-            chain = self._carried.chain
-            stretches = np.count_nonzero(np.asarray(chain.pieces.log_det))
-            if stretches >= long_runs.LEAST_MEAN_RUN * len(chain.sizes):
+        if (carried := self._carried) is not None:
+            # `carried_flow` checks the seal itself.
+            if np.asarray(carried.chain.pieces.log_det, bool).mean() > MOSTLY:
                 return None
-            if self._carried.belongs_to(control):
-                return chain
+            if carried.belongs_to(control):
+                return carried.chain
         if control.durations.ndim != 1 or not control.is_ridge_flow:
             return None
         reading = long_runs.read(control)

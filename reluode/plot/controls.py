@@ -20,7 +20,7 @@ from reluode.models.narrow import NarrowNetwork, collapse_regions, relu_layer
 from reluode.plot import style
 from reluode.plot.states import HYPERPLANE, hyperplanes
 from reluode.plot.views import MAX_PATHS, Scene, ends_of, keep_scale, switching_times
-from reluode.ridges.reading import Reading
+from reluode.ridges.reading import GroupedNeurons
 
 ACTIONS = {"shear": (0.7, 0.0), "contraction": (0.0, -0.8), "expansion": (0.0, 0.45)}
 
@@ -178,8 +178,8 @@ def profile(model: Map | Control, x: Any, y: Any = None, *, ax: Axes | None = No
     neurons = [v.astype(float) for v in moving_neurons(control.params, control.durations)]
     earlier = len(neurons[0]) - len(last.knots)
     if earlier:
-        states = Reading.of(*(v[:earlier] for v in neurons)).chain()(states.T)[0].T
-    ridge = Reading.of(*(v[earlier:] for v in neurons)).chain()
+        states = GroupedNeurons.of(*(v[:earlier] for v in neurons)).chain()(states.T)[0].T
+    ridge = GroupedNeurons.of(*(v[earlier:] for v in neurons)).chain()
     h = states @ last.a
     ends = np.array([h.min(), h.max()]) + 0.05 * (np.ptp(h) or 1) * np.array([-1, 1])
     heights = np.sort(np.append(ends, last.knots[(ends[0] < last.knots) & (last.knots < ends[1])]))

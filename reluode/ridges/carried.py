@@ -1,8 +1,8 @@
 """The chain that a model carries beside its control, so that no call has to read the neurons.
 
 A model is a pytree, whose arrays an optimiser or `jax.tree.map` may change without telling it. So
-the chain comes with a *seal*, a checksum of the numbers that it was read from, and is used only
-while the control still has that checksum. The neurons always decide what the model does.
+the chain comes with a *seal*, a checksum of its own numbers and those that it was read from. It is
+used only while they still have that checksum. The neurons always decide what the model does.
 """
 
 from typing import NamedTuple
@@ -19,13 +19,14 @@ from reluode.ridges import long_runs
 from reluode.ridges.chain import RidgeChain
 
 # A shorter control is read in about the time that it takes to check a seal and pass a chain.
-LEAST_NEURONS = 256
+LEAST_CARRIED = 256
 # These are the increment and a multiplier of the generator SplitMix64, which mix a word's bits.
 INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
 HALF_WORD = np.uint64(32)
-# A float64 holds the other 53 bits of the checksum exactly.
-DROPPED_BITS = np.uint64(11)
+# A float64 holds this many bits of the checksum exactly, as a fraction between 0 and 1.
+SEAL_BITS = 53
+DROPPED_BITS = np.uint64(64 - SEAL_BITS)
 
 
 class Carried(NamedTuple):
@@ -33,10 +34,12 @@ class Carried(NamedTuple):
     seal: Float[Numbers, ""]
 
     def belongs_to(self, control: Control) -> Bool[Numbers, ""] | bool:
-        if not (_is_eligible(control) and np.shape(self.seal) == ()):
+        if not (_is_eligible(control) and all(map(_is_double, jax.tree.leaves(self)))):
             return False
-        _, seal, checksum = backend(self.seal, _checksum(control))
-        return seal.dtype == np.float64 and seal == checksum
+        if np.shape(self.seal) != () or self.chain.normals.shape[1:] != (control.dimension,):
+            return False
+        _, seal, checksum = backend(self.seal, _checksum(control, self.chain))
+        return seal == checksum
 
 
 def carried_by(control: object, old: Carried | None) -> Carried | None:
@@ -47,11 +50,11 @@ def carried_by(control: object, old: Carried | None) -> Carried | None:
         return None
     if old is not None and old.belongs_to(control):
         return old
-    if control.b.size < LEAST_NEURONS or not long_runs.possible(control):
+    if control.b.size < LEAST_CARRIED or not long_runs.possible(control):
         return None
     if not control.is_ridge_flow or (chain := long_runs.chain_of(control)) is None:
         return None
-    carried = Carried(chain, _checksum(control))
+    carried = Carried(chain, _checksum(control, chain))
     if not at_top_level():
         return carried
     with jax.enable_x64():
@@ -62,16 +65,19 @@ def _is_eligible(control: Control) -> bool:
     """Whether it is one ReLU flow in float64. A narrower seal would too often match by chance."""
     if control.field != RELU or control.scheme != "ode":
         return False
-    double = all(getattr(leaf, "dtype", None) == np.float64 for leaf in control.params.values())
-    return double and np.ndim(control.durations) == 1
+    return all(map(_is_double, control.params.values())) and np.ndim(control.durations) == 1
 
 
-def _checksum(control: Control) -> Float[Numbers, ""]:
-    arrays = [control.w, control.a, control.b, control.durations]
+def _is_double(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype == np.float64
+
+
+def _checksum(control: Control, chain: RidgeChain) -> Float[Numbers, ""]:
+    arrays = [control.w, control.a, control.b, control.durations, *jax.tree.leaves(chain)]
     xp, *arrays = backend(*(jax.lax.stop_gradient(arrays) if is_traced(arrays) else arrays))
     words = xp.concatenate([array.ravel() for array in arrays], dtype=np.float64).view(np.uint64)
     words += xp.arange(len(words), dtype=np.uint64) * INCREMENT
     words ^= words >> HALF_WORD
     words *= MULTIPLIER
     words ^= words >> HALF_WORD
-    return (words.sum() >> DROPPED_BITS).astype(np.float64)
+    return (words.sum() >> DROPPED_BITS).astype(np.float64) * 2.0**-SEAL_BITS

@@ -24,7 +24,7 @@ from reluode._base.floats import Numbers, accurate_dot, backend, exact_products
 from reluode._base.special import exprel
 from reluode.fields.neural.commutation import orthogonal
 from reluode.fields.neural.relu_flow import orientation
-from reluode.ridges.chain import Pieces, RidgeChain, with_overwriting
+from reluode.ridges.chain import Pieces, RidgeChain, with_overwriting, with_rise
 from reluode.ridges.groups import Groups
 
 # An arm is cut whenever its stretching adds up to this power of the largest float, so that no
@@ -35,7 +35,7 @@ Scalars = Float[Numbers, " n"]
 Flags = Bool[Numbers, " n"]
 
 
-class Reading(NamedTuple):
+class GroupedNeurons(NamedTuple):
     """Neurons in the order in which they act, grouped into `arms` and those into `maps`.
 
     Idle neurons, which only a trace keeps, come last. `side` is 1 or −1, by which a neuron's
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
 
     @classmethod
     @np.errstate(over="ignore", invalid="ignore")
-    def of(cls, w: Numbers, a: Numbers, b: Numbers, times: Numbers) -> "Reading":
+    def of(cls, w: Numbers, a: Numbers, b: Numbers, times: Numbers) -> "GroupedNeurons":
         """From at least one neuron, as `moving_neurons` lists them."""
         xp, w, a, threshold, times = backend(w, a, -b, times)
         exponent = _rates(a, w) * times
@@ -73,6 +73,9 @@ class Reading(NamedTuple):
         arms = Groups.of(turns | apart | _too_strong(runs, exponent))
         side = orientation(a)
         maps = _paired(arms, a, side, threshold, moving & ~unordered)
+        # A height on a knot goes to the lower piece. For log-determinants that must be the side
+        # that `divergence.active` takes, and for a lone arm of shears the side that stays.
+        side = xp.where(maps.any(~shear | (arms.first != maps.first)), side, 1)
         return cls(w, a, threshold, times, exponent, side, inward, unordered, moving, arms, maps)
 
     @property
@@ -83,7 +86,7 @@ class Reading(NamedTuple):
     @np.errstate(over="ignore", invalid="ignore")
     def chain(self, room: int | None = None) -> RidgeChain:
         """The maps. A trace needs `room` for at least `count` of them, and the rest is padding."""
-        xp = backend(*self[:4])[0]
+        xp = backend(self.w, self.a, self.threshold, self.times)[0]
         maps = self.maps
         heads = np.flatnonzero(maps.starts) if xp is np else xp.flatnonzero(maps.starts, size=room)
         index = xp.arange(len(self.side), dtype=np.int32)
@@ -128,7 +131,7 @@ class Reading(NamedTuple):
     def _beyond_knots(self) -> tuple[Numbers, ...]:
         """Each arm's knots from the inside out, in the heights of its map. With them come their
         images, and the log-determinant, value and slope of the piece beyond each."""
-        xp = backend(*self[:4])[0]
+        xp = backend(self.w, self.a, self.threshold, self.times)[0]
         arms = self.arms
         order = self._by_threshold()
         threshold = self.threshold[order]
@@ -137,26 +140,42 @@ class Reading(NamedTuple):
         log_below = arms.previous(log_det)
         gaps = xp.where(arms.starts, 0, threshold - xp.roll(threshold, 1))
         # An inward arm's thresholds are its knots, and an outward arm's are their images.
-        other = _stretched(arms, threshold, gaps, xp.where(self.inward, log_below, -log_below))
+        sign = xp.where(self.inward, 1, -1).astype(gaps.dtype)
+        other, change = _stretched(arms, threshold, gaps, sign * log_below)
         knots = xp.where(self.inward, threshold, other)
         images = xp.where(self.inward, other, threshold)
         lengths = xp.where(self.inward, gaps, gaps * xp.exp(-log_below))
 
         weights = xp.exp(xp.where(self.inward, -log_det, log_below))
         gains = self.times[order] * exprel(exponent) * weights
-        # The host leaves out the coordinates that nothing moves.
-        moved = np.flatnonzero(self.w.any(0)) if xp is np else slice(None)
-        slope = arms.accurate_cumsum(*exact_products(self.w[:, moved][order], gains[:, None]))
-        slope *= xp.where(self.inward, xp.exp(log_det), 1)[:, None]
         # No point reaches a knot beyond the largest float, and it must not spoil the others' sums.
         reached = xp.where(xp.isfinite(knots), lengths, 0)
-        value = arms.accurate_cumsum(arms.previous(slope) * reached[:, None])
-        tables = (value, self.side[:, None] * slope)
-        if xp is np:
-            whole = np.zeros((2, *self.w.shape))
-            whole[..., moved] = tables
-            tables = tuple(whole)
-        return self.side * knots, self.side * images, log_det, *tables
+        outer = xp.where(self.inward, xp.exp(log_det), 1)
+        value, slope = _summed(arms, self.w.take(order, 0), gains, outer, reached)
+
+        # Along the normal those sums telescope, and lose their digits if an arm stretches and then
+        # contracts. But that part is known already.
+        telescoping = ((arms.last > arms.first) & arms.any(exponent != 0))[:, None]
+        if xp is not np or telescoping.any():
+            value = xp.where(telescoping, with_rise(self.a, value, sign * change), value)
+            slope = xp.where(telescoping, with_rise(self.a, slope, xp.expm1(log_det)), slope)
+        return self.side * knots, self.side * images, log_det, value, self.side[:, None] * slope
+
+
+def _summed(
+    arms: Groups, w: Float[Numbers, "n d"], gains: Scalars, outer: Scalars, lengths: Scalars
+) -> tuple[Numbers, Numbers]:
+    """The profile's value at each knot and its slope beyond, which is `outer` times Σ gain·w."""
+    xp, w, gains = backend(w, gains)
+    # The host leaves out the coordinates that nothing moves.
+    moved = np.flatnonzero(w.any(0)) if xp is np else slice(None)
+    slope = arms.accurate_cumsum(*exact_products(w[:, moved], gains[:, None])) * outer[:, None]
+    value = arms.accurate_cumsum(arms.previous(slope) * lengths[:, None])
+    if xp is not np:
+        return value, slope
+    whole = np.zeros((2, *w.shape))
+    whole[..., moved] = (value, slope)
+    return whole[0], whole[1]
 
 
 def _too_strong(runs: Groups, exponent: Scalars) -> Flags:
@@ -179,8 +198,11 @@ def _paired(arms: Groups, a: Numbers, side: Scalars, threshold: Scalars, ordered
     return Groups.of(arms.starts & ~joins)
 
 
-def _stretched(arms: Groups, heights: Scalars, gaps: Scalars, logarithms: Scalars) -> Scalars:
-    """Where the rising heights of each arm lie once the gap below each is stretched.
+def _stretched(
+    arms: Groups, heights: Scalars, gaps: Scalars, logarithms: Scalars
+) -> tuple[Scalars, Scalars]:
+    """Where the rising heights of each arm lie once the gap below each is stretched, and how far
+    they have moved.
 
     That is the first height plus the new gaps, or the height itself plus their changes. The smaller
     of the two sums has the smaller rounding, and for shears the second is 0.
@@ -188,7 +210,7 @@ def _stretched(arms: Groups, heights: Scalars, gaps: Scalars, logarithms: Scalar
     xp, heights, logarithms = backend(heights, logarithms)
     terms = gaps[:, None] * xp.stack([xp.exp(logarithms), xp.expm1(logarithms)], 1)
     length, change = arms.cumsum(terms).T
-    return xp.where(abs(change) < length, heights + change, heights[arms.first] + length)
+    return xp.where(abs(change) < length, heights + change, heights[arms.first] + length), change
 
 
 def _rates(a: Float[Numbers, "n d"], w: Float[Numbers, "n d"]) -> Scalars:

@@ -24,10 +24,12 @@ def stages_of(chain: RidgeChain, offset: Vector) -> tuple[list[Stage], Vector]:
     stages = []
     for a, pieces in chain.maps():
         fixed = fixed_knot(pieces)
+        # The neurons leave out the map's displacement at the fixed knot, so the offset takes it.
         anchored = fixed + (pieces.anchor[fixed] != pieces.top[fixed])
         replaced = overwrites(a, pieces.log_det[anchored, None])[0]
         knot = replaced * pieces.top[fixed] / np.where(replaced, a, 1)
-        offset = offset - (pieces.value[anchored] - knot)
+        displacement = pieces.value[anchored] - knot
+        offset = offset - displacement
         arms = (_arm(a, pieces, fixed, side, a @ offset) for side in (1, -1))
         stages += [arm for arm in arms if len(arm.b)]
     return stages, offset

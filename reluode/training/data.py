@@ -25,7 +25,7 @@ from reluode.tabular.rounding import precision_of, without_rounding
 from reluode.tabular.survey import Survey, WildPoints
 from reluode.training import goals
 from reluode.training.embedding import Embedding
-from reluode.training.goals import Goal, Judges
+from reluode.training.goals import Criterion, Judges
 from reluode.training.neighbours import class_distance, roughness
 from reluode.training.rows import Part, Preparation, Table, bands, beside, hold_out
 from reluode.training.settings import Settings
@@ -93,7 +93,7 @@ class Dataset:
     arrays: Arrays
     layout: Layout
     loss: Loss
-    goal: Goal
+    goal: Criterion
     noise: float
     preparation: Preparation
     original: Original | None = None

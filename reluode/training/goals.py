@@ -21,7 +21,7 @@ ROUNDING = 1e-5  # A loss that is summed in float32 can be off by this share.
 SINGLE_EPS = float(np.finfo(np.float32).eps)  # A target accuracy may be stored in float32.
 
 
-class Goal(NamedTuple):
+class Criterion(NamedTuple):
     """A `figure` of the result must be at least the `bound`, or at most that if it is a loss.
     `failure` says in words what it means to miss it."""
 
@@ -65,35 +65,37 @@ class Judges(NamedTuple):
         return 1 - ROUNDING
 
 
-def of_regression(judges: Judges) -> Goal:
+def of_regression(judges: Judges) -> Criterion:
     figure = "r2" if judges.held else "train_r2"
-    return Goal(figure, 1 - judges.unexplained, judges.failure("the targets' mean"))
+    return Criterion(figure, 1 - judges.unexplained, judges.failure("the targets' mean"))
 
 
-def of_labels(judges: Judges) -> Goal:
+def of_labels(judges: Judges) -> Criterion:
     count = len(judges.rows.y)
     commonest = int(np.bincount(np.asarray(judges.rows.y, int)).max())
     failure = judges.failure("always giving the commonest label")
     if judges.held:
         _, high = wilson(round(commonest / count * judges.held), judges.held)
-        return Goal("validation_accuracy", high, failure)
+        return Criterion("validation_accuracy", high, failure)
     # Where there is only one label, it is enough to give that to every row.
-    return Goal("train_accuracy", min(commonest + 1, count) / count, failure)
+    return Criterion("train_accuracy", min(commonest + 1, count) / count, failure)
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def of_targets(judges: Judges, loss: Loss) -> Goal:
+def of_targets(judges: Judges, loss: Loss) -> Criterion:
     figure = "validation_loss" if judges.held else "loss"
     x, y, _ = judges.rows
     if isinstance(loss, Squared) and np.ptp(y, axis=0).any():
         variance = float(np.var(y, axis=0, dtype=float).sum())
-        return Goal(figure, judges.unexplained * variance, judges.failure("the targets' mean"))
+        return Criterion(figure, judges.unexplained * variance, judges.failure("the targets' mean"))
     # The mean of equal targets cannot be beaten, and only the user's own loss can read its targets.
     losses = losses_of(loss, jnp.asarray(x).T, jnp.moveaxis(jnp.asarray(y), 0, -1))
     unmoved = float(np.mean(np.asarray(losses), dtype=float))
     bound = unmoved - ROUNDING * abs(unmoved) if np.isfinite(unmoved) else np.inf
-    return Goal(figure, bound, judges.failure("leaving the points where they are"))
+    return Criterion(figure, bound, judges.failure("leaving the points where they are"))
 
 
-def of_accuracy(target: float) -> Goal:
-    return Goal("train_accuracy", target - SINGLE_EPS, "the accuracy is short of target_accuracy")
+def of_accuracy(target: float) -> Criterion:
+    return Criterion(
+        "train_accuracy", target - SINGLE_EPS, "the accuracy is short of target_accuracy"
+    )

@@ -12,6 +12,7 @@ from reluode._base.labels import Classes
 from reluode.control import Control
 from reluode.flows import flow
 from reluode.flows.solver import precise_solver
+from reluode.models.base import Model
 from reluode.models.classifier import Classifier
 from reluode.models.narrow import NarrowNetwork
 from reluode.models.transport import Transport
@@ -22,6 +23,8 @@ from reluode.verify.profiles import enclose
 PIECE = 512
 # Ball arithmetic places this many rows within some seconds.
 MOST_IN_DOUBT = 20_000
+# A row within this many bounds of its edge is also tried in the arithmetic of `predict`.
+CLOSE = 1000
 
 
 def solve_precisely(control: Control, x: Points) -> Points:
@@ -49,6 +52,11 @@ def replay(control: Control, x: Points, replayable: bool = True) -> tuple[Points
     return ends, np.maximum(upper - ends, ends - lower)
 
 
+def _as_predicted(model: Model, states: Points) -> Points:
+    """The final states in the arithmetic of `predict`, which rounds otherwise than `replay`."""
+    return model.replace(added_dimensions=0, columns=None).transform(states)
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def least_margins(
     model: Classifier | NarrowNetwork, states: Points, classes: Classes, replayable: bool = True
@@ -60,6 +68,9 @@ def least_margins(
         ends, radius = replay(model.control, states, replayable)
     doubt = np.linalg.norm(radius, axis=1) if model.regions else radius[:, 0]
     least = model.margins(ends, classes) - doubt
+    if isinstance(model, Classifier) and (close := (least > 0) & (least < CLOSE * doubt)).any():
+        predicted = model.margins(_as_predicted(model, states[close]), classes[close])
+        least[close] = np.minimum(least[close], predicted)
     return np.where(np.isfinite(ends).all(1) & ~np.isnan(least), least, -np.inf)
 
 
@@ -74,7 +85,7 @@ def deep_margins(model: Classifier, states: Points, classes: Classes) -> Float[n
     rows = np.flatnonzero(~(least > 0))
     if 0 < len(rows) <= MOST_IN_DOUBT:
         lower, upper, _ = enclose_flow(model.control, states[rows], 768)
-        ends = model.replace(added_dimensions=0, columns=None).transform(states[rows])
+        ends = _as_predicted(model, states[rows])
         error = np.maximum(upper - ends, ends - lower)[:, 0]
         least[rows] = np.nan_to_num(model.margins(ends, classes[rows]) - 10 * error, nan=-np.inf)
     return least
@@ -88,4 +99,7 @@ def largest_misses(
     ends, radius = replay(model.control, states, replayable)
     doubt = abs(model.gain or 1) * radius[:, : model.features]
     misses = np.abs(model.read(states, ends) - targets) + doubt
+    if model.control.is_ridge_flow:
+        predicted = model.read(states, _as_predicted(model, states))
+        misses = np.maximum(misses, np.abs(predicted - targets))
     return np.where(np.isnan(misses), np.inf, misses).max(0)

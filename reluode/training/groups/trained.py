@@ -19,7 +19,7 @@ from reluode.tabular.outliers import squashed
 from reluode.training.data import Arrays, Layout, Original
 from reluode.training.engine import ROUND, STATUSES, Outcome, Score
 from reluode.training.flow_check import Classes, FlowCheck, measure_flow
-from reluode.training.goals import Goal, of_accuracy
+from reluode.training.goals import Criterion, of_accuracy
 from reluode.training.groups.execution import Records
 from reluode.training.groups.members import Group
 from reluode.training.neighbours import calibration_rows
@@ -49,7 +49,7 @@ class Trained(Module):
     preparations: tuple[Preparation, ...]
     originals: tuple[Original | None, ...]
     layouts: tuple[Layout, ...] = eqx.field(static=True)
-    goals: tuple[Goal, ...] = eqx.field(static=True)
+    goals: tuple[Criterion, ...] = eqx.field(static=True)
     unit_layers: int = eqx.field(static=True)
     held: int = eqx.field(static=True)
     integrator: Integrator = eqx.field(static=True)
