@@ -249,6 +249,13 @@ def test_a_far_knot_costs_the_near_ones_no_digits(reverse):
     assert_same(flow_and_log_det(control, x), one_by_one(control, x))
 
 
+@pytest.mark.parametrize("rate", [-720.0, -5000.0])
+def test_a_contraction_beyond_the_floats_ends_on_its_hyperplane(rate):
+    w, x = [[rate, 0], [-0.5, 0.1]], np.abs(X) + 1
+    control = Control.neurons(w, [[1.0, 0], [1, 0]], [-1.0, 1], 1.0)
+    assert_same([Transport(control).transform(x)], one_by_one(control, x)[:1])
+
+
 @pytest.mark.parametrize("rate", [-40.0, 40.0, -2000.0, 2000.0])
 def test_points_that_stay_are_not_reached_by_an_overflow(rate):
     control = Control.neurons(np.full((40, 1), rate), np.ones((40, 1)), -np.arange(40.0), 1.0)

@@ -66,11 +66,11 @@ class GroupedNeurons(NamedTuple):
         previous = xp.roll(threshold, 1)
         falls = runs.any(~turns & (threshold < previous))
         unordered = falls & runs.any(~turns & (threshold > previous))
-        inward = falls & ~unordered
         # In a run without an order, only neighbouring shears share an arm.
         shear = exponent == 0
         apart = unordered & ~(shear & xp.roll(shear, 1))
         arms = Groups.of(turns | apart | _too_strong(runs, exponent))
+        inward = falls & ~unordered & (arms.last > arms.first)
         side = orientation(a)
         maps = _paired(arms, a, side, threshold, moving & ~unordered)
         # A height on a knot goes to the lower piece. For log-determinants that must be the side
