@@ -112,7 +112,8 @@ def test_traced_controls_with_padding_long_runs_or_no_runs():
 def test_a_model_that_is_an_argument_of_jit_follows_its_own_chain():
     """Another chain is sealed in on purpose, so that the result shows which of the two was used."""
     model, chain = Transport(long(0)), long_runs.chain_of(long(1))
-    other = model.replace(_carried=carried.Carried(chain, carried._checksum(model.control, chain)))
+    other = Transport(model.control)
+    other._carrier.carried = carried.Carried(chain, carried._checksum(model.control, chain))
     transform = jax.jit(lambda model, x: model.transform(x))
     assert_same([transform(model, X)], one_by_one(model.control, X)[:1])
     assert_same([transform(other, X)], one_by_one(long(1), X)[:1])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 
@@ -104,14 +105,15 @@ class Job:
         if not math.isclose(control.horizon, self.horizon):
             control = control.rescale(self.horizon)
         total = problem.added_dimensions + added
-        model = Classifier(control, problem.labels, columns=problem.columns, added_dimensions=total)
+        layout: dict[str, Any] = {"columns": problem.columns, "added_dimensions": total}
+        model = Classifier(control, problem.labels, **layout)
         x, classes, rows = problem.to_verify
         margins = (deep_margins if deep else least_margins)(model, lift(x, added), classes)
         if not (margin := float(margins.min())) > 0:
             self.failure = Failure(method, control.layers, rows[margins.argmin()])
         elif control.layers < self.fewest:
             self.best = Classification(
-                **vars(model), method=method, margin=margin, direction=direction
+                control, problem.labels, **layout, method=method, margin=margin, direction=direction
             )
         return margin > 0
 

@@ -19,7 +19,7 @@ from reluode.control import Control
 from reluode.flows import Integrator, flow
 from reluode.flows.driver import carried_flow
 from reluode.ridges import RidgeChain, long_runs
-from reluode.ridges.carried import Carried, carried_by
+from reluode.ridges.carried import Carried, Carrier
 
 MOSTLY = 0.5  # A density changes the volume on more than this share of its pieces.
 
@@ -156,10 +156,26 @@ class Model(Map):
     """
 
     control: Control
-    _carried: Carried | None = eqx.field(default=None, kw_only=True, repr=False)
+    _carrier: Carrier | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        self._carried = carried_by(self.control, self._carried)
+        self._carrier = self._carrier or Carrier(self.control)
+
+    @property
+    def _carried(self) -> Carried | None:
+        return self._carrier and self._carrier.carried
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed.
+
+        Args:
+            **changes: The new values, by the names of the attributes.
+        """
+        copy = super().replace(_carrier=None, **changes)
+        # A loop must give back a model of the same structure, even if its chain is out of date.
+        if copy.control is self.control or is_traced(copy.control):
+            object.__setattr__(copy, "_carrier", self._carrier)
+        return copy
 
     @property
     def features(self) -> int:

@@ -233,7 +233,7 @@ class Classifier(Labeller, Model):
     def _state_after(self, layer: int, x: Any) -> States:
         if not layer:
             return self.states(x)
-        return self.replace(control=self.control[:layer], _carried=None).transform(x)
+        return Classifier(self.control[:layer], self.labels).transform(self.states(x))
 
     @property
     def _extent(self) -> tuple[int, int]:

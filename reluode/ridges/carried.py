@@ -5,13 +5,13 @@ the chain comes with a *seal*, a checksum of its own numbers and those that it w
 used only while they still have that checksum. The neurons always decide what the model does.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from reluode._backend.kernels import at_top_level
 from reluode._base.floats import Numbers, backend, is_traced
 from reluode.control import Control
 from reluode.fields import RELU
@@ -42,23 +42,34 @@ class Carried(NamedTuple):
         return seal == checksum
 
 
-def carried_by(control: object, old: Carried | None) -> Carried | None:
-    """What a model of this control carries, given what the model that it is copied from did."""
-    if is_traced(control, old):
-        return old  # A loop must give back a model of the same structure.
-    if not (isinstance(control, Control) and _is_eligible(control)):
-        return None
-    if old is not None and old.belongs_to(control):
-        return old
-    if control.b.size < LEAST_CARRIED or not long_runs.possible(control):
-        return None
-    if not control.is_ridge_flow or (chain := long_runs.chain_of(control)) is None:
-        return None
-    carried = Carried(chain, _checksum(control, chain))
-    if not at_top_level():
-        return carried
-    with jax.enable_x64():
-        return jax.device_put(carried)
+@jax.tree_util.register_pytree_node_class
+class Carrier:
+    """A model's place for its chain. That is read when the model is first called or flattened, so
+    that a model which is only verified and dropped does not pay for it."""
+
+    def __init__(self, control: object) -> None:
+        self._control = None if is_traced(control) else control
+
+    @functools.cached_property
+    def carried(self) -> Carried | None:
+        control = self._control
+        if not (isinstance(control, Control) and _is_eligible(control)):
+            return None
+        if control.b.size < LEAST_CARRIED or not long_runs.possible(control):
+            return None
+        if not control.is_ridge_flow or (chain := long_runs.chain_of(control)) is None:
+            return None
+        with jax.enable_x64(), jax.ensure_compile_time_eval():
+            return jax.device_put(Carried(chain, _checksum(control, chain)))
+
+    def tree_flatten(self) -> tuple[tuple[Carried | None], None]:
+        return (self.carried,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Carried | None]) -> "Carrier":
+        carrier = cls(None)
+        carrier.carried = children[0]
+        return carrier
 
 
 def _is_eligible(control: Control) -> bool:
