@@ -15,6 +15,7 @@ from reluode.construct.problem import Candidate, Construction, Failure, Problem
 from reluode.control import Control
 from reluode.models.base import lift
 from reluode.models.classifier import Classifier
+from reluode.ridges.carried import Carrier
 from reluode.stats import Estimate
 from reluode.verify.replay import deep_margins, least_margins
 
@@ -106,7 +107,8 @@ class Job:
             control = control.rescale(self.horizon)
         total = problem.added_dimensions + added
         layout: dict[str, Any] = {"columns": problem.columns, "added_dimensions": total}
-        model = Classifier(control, problem.labels, **layout)
+        # Verifying reads the neurons, so this model needs no chain of its own.
+        model = Classifier(control, problem.labels, **layout, _carrier=Carrier(None))
         x, classes, rows = problem.to_verify
         margins = (deep_margins if deep else least_margins)(model, lift(x, added), classes)
         if not (margin := float(margins.min())) > 0:

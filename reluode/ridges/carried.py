@@ -44,8 +44,8 @@ class Carried(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Carrier:
-    """A model's place for its chain. That is read when the model is first called or flattened, so
-    that a model which is only verified and dropped does not pay for it."""
+    """A model's place for its chain. That is read when the model is first used or flattened, so that
+    making a model costs nothing. Without a control, the place stays empty."""
 
     def __init__(self, control: object) -> None:
         self._control = None if is_traced(control) else control

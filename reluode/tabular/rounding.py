@@ -81,7 +81,11 @@ def _merged(column: Column, error: float) -> Column:
         sizes = np.maximum(sizes, size)
     tolerance = np.minimum(error * sizes[1:], spread / (CLOSER * len(column)))
     firsts = ordered[np.append(True, gaps > tolerance)]
-    return firsts[np.searchsorted(firsts, column, side="right") - 1]
+    # Few values change in a long column, and searching for all of them would be slow.
+    changes = np.isin(column, ordered[1:][(gaps > 0) & (gaps <= tolerance)])
+    column = column.copy()
+    column[changes] = firsts[np.searchsorted(firsts, column[changes], side="right") - 1]
+    return column
 
 
 def _spread(distances: Column, rounding: float, error: float) -> float:

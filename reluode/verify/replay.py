@@ -24,7 +24,7 @@ PIECE = 512
 # Ball arithmetic places this many rows within some seconds.
 MOST_IN_DOUBT = 20_000
 # A row within this many bounds of its edge is also tried in the arithmetic of `predict`.
-CLOSE = 1000
+CLOSE = 10
 
 
 def solve_precisely(control: Control, x: Points) -> Points:

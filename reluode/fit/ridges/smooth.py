@@ -57,12 +57,14 @@ class SmoothChain(eqx.Module):
         nodes = self.nodes.astype(h.dtype)
         spacing = 2 * self.reach / (len(nodes) - 1)
         inside = xp.clip(h, -self.reach, self.reach)
+        if self.log_slopes is None:
+            # Without the ramps that an integral needs, hats are the quicker way to interpolate.
+            hats = xp.maximum(1 - xp.abs(inside - nodes[:, None]) / spacing, 0)
+            return h, xp.ones_like(h), (shear[:, None] * hats).sum(0)
+
         past = xp.maximum(inside - nodes[:-1, None], 0) / spacing
         ramps = xp.minimum(past, 1)
         moved = shear[0] + (xp.diff(shear)[:, None] * ramps).sum(0)
-        if self.log_slopes is None:
-            return h, xp.ones_like(h), moved
-
         slopes = xp.exp(self.inner_log_slopes)
         rises = xp.diff(slopes)[:, None]
         slope = slopes[0] + (rises * ramps).sum(0)
