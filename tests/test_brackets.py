@@ -72,6 +72,7 @@ def identities(key):
 
 @settings(max_examples=30)
 @given(st.integers(0, 2**31))
+@pytest.mark.slow
 def test_antisymmetry_and_jacobi(seed):
     uv, vu, cyclic = identities(jax.random.key(seed))
     assert_allclose(uv, -vu, atol=1e-13)

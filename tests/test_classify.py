@@ -67,6 +67,7 @@ def test_tied_heights_in_a_given_direction(options):
 
 
 @each_construction
+@pytest.mark.slow
 def test_ten_thousand_overlapping_points_obliquely(options):
     x, y = datasets.two_gaussians(jax.random.key(0), 10_000, deviation=2)
     result = classified(x, y, angle=60, **options)

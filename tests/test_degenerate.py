@@ -90,6 +90,7 @@ def test_a_smooth_profile_on_a_grid(price):
 
 
 @seeds
+@pytest.mark.slow
 def test_interpolating_permutations_and_translations(seed):
     for x, units, rng in tables(seed):
         for y in (x, x[::-1], rng.permutation(x), x + units, x + 1e3 * units):
@@ -143,6 +144,7 @@ def test_classifying_into_strips(name, seed, shapes):
 
 @pytest.mark.parametrize("name", IN_STRIPS)
 @pytest.mark.parametrize(("unit", "offset"), [(1e-11, 0), (1e-8, 1e-2), (100, 1e9), (1, 1e12)])
+@pytest.mark.slow
 def test_a_first_coordinate_far_from_the_scale_of_the_strips(name, unit, offset):
     x = grid(4, 3) * [unit, 1e4] + [offset, 0]
     for y in (np.arange(12) // 6, np.arange(12) // 4):

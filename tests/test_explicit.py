@@ -127,7 +127,9 @@ def test_any_dimension(n, m):
     assert steered(*pairing(n, m), checked=1).predict_error < 1e-7
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))]
+)
 def test_ties_lines_and_permutations_in_any_units(seed):
     rng, m = np.random.default_rng(seed), 2 + (seed % 8 == 7)
     grid = np.indices((3, 4, 2)[:m]).reshape(m, -1).T * 1.0

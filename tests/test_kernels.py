@@ -133,6 +133,7 @@ def test_an_embedded_kernel_that_the_compiler_refuses_compiles_as_usual(monkeypa
 @pytest.mark.parametrize(
     "form", [kernels.LoopForm(4, True), kernels.LoopForm(5, False), kernels.LoopForm(1, False)]
 )
+@pytest.mark.slow
 def test_every_form_of_the_loops_agrees_with_autodiff(form, monkeypatch):
     """The first is the form that an accelerator uses."""
     monkeypatch.setattr(adjoint, "loop_form", lambda *_: form)

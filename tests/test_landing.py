@@ -286,6 +286,7 @@ def test_a_coordinate_that_hardly_moves_still_lands(x, y):
 
 
 @pytest.mark.parametrize(("unit", "origin"), [(1e-20, 0), (1e12, 0), (1, 1e6)])
+@pytest.mark.slow
 def test_the_five_fields_change_of_units_is_no_part_of_a_path(unit, origin):
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, 8, 2)) * [unit, 0] + [0, origin]
     result = steer(five_fields(2), x, y)

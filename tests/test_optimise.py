@@ -55,6 +55,7 @@ def test_it_is_the_textbook_loop_and_weight_decay_spares_the_durations():
     assert_array_equal(control.durations, START.durations)
 
 
+@pytest.mark.slow
 def test_vmapped_over_keys_rates_and_data_it_equals_single_calls():
     def fit(key, rate, x):
         start = Control.random(key, 3, 4, 2, activation="tanh", scheme="euler")

@@ -44,8 +44,8 @@ class Carried(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Carrier:
-    """A model's place for its chain. That is read when the model is first used or flattened, so that
-    making a model costs nothing. Without a control, the place stays empty."""
+    """A model's place for its chain. That is read when the model is first used or flattened, so
+    that making a model costs nothing. Without a control, the place stays empty."""
 
     def __init__(self, control: object) -> None:
         self._control = None if is_traced(control) else control
@@ -86,9 +86,14 @@ def _is_double(leaf: object) -> bool:
 def _checksum(control: Control, chain: RidgeChain) -> Float[Numbers, ""]:
     arrays = [control.w, control.a, control.b, control.durations, *jax.tree.leaves(chain)]
     xp, *arrays = backend(*(jax.lax.stop_gradient(arrays) if is_traced(arrays) else arrays))
-    words = xp.concatenate([array.ravel() for array in arrays], dtype=np.float64).view(np.uint64)
-    words += xp.arange(len(words), dtype=np.uint64) * INCREMENT
-    words ^= words >> HALF_WORD
-    words *= MULTIPLIER
-    words ^= words >> HALF_WORD
-    return (words.sum() >> DROPPED_BITS).astype(np.float64) * 2.0**-SEAL_BITS
+    sums = []
+    begin = 0
+    for array in arrays:
+        places = xp.arange(begin, begin + array.size, dtype=np.uint64)
+        words = xp.asarray(array, np.float64).ravel().view(np.uint64) + places * INCREMENT
+        words ^= words >> HALF_WORD
+        words *= MULTIPLIER
+        words ^= words >> HALF_WORD
+        sums.append(words.sum())
+        begin += array.size
+    return (xp.stack(sums).sum() >> DROPPED_BITS).astype(np.float64) * 2.0**-SEAL_BITS
