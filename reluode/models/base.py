@@ -163,7 +163,7 @@ class Model(Map):
 
     @property
     def _carried(self) -> Carried | None:
-        return self._carrier and self._carrier.carried
+        return None if self._carrier is None else self._carrier.carried
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed.
