@@ -195,6 +195,16 @@ def test_samples_and_scores_of_a_model_that_is_an_argument():
         assert_same([jax.jit(call)(model)], [call(model)])
 
 
+@pytest.mark.parametrize("rates", [[2.0] * 20, [2.0] * 20 + [-2.0] * 20, [-2.0] * 20])
+def test_an_oblique_stretch_leaves_the_other_coordinates_alone(rates):
+    n, x = len(rates), np.abs(X)
+    control = Control.neurons(np.outer(rates, [0, 1]), np.ones((n, 2)), np.zeros(n), 1.0)
+    expected = np.exp(sum(rates)) * x.sum(1) - x[:, 0]
+    for ends in (flow(control, x), Transport(control).transform(x)):
+        assert_array_equal(ends[:, 0], x[:, 0])
+        assert_same([ends[:, 1]], [expected])
+
+
 def test_a_changed_chain_is_not_followed():
     model = Transport(long(0))
     clipped = jax.tree.map(lambda v: v.clip(-20, 20), model)

@@ -173,7 +173,7 @@ class Model(Map):
         """
         copy = super().replace(_carrier=None, **changes)
         # A loop must give back a model of the same structure, even if its chain is out of date.
-        if copy.control is self.control or is_traced(copy.control):
+        if copy.control is self.control or is_traced(self.control, copy.control):
             object.__setattr__(copy, "_carrier", self._carrier)
         return copy
 

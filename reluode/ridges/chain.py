@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from reluode._backend.products import contract
-from reluode._base.floats import Numbers, backend, is_traced, safe_norm
+from reluode._base.floats import Numbers, backend, is_traced
 
 # Below this log-determinant, adding a displacement to a coordinate cancels its leading digits.
 CANCELLING = -math.log(2)
@@ -48,18 +48,6 @@ def along_axis(normals: Float[Numbers, "... d"]) -> Bool[Numbers, "... d"]:
     """The coordinate that a normal reads, if it reads only one."""
     read = normals != 0
     return read & (read.sum(-1, keepdims=True) == 1)
-
-
-def with_rise(a: Float[Numbers, "*n d"], moves: Float[Numbers, "n d"], rise: Numbers) -> Numbers:
-    """The moves, with their part along a replaced so that each changes the height by its `rise`."""
-    xp, a, moves, rise = backend(a, moves, rise)
-    a = xp.broadcast_to(a, moves.shape)
-    length = xp.where(a.any(1), safe_norm(a, 1), 1)[:, None]
-    unit = a / length / length
-    across = xp.where(along_axis(a), 0, moves - (a * moves).sum(1, keepdims=True) * unit)
-    # A move along an axis may have overflowed, which must not reach the other coordinates.
-    across = xp.where(a == 0, moves, across)
-    return across + xp.where(a == 0, 0, rise[:, None] * unit)
 
 
 def overwrites(normals: Float[Numbers, "*n d"], log_det: Float[Numbers, " n"]) -> Numbers:

@@ -24,7 +24,7 @@ from reluode._base.floats import Numbers, accurate_dot, backend, exact_products
 from reluode._base.special import exprel
 from reluode.fields.neural.commutation import orthogonal
 from reluode.fields.neural.relu_flow import orientation
-from reluode.ridges.chain import Pieces, RidgeChain, with_overwriting, with_rise
+from reluode.ridges.chain import Pieces, RidgeChain, with_overwriting
 from reluode.ridges.groups import Groups
 
 # An arm is cut whenever its stretching adds up to this power of the largest float, so that no
@@ -151,14 +151,17 @@ class GroupedNeurons(NamedTuple):
         # No point reaches a knot beyond the largest float, and it must not spoil the others' sums.
         reached = xp.where(xp.isfinite(knots), lengths, 0)
         outer = xp.where(self.inward, xp.exp(log_det), 1)
-        value, slope = _summed(arms, self.w.take(order, 0), gains, outer, reached)
+        w = self.w.take(order, 0)
+        value, slope = _summed(arms, w, gains, outer, reached)
 
-        # Along the normal those sums telescope, and lose their digits if an arm stretches and then
-        # contracts. But that part is known already.
-        telescoping = ((arms.last > arms.first) & arms.any(exponent != 0))[:, None]
+        # In the height those sums telescope, and lose their digits if an arm stretches and then
+        # contracts. The height is known already, so it fixes the coordinate that changes it most.
+        telescoping = (arms.last > arms.first) & arms.any(exponent != 0)
         if xp is not np or telescoping.any():
-            value = xp.where(telescoping, with_rise(self.a, value, sign * change), value)
-            slope = xp.where(telescoping, with_rise(self.a, slope, xp.expm1(log_det)), slope)
+            most = arms.total(abs(self.a * w)).argmax(1)
+            pivot = telescoping[:, None] & (xp.arange(w.shape[1])[None] == most[:, None])
+            value = _with_rise(self.a, value, pivot, sign * change)
+            slope = _with_rise(self.a, slope, pivot, xp.expm1(log_det))
         return self.side * knots, self.side * images, log_det, value, self.side[:, None] * slope
 
 
@@ -176,6 +179,14 @@ def _summed(
     whole = np.zeros((2, *w.shape))
     whole[..., moved] = (value, slope)
     return whole[0], whole[1]
+
+
+def _with_rise(a: Numbers, moves: Numbers, pivot: Bool[Numbers, "n d"], rise: Scalars) -> Numbers:
+    """The moves [n, d], whose `pivot` coordinate is set so that each changes the height by its
+    `rise`. The other coordinates stay as they are."""
+    xp, a, moves, rise = backend(a, moves, rise)
+    others = xp.where(pivot | (a == 0), 0, a * moves).sum(1)
+    return xp.where(pivot, (rise - others)[:, None] / xp.where(pivot, a, 1), moves)
 
 
 def _too_strong(runs: Groups, exponent: Scalars) -> Flags:

@@ -1,7 +1,8 @@
 """The one verifier: what the stored numbers of a model really do to given points.
 
 Nothing that a construction or a search believes about its own result is reported. The result is
-replayed here, by a route that shares nothing with the work that made it.
+replayed here, by a route that shares nothing with the work that made it. Where rounding could
+matter, the model's own `predict` must pass as well.
 """
 
 import numpy as np
