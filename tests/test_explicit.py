@@ -213,7 +213,7 @@ def test_a_new_point_at_a_pole_is_named():
 def test_paths_stay_inside_a_cutoff(m):
     x, y = pairing(3 * m + 1, m)
     cutoff = 4 * np.linalg.norm(np.vstack([x, y]), axis=1).max()
-    result = steer(five_fields(m, cutoff), x, y)
+    result = steer(five_fields(m, cutoff), x, y, method="explicit")
     assert result.ok and result.method == "explicit"
     uncut = result.control.replace(field=five_fields(m))
     assert np.linalg.norm(flow(uncut.refine(4), x, trajectory=True), axis=-1).max() < cutoff
