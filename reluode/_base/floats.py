@@ -97,18 +97,17 @@ def accurate_dot(x: Numbers, y: Numbers) -> tuple[Numbers, Numbers]:
     return total + rest.sum(-1), (total == 0) & (rest == 0).all(-1)
 
 
-def accurate_cumsum(*terms: Numbers) -> tuple[Numbers, Numbers]:
+def accurate_cumsum(*terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Running totals of the summed terms down axis 0, and a bound on their errors."""
-    xp, *arrays = backend(*terms)
-    bound = sum(xp.abs(term).sum(0, keepdims=True) for term in arrays)
-    coarse, fine, size = (xp.zeros_like(arrays[0]) for _ in range(3))
-    for term in arrays:
+    bound = sum(np.abs(term).sum(0, keepdims=True) for term in terms)
+    coarse, fine, size = (np.zeros_like(terms[0]) for _ in range(3))
+    for term in terms:
         part = snap(term, bound)
         coarse += part
         fine += term - part
-        size += xp.abs(term - part)
-    total = xp.cumsum(coarse, 0) + xp.cumsum(fine, 0)
-    return total, EPS * (xp.abs(total) + (len(total) + len(terms)) * xp.cumsum(size, 0))
+        size += np.abs(term - part)
+    total = np.cumsum(coarse, 0) + np.cumsum(fine, 0)
+    return total, EPS * (np.abs(total) + (len(total) + len(terms)) * np.cumsum(size, 0))
 
 
 def gentle_count(logarithm: float, dtype: Any) -> int:

@@ -14,12 +14,12 @@ from reluode._base.special import logrel
 from reluode.control import Control
 from reluode.control.layers import Scheme
 from reluode.fields import RELU
+from reluode.ridges.chain import Vector
 
 # The speeds of an oblique shear keep this many bits. With a short direction, the stored a·w is
 # then exactly 0.
 SPEED_BITS = 24
 
-Vector = Float[np.ndarray, " n"]
 Vectors = Float[np.ndarray, "*n d"]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from reluode._base.floats import gentle_factors
-from reluode.ridges.chain import Pieces, RidgeChain, along_axis, overwrites
-from reluode.ridges.stages import Stage, Vector
+from reluode.ridges.chain import Pieces, RidgeChain, Vector, along_axis, overwrites
+from reluode.ridges.stages import Stage
 
 
 def fixed_knot(pieces: Pieces) -> int:
